@@ -1,0 +1,65 @@
+"""Chooses between the Triton kernels and the PyTorch path."""
+
+import warnings
+from functools import cache
+from importlib.util import find_spec
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+Backend = Literal["auto", "triton", "torch"]
+
+
+def check_backend(backend: str) -> None:
+    if backend not in get_args(Backend):
+        raise ValueError(f"backend is {backend!r}, expected 'auto', 'triton' or 'torch'")
+
+
+def uses_triton(backend: str, x: Tensor) -> bool:
+    """Raises where `backend` is "triton" and the kernels cannot take `x`."""
+    if backend == "torch":
+        return False
+    if backend == "auto":
+        if not x.is_cuda or x.dtype == torch.float64:
+            return False
+        obstacle = _obstacle(x.device)
+        if obstacle:
+            warnings.warn(f"Using the slower PyTorch path: {obstacle}. backend='torch' silences this.", stacklevel=1)
+        return not obstacle
+
+    if obstacle := _obstacle(x.device):
+        raise ValueError(f"backend='triton' cannot run: {obstacle}")
+    if x.dtype == torch.float64:
+        raise TypeError("backend='triton' takes float16, bfloat16 or float32, got torch.float64")
+    return True
+
+
+def check_interpretable(*tensors: Tensor | None) -> None:
+    """For the launchers: the interpreter gives wrong bfloat16 results without an error."""
+    if _interpreting() and any(x is not None and x.dtype == torch.bfloat16 for x in tensors):
+        raise TypeError("Triton's interpreter (TRITON_INTERPRET=1) takes float16 or float32, got torch.bfloat16")
+
+
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+@cache
+def _obstacle(device: torch.device) -> str | None:
+    if find_spec("triton") is None:
+        return "Triton is not installed"
+    if device.type == "cpu" and _interpreting():
+        return None
+    if device.type != "cuda":
+        return f"the input is on {device}, expected a CUDA device (or the CPU under TRITON_INTERPRET=1)"
+    if torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):
+        return f"{torch.cuda.get_device_name(device)} is older than compute capability 8.0"
+    return None
+
+
+@cache
+def _interpreting() -> bool:
+    import triton
+
+    return bool(triton.knobs.runtime.interpret)

@@ -1,0 +1,34 @@
+"""The facts about a GPU that tile sizes depend on."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+
+class Card(NamedTuple):
+    multiprocessors: int
+    shared_memory: int  # bytes that one program may use
+    nvidia: bool = True
+
+
+H100 = Card(multiprocessors=132, shared_memory=227 * 1024)
+
+
+@cache
+def card_of(device: torch.device) -> Card:
+    """The interpreter, which runs on the CPU, takes an H100's tiles."""
+    if device.type == "cpu":
+        return H100
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return Card(properties.multi_processor_count, properties.shared_memory_per_block, nvidia=False)
+    return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

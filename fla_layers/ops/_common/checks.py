@@ -1,0 +1,45 @@
+"""Argument checks. They read shapes, dtypes and devices only, so torch.compile traces through them."""
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def check_dtype(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+    if x.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {x.dtype}, expected {' or '.join(map(str, dtypes))}")
+
+
+def check_shape(name: str, x: Tensor, **axes: int | None) -> None:
+    """`axes` names each axis in order, with its size or None for any."""
+    if x.ndim != len(axes) or any(
+        size is not None and size != actual for size, actual in zip(axes.values(), x.shape, strict=True)
+    ):
+        expected = ", ".join(axis if size is None else f"{axis}={size}" for axis, size in axes.items())
+        raise ValueError(f"{name} has shape {list(x.shape)}, expected [{expected}]")
+
+
+def check_device(name: str, x: Tensor, device: torch.device) -> None:
+    if x.device != device:
+        raise ValueError(f"{name} is on {x.device}, expected {device} like the other inputs")
+
+
+def check_index_table(name: str, table: Tensor, device: torch.device, **axes: int | None) -> None:
+    """Index tables may stay on the CPU whatever `device` is."""
+    check_dtype(name, table, INDEX_DTYPES)
+    check_shape(name, table, **axes)
+    if table.device.type != "cpu":
+        check_device(name, table, device)
+
+
+def check_boundaries(name: str, boundaries: Tensor, packed: Tensor) -> None:
+    """Checks all but the values of `boundaries`, which cut the [1, time, ...] tensor `packed` into sequences."""
+    check_index_table(name, boundaries, packed.device, boundaries=None)
+    if boundaries.shape[0] < 2:
+        raise ValueError(f"{name} has {boundaries.shape[0]} entries, expected at least 2: [0, ..., total tokens]")
+    if packed.shape[0] != 1:
+        raise ValueError(f"{name} needs packed input of batch size 1, got batch size {packed.shape[0]}")

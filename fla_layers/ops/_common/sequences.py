@@ -1,0 +1,70 @@
+"""How a batch divides into sequences, and its sequences into chunks."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Sequences(NamedTuple):
+    """`rows` rows of `length` tokens: a sequence each, or one row that `boundaries` cuts up.
+
+    Chunks are numbered through the whole batch. Packed sequence n has its first chunk at number
+    `boundaries[n] // size + n`. That leaves up to one empty chunk after each sequence, and in return the host knows
+    the number of chunks without reading `boundaries`, and every sequence owns at least one.
+    """
+
+    rows: int
+    length: int
+    boundaries: Tensor | None = None
+
+    @classmethod
+    def of(cls, x: Tensor, boundaries: Tensor | None, name: str = "cu_seqlens") -> "Sequences":
+        """For `x` of shape [batch, time, ...]. Checks the values of `boundaries` where that needs no sync."""
+        if boundaries is not None:
+            if boundaries.device.type == "cpu":
+                _check_values(name, boundaries.tolist(), x.shape[1])
+            boundaries = to_device(boundaries, x.device)
+        return cls(x.shape[0], x.shape[1], boundaries)
+
+    @property
+    def size(self) -> int:
+        return self.rows if self.boundaries is None else self.boundaries.shape[0] - 1
+
+    def chunk_count(self, chunk_size: int) -> int:
+        if self.boundaries is None:
+            return self.rows * ((self.length + chunk_size - 1) // chunk_size)
+        return self.length // chunk_size + self.size
+
+    def chunk_table(self, chunk_size: int) -> Tensor | None:
+        """[chunks, 2] rows of (sequence, chunk within it). Dense input needs none."""
+        if self.boundaries is None:
+            return None
+        first = first_chunks(self.boundaries, chunk_size)[:-1]
+        chunks = torch.arange(self.chunk_count(chunk_size), device=first.device)
+        sequence = torch.searchsorted(first[1:], chunks, right=True)
+        return torch.stack([sequence, chunks - first[sequence]], 1)
+
+
+def first_chunks(boundaries: Tensor, chunk_size: int) -> Tensor:
+    """The number of each packed sequence's first chunk, followed by the number of chunks."""
+    return boundaries // chunk_size + torch.arange(len(boundaries), device=boundaries.device)
+
+
+def sequence_of_tokens(boundaries: Tensor, length: int) -> Tensor:
+    """The packed sequence that each token belongs to; always a valid index, whatever `boundaries` holds."""
+    return torch.searchsorted(boundaries[1:-1], torch.arange(length, device=boundaries.device), right=True)
+
+
+def to_device(table: Tensor, device: torch.device) -> Tensor:
+    # A pinned table would be read after this call has returned, when the caller may have changed it.
+    return table.to(device, non_blocking=device.type == "cuda" and not table.is_pinned()).contiguous()
+
+
+def _check_values(name: str, boundaries: list[int], length: int) -> None:
+    if boundaries[0] != 0 or boundaries[-1] != length:
+        raise ValueError(f"{name} runs from {boundaries[0]} to {boundaries[-1]}, expected 0 to the {length} tokens")
+    for index, (start, end) in enumerate(pairwise(boundaries)):
+        if end < start:
+            raise ValueError(f"{name} falls from {start} to {end} at entry {index + 1}, expected it never to decrease")

@@ -1,0 +1,3 @@
+from fla_layers.ops.cumsum.api import chunk_global_cumsum, chunk_local_cumsum
+
+__all__ = ["chunk_global_cumsum", "chunk_local_cumsum"]

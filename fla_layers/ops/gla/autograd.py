@@ -1,0 +1,129 @@
+"""GLA as torch.library ops. Both forms share the chunked backward pass.
+
+An op cannot return None, so an empty tensor stands for a result that was not asked for.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fla_layers.ops._common.backend import accumulator_dtype, check_interpretable, uses_triton
+from fla_layers.ops._common.sequences import Sequences
+from fla_layers.ops.gla import pytorch
+from fla_layers.ops.gla.records import Inputs, Prepared
+
+_ARGUMENTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor? g, Tensor? initial_state, Tensor? cu_seqlens, float scale, str backend"
+)
+
+
+def _path(q: Tensor, v: Tensor, backend: str) -> ModuleType:
+    # Empty input leaves a kernel nothing to compute.
+    if not uses_triton(backend, q) or q.numel() == 0 or v.numel() == 0:
+        return pytorch
+    from fla_layers.ops.gla import kernels
+
+    return kernels
+
+
+@contextmanager
+def _running(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    scale: float,
+    backend: str,
+) -> Iterator[tuple[ModuleType, Inputs]]:
+    """Yields the backend's module and its inputs, in the context that it needs."""
+    path = _path(q, v, backend)
+    g, initial_state = (x if x is None else x.contiguous() for x in (g, initial_state))
+    inputs = Inputs(q.contiguous(), k.contiguous(), v.contiguous(), g, initial_state, Sequences.of(q, cu_seqlens), scale)
+    if path is not pytorch:
+        check_interpretable(q, g)
+    with torch.autocast(q.device.type, enabled=False) if path is pytorch else torch.cuda.device_of(q):
+        yield path, inputs
+
+
+def _or_empty(x: Tensor | None, q: Tensor) -> Tensor:
+    return q.new_empty(0) if x is None else x
+
+
+@torch.library.custom_op(
+    "fla_layers::chunk_gla",
+    mutates_args=(),
+    schema=f"({_ARGUMENTS}, bool keep_state) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+)
+def chunk_gla(*arguments: Any) -> tuple[Tensor, ...]:
+    """Returns the output, the final state and the fields of `Prepared`."""
+    with _running(*arguments[:-1]) as (path, inputs):
+        prepared = path.prepare(inputs)
+        output, state = path.forward(inputs, prepared, keep_state=arguments[-1])
+    return output, _or_empty(state, inputs.q), *prepared
+
+
+@torch.library.custom_op(
+    "fla_layers::recurrent_gla", mutates_args=(), schema=f"({_ARGUMENTS}, bool keep_state) -> (Tensor, Tensor)"
+)
+def recurrent_gla(*arguments: Any) -> tuple[Tensor, Tensor]:
+    with _running(*arguments[:-1]) as (path, inputs):
+        output, state = path.recurrent(inputs, keep_state=arguments[-1])
+    return output, _or_empty(state, inputs.q)
+
+
+@torch.library.custom_op(
+    "fla_layers::gla_backward",
+    mutates_args=(),
+    schema=f"(Tensor d_output, Tensor? d_state, Tensor[] prepared, {_ARGUMENTS}) -> "
+    "(Tensor, Tensor, Tensor, Tensor, Tensor)",
+)
+def gla_backward(d_output: Tensor, d_state: Tensor | None, saved: list[Tensor], *arguments: Any) -> tuple[Tensor, ...]:
+    """Returns the fields of `Gradients`."""
+    with _running(*arguments) as (path, inputs):
+        prepared = Prepared(*(x.contiguous() for x in saved)) if saved else path.prepare(inputs)
+        d_state = None if d_state is None else d_state.contiguous()
+        return tuple(_or_empty(x, inputs.q) for x in path.backward(inputs, prepared, d_output.contiguous(), d_state))
+
+
+@recurrent_gla.register_fake
+def _fake_results(*arguments: Any) -> tuple[Tensor, Tensor]:
+    q, _, v, _, _, cu_seqlens, _, _, keep_state = arguments
+    shape = (Sequences(q.shape[0], q.shape[1], cu_seqlens).size, *q.shape[2:], v.shape[3])
+    return v.new_empty(v.shape), _or_empty(q.new_empty(shape, dtype=accumulator_dtype(q.dtype)) if keep_state else None, q)
+
+
+@chunk_gla.register_fake
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    q, _, v, _, _, cu_seqlens, _, backend, _ = arguments
+    dtype = _path(q, v, backend).operand_dtype(q.dtype)
+    return *_fake_results(*arguments), *Prepared.empty(q, Sequences(q.shape[0], q.shape[1], cu_seqlens), dtype)
+
+
+@gla_backward.register_fake
+def _(d_output: Tensor, d_state: Tensor | None, saved: list[Tensor], *arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(d_output.new_empty(0) if x is None else x.new_empty(x.shape) for x in arguments[:5])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    *tensors, ctx.scale, ctx.backend, ctx.keep_state = inputs
+    ctx.save_for_backward(*tensors, *output[2:])
+    ctx.mark_non_differentiable(*output[2 if ctx.keep_state else 1 :])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, d_output: Tensor | None, d_state: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    q, k, v, g, initial_state, cu_seqlens, *prepared = ctx.saved_tensors
+    d_output = torch.zeros_like(v) if d_output is None else d_output
+    d_state = d_state if ctx.keep_state else None
+    gradients = gla_backward(d_output, d_state, prepared, q, k, v, g, initial_state, cu_seqlens, ctx.scale, ctx.backend)
+    return *(x if needed else None for x, needed in zip(gradients, ctx.needs_input_grad, strict=False)), *[None] * 4
+
+
+chunk_gla.register_autograd(_backward, setup_context=_save)
+recurrent_gla.register_autograd(_backward, setup_context=_save)
