@@ -1,0 +1,32 @@
+"""What a command tells its user. It all goes to standard error, which leaves standard output to results."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from tqdm import tqdm
+
+Item = TypeVar("Item")
+
+
+class CommandError(Exception):
+    """A fault that the user can fix, shown as one line without a traceback."""
+
+
+def report(line: str) -> None:
+    tqdm.write(line, file=sys.stderr)
+
+
+def progress_bar(description: str, total: int, unit: str) -> tqdm:
+    """A bar that appears only if the work lasts, and redraws rarely when it goes to a log file."""
+    interval = 0.1 if sys.stderr.isatty() else 10
+    return tqdm(
+        desc=description, total=total, unit=unit, delay=1, mininterval=interval, leave=False, dynamic_ncols=True
+    )
+
+
+def with_progress(items: Sequence[Item], description: str, unit: str) -> Iterator[Item]:
+    with progress_bar(description, len(items), unit) as bar:
+        for item in items:
+            yield item
+            bar.update()

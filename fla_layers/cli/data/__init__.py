@@ -1,0 +1,1 @@
+"""From text files to the windows of tokens that a model trains on."""
