@@ -1,0 +1,79 @@
+"""The folder that a run saves into. What it holds is replaced only on request, and only by a complete model."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from fla_layers.cli.console import CommandError
+
+LOG_NAME = "training_log.json"
+
+# Wider than what a run writes: a leftover shard or token table would be loaded along with the new model.
+MODEL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "model.safetensors*",
+    "model-*-of-*.safetensors",
+    "pytorch_model*.bin*",
+    "adapter_config.json",
+    "adapter_model.*",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    LOG_NAME,
+)
+
+
+def check_output_folder(folder: Path, overwrite: bool) -> None:
+    """Refuse now what would otherwise fail after training. Leaves nothing behind."""
+    try:
+        nearest = next(path for path in (folder, *folder.parents) if path.exists() or path.is_symlink())
+        if not nearest.is_dir():
+            raise CommandError(f"cannot save to {folder}: {nearest} is not a folder")
+        tempfile.TemporaryDirectory(dir=nearest).cleanup()
+    except OSError as error:
+        raise CommandError(f"cannot save to {folder}: {error.strerror}") from None
+    if not overwrite and (existing := _model_files(folder)):
+        raise CommandError(
+            f"{folder} already holds a model ({existing[0].name}); pass --overwrite or choose another --output-dir"
+        )
+
+
+@contextmanager
+def saving_into(folder: Path, overwrite: bool) -> Iterator[Path]:
+    """Yield a scratch folder, whose files take the place of the model in `folder` if the block succeeds."""
+    folder.mkdir(parents=True, exist_ok=True)
+    new = Path(tempfile.mkdtemp(prefix="new-model-", dir=folder))
+    try:
+        yield new
+    except BaseException:
+        shutil.rmtree(new)
+        raise
+    if not overwrite and _model_files(folder):
+        raise CommandError(f"another model appeared in {folder} during this run; this run's model is in {new}")
+    _swap_in(new, folder)
+
+
+def _swap_in(new: Path, folder: Path) -> None:
+    # Old files are set aside and deleted last, so even a killed process leaves every one of them on disk.
+    old = Path(tempfile.mkdtemp(prefix="old-model-", dir=folder))
+    arriving = sorted(new.iterdir())
+    leaving = {*_model_files(folder), *(folder / file.name for file in arriving if (folder / file.name).exists())}
+    moves = [(file, old / file.name) for file in leaving] + [(file, folder / file.name) for file in arriving]
+    with ExitStack() as undo:
+        undo.callback(old.rmdir)
+        for source, target in moves:
+            source.rename(target)
+            undo.callback(target.rename, source)
+        undo.pop_all()
+    new.rmdir()
+    shutil.rmtree(old)
+
+
+def _model_files(folder: Path) -> list[Path]:
+    return [file for pattern in MODEL_FILES for file in folder.glob(pattern)]
