@@ -1,0 +1,39 @@
+"""Gated linear attention as PyTorch layers and Hugging Face models.
+
+Names load on first use, so a program that needs only ops and layers never imports transformers.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fla_layers._import_hook import import_alongside
+
+if TYPE_CHECKING:
+    from fla_layers.layers import GatedLinearAttention
+    from fla_layers.models import FLACache, FLAConfig, FLAForCausalLM, FLAModel
+
+__all__ = ["FLACache", "FLAConfig", "FLAForCausalLM", "FLAModel", "GatedLinearAttention"]
+
+_SUBPACKAGE_OF = {
+    "GatedLinearAttention": "layers",
+    "FLACache": "models",
+    "FLAConfig": "models",
+    "FLAForCausalLM": "models",
+    "FLAModel": "models",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("ops", "layers", "models"):
+        return import_module(f"{__name__}.{name}")
+    if name in _SUBPACKAGE_OF:
+        return getattr(import_module(f"{__name__}.{_SUBPACKAGE_OF[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+# Importing the models registers them with the Auto classes.
+import_alongside(f"{__name__}.models", trigger="transformers")

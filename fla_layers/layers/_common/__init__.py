@@ -1,0 +1,1 @@
+"""Parts that the layers and the decoder share."""

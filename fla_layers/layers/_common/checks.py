@@ -1,0 +1,50 @@
+"""Checks of the arguments that all layers take. None of them waits for the device."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fla_layers.ops._common.checks import check_boundaries, check_device, check_dtype, check_shape
+
+
+def check_integers(minimum: int, **values: int) -> None:
+    for name, value in values.items():
+        if not isinstance(value, int) or isinstance(value, bool):
+            raise TypeError(f"{name} is {value!r}, expected an integer")
+        if value < minimum:
+            raise ValueError(f"{name} is {value}, expected at least {minimum}")
+
+
+def check_positive(**values: float) -> None:
+    for name, value in values.items():
+        if not isinstance(value, int | float) or isinstance(value, bool):
+            raise TypeError(f"{name} is {value!r}, expected a number")
+        if not 0 < value < math.inf:
+            raise ValueError(f"{name} is {value}, expected a positive finite number")
+
+
+def check_flags(**values: bool) -> None:
+    for name, value in values.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} is {value!r}, expected True or False")
+
+
+def check_layer_call(
+    x: Tensor, attention_mask: Tensor | None, cu_seqlens: Tensor | None, cache: object, hidden_size: int
+) -> None:
+    check_dtype("x", x)
+    check_shape("x", x, batch=None, time=None, hidden_size=hidden_size)
+    if attention_mask is not None:
+        check_mask_dtype(attention_mask)
+        check_shape("attention_mask", attention_mask, batch=x.shape[0], time=x.shape[1])
+        check_device("attention_mask", attention_mask, x.device)
+    if cu_seqlens is not None:
+        check_boundaries("cu_seqlens", cu_seqlens, x)
+        if cache is not None:
+            raise ValueError("cu_seqlens came with a cache, expected one or the other: pad and mask to use a cache")
+
+
+def check_mask_dtype(attention_mask: Tensor) -> None:
+    # A float mask may be additive, where 0 marks a real token: the opposite meaning.
+    check_dtype("attention_mask", attention_mask, (torch.bool, torch.int64, torch.int32, torch.int8, torch.uint8))

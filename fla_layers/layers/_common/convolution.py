@@ -1,0 +1,67 @@
+"""A causal convolution over the last few real tokens of the same document."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+class Timeline(NamedTuple):
+    """An order of the tokens in which a plain convolution is right.
+
+    Real tokens close ranks, a gap of zeros precedes each new document, and masked tokens go last.
+    """
+
+    slots: Tensor  # [B, T], where each token goes
+    real_tokens: Tensor  # [B, 1]
+    length: int
+
+
+def plan_timeline(x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, gap: int) -> Timeline | None:
+    """None where the tokens are in such an order already."""
+    if mask is None and cu_seqlens is None:
+        return None
+    length = x.shape[1]
+    if mask is None:
+        mask = x.new_ones(x.shape[:2], dtype=torch.bool)
+    slots = mask.cumsum(1) - 1
+    if cu_seqlens is not None:
+        gaps = cu_seqlens.shape[0] - 2
+        tokens = torch.arange(length, device=x.device, dtype=cu_seqlens.dtype)
+        document = torch.bucketize(tokens, cu_seqlens.to(x.device, non_blocking=True).contiguous(), right=True) - 1
+        # Boundaries on the GPU are not checked; the clamp keeps wrong ones inside the timeline.
+        slots = slots + gap * document.clamp(0, gaps)
+        length = length + gap * gaps
+    return Timeline(torch.where(mask, slots, length - (~mask).cumsum(1)), mask.sum(1, keepdim=True), length)
+
+
+class ShortConvolution(nn.Conv1d):
+    """Filters each channel of [B, T, C] along time, then applies SiLU."""
+
+    def __init__(self, channels: int, width: int, bias: bool) -> None:
+        super().__init__(channels, channels, width, groups=channels, bias=bias)
+
+    def forward(  # type: ignore[override]
+        self, x: Tensor, history: Tensor | None = None, timeline: Timeline | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """`history` holds the [B, width - 1, C] real inputs before `x`. Returns the output and the next history."""
+        batch, time, channels = x.shape
+        reach = self.kernel_size[0] - 1
+        if history is None:
+            history = x.new_zeros(batch, reach, channels)
+        if time == 0:
+            return x, history
+
+        if timeline is None:
+            inputs = torch.cat([history, x], 1)
+            # A view would keep the whole prompt alive in the cache.
+            return self._filter(inputs).contiguous(), inputs[:, time:].clone()
+
+        slots = timeline.slots[..., None].expand_as(x)
+        inputs = torch.cat([history, x.new_zeros(batch, timeline.length, channels).scatter(1, slots, x)], 1)
+        latest = timeline.real_tokens + torch.arange(reach, device=x.device)
+        return self._filter(inputs).gather(1, slots), inputs.gather(1, latest[..., None].expand_as(history))
+
+    def _filter(self, inputs: Tensor) -> Tensor:
+        return F.silu(super().forward(inputs.mT)).mT

@@ -1,0 +1,22 @@
+"""Functions that a linear attention layer can apply to its queries and keys."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    return F.relu(x).square()
+
+
+FEATURE_MAPS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "logsigmoid": F.logsigmoid,
+    "relu": F.relu,
+    "sigmoid": torch.sigmoid,
+    "silu": F.silu,
+    "sqrelu": squared_relu,
+    "swish": F.silu,
+}

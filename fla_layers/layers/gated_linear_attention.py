@@ -1,0 +1,188 @@
+"""Gated linear attention (Yang et al., 2023, arXiv:2312.06635) as a layer."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fla_layers.layers._common.cache import RecurrentCache, Tensors
+from fla_layers.layers._common.checks import check_flags, check_integers, check_layer_call, check_positive
+from fla_layers.layers._common.convolution import ShortConvolution, plan_timeline
+from fla_layers.layers._common.feature_maps import FEATURE_MAPS
+from fla_layers.layers._common.precision import RMSNorm, cast_for_projections
+from fla_layers.ops import chunk_gla, fused_recurrent_gla
+from fla_layers.ops._common.backend import Backend, check_backend
+
+
+class GatedLinearAttention(nn.Module):
+    """Linear attention whose state decays at a rate that each token chooses for each key channel.
+
+    Args:
+        hidden_size: Size of the input and output vectors.
+        expand_k, expand_v: Size of all query heads, and of all output heads, as a multiple of `hidden_size`.
+        num_heads: Number of query heads.
+        num_kv_heads: Number of key, value and decay heads, a divisor of `num_heads`. None means `num_heads`.
+        feature_map: Name of a function to apply to queries and keys.
+        use_short_conv, conv_size, conv_bias: A causal convolution and SiLU on queries, keys and values.
+        use_output_gate: Multiplies the normalised output by SiLU of a projection of the input.
+        elementwise_affine, norm_eps: Weight and epsilon of the RMS norm on each output head.
+        gate_logit_normalizer: Divides the log decay; larger means a longer memory.
+        gate_low_rank_dim: Rank of the decay's projection.
+        clamp_min: Lower limit of the log decay.
+        backend: "auto", "triton" or "torch". The attribute of that name may be changed at any time.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int = 1024,
+        *,
+        expand_k: float = 0.5,
+        expand_v: float = 1.0,
+        num_heads: int = 4,
+        num_kv_heads: int | None = None,
+        feature_map: str | None = None,
+        use_short_conv: bool = False,
+        conv_size: int = 4,
+        conv_bias: bool = False,
+        use_output_gate: bool = True,
+        elementwise_affine: bool = True,
+        norm_eps: float = 1e-5,
+        gate_logit_normalizer: float = 16,
+        gate_low_rank_dim: int = 16,
+        clamp_min: float | None = None,
+        backend: Backend = "auto",
+    ) -> None:
+        super().__init__()
+        num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        check_integers(1, hidden_size=hidden_size, num_heads=num_heads, num_kv_heads=num_kv_heads)
+        check_integers(1, conv_size=conv_size, gate_low_rank_dim=gate_low_rank_dim)
+        check_positive(expand_k=expand_k, expand_v=expand_v)
+        check_positive(norm_eps=norm_eps, gate_logit_normalizer=gate_logit_normalizer)
+        check_flags(use_short_conv=use_short_conv, conv_bias=conv_bias)
+        check_flags(use_output_gate=use_output_gate, elementwise_affine=elementwise_affine)
+        check_backend(backend)
+        if num_heads % num_kv_heads:
+            raise ValueError(f"num_kv_heads is {num_kv_heads}, expected a divisor of num_heads={num_heads}")
+        if feature_map is not None and feature_map not in FEATURE_MAPS:
+            raise ValueError(f"feature_map is {feature_map!r}, expected None or one of {list(FEATURE_MAPS)}")
+        if clamp_min is not None and not (isinstance(clamp_min, int | float) and clamp_min <= 0):
+            raise ValueError(f"clamp_min is {clamp_min!r}, expected None or a log decay: a number of at most 0")
+
+        self.hidden_size, self.num_heads, self.num_kv_heads = hidden_size, num_heads, num_kv_heads
+        self.head_k_dim = _head_size("expand_k", expand_k, hidden_size, num_heads)
+        self.head_v_dim = _head_size("expand_v", expand_v, hidden_size, num_heads)
+        self.feature_map, self.use_output_gate = feature_map, use_output_gate
+        self.use_short_conv, self.conv_size = use_short_conv, conv_size
+        self.gate_logit_normalizer, self.clamp_min = gate_logit_normalizer, clamp_min
+        self.backend = backend
+
+        query_size, key_size = num_heads * self.head_k_dim, num_kv_heads * self.head_k_dim
+        output_size, value_size = num_heads * self.head_v_dim, num_kv_heads * self.head_v_dim
+        self.q_proj = nn.Linear(hidden_size, query_size, bias=False)
+        self.k_proj = nn.Linear(hidden_size, key_size, bias=False)
+        self.v_proj = nn.Linear(hidden_size, value_size, bias=False)
+        self.gk_proj = nn.Sequential(
+            nn.Linear(hidden_size, gate_low_rank_dim, bias=False), nn.Linear(gate_low_rank_dim, key_size)
+        )
+        if use_short_conv:
+            self.q_conv1d = ShortConvolution(query_size, conv_size, conv_bias)
+            self.k_conv1d = ShortConvolution(key_size, conv_size, conv_bias)
+            self.v_conv1d = ShortConvolution(value_size, conv_size, conv_bias)
+        if use_output_gate:
+            self.g_proj = nn.Linear(hidden_size, output_size, bias=False)
+        self.g_norm = RMSNorm(self.head_v_dim, norm_eps, elementwise_affine)
+        self.o_proj = nn.Linear(output_size, hidden_size, bias=False)
+
+    def new_cache(self, rollback: int = 0) -> RecurrentCache:
+        """An empty cache that can forget up to `rollback` tokens."""
+        return RecurrentCache(rollback)
+
+    def forward(
+        self,
+        x: Tensor,
+        attention_mask: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        cache: RecurrentCache | None = None,
+    ) -> Tensor:
+        """Maps [B, T, D] to [B, T, D].
+
+        Args:
+            attention_mask: [B, T], zero at the tokens of this call to skip. Their output is zero.
+            cu_seqlens: [documents + 1] boundaries of the documents packed in a batch of one row.
+            cache: From `new_cache`. The call continues from it and advances it.
+        """
+        check_layer_call(x, attention_mask, cu_seqlens, cache, self.hidden_size)
+        if cache is not None and not isinstance(cache, RecurrentCache):
+            raise TypeError(f"cache is a {type(cache).__name__}, expected the result of this layer's new_cache()")
+        mask = None if attention_mask is None else attention_mask.bool()
+
+        x = _zero_masked(cast_for_projections(x), mask)
+        inputs = self.q_proj(x), self.k_proj(x), self.v_proj(x), self._log_decay(x)
+        if cache is None:
+            heads, _ = self._recur(inputs, mask, (), cu_seqlens=cu_seqlens, keep_state=False)
+        else:
+            heads = cache.advance(self._recur, inputs, mask)
+
+        output = self.g_norm(heads).flatten(2)
+        if self.use_output_gate:
+            output = output * F.silu(self.g_proj(x))
+        return _zero_masked(self.o_proj(output), mask)
+
+    def _log_decay(self, x: Tensor) -> Tensor:
+        log_decay = F.logsigmoid(self.gk_proj(x)) / self.gate_logit_normalizer
+        return log_decay if self.clamp_min is None else log_decay.clamp_min(self.clamp_min)
+
+    def _recur(
+        self,
+        inputs: Tensors,
+        mask: Tensor | None,
+        state: Tensors,
+        *,
+        cu_seqlens: Tensor | None = None,
+        keep_state: bool = True,
+    ) -> tuple[Tensor, Tensors]:
+        """All that looks back in time. The state is the [B, H, K, V] matrix, then each convolution's history."""
+        q, k, v, log_decay = inputs
+        matrix, *histories = state or (None,)
+        if self.use_short_conv:
+            timeline = plan_timeline(q, mask, cu_seqlens, gap=self.conv_size - 1)
+            q_history, k_history, v_history = histories or (None, None, None)
+            q, q_history = self.q_conv1d(q, q_history, timeline)
+            k, k_history = self.k_conv1d(k, k_history, timeline)
+            v, v_history = self.v_conv1d(v, v_history, timeline)
+            histories = [q_history, k_history, v_history]
+        if self.feature_map is not None:
+            q, k = FEATURE_MAPS[self.feature_map](q), FEATURE_MAPS[self.feature_map](k)
+
+        gla = fused_recurrent_gla if q.shape[1] == 1 else chunk_gla
+        heads, matrix = gla(
+            q.unflatten(-1, (self.num_heads, self.head_k_dim)),
+            self._per_query_head(_zero_masked(k, mask), self.head_k_dim),
+            self._per_query_head(v, self.head_v_dim),
+            self._per_query_head(_zero_masked(log_decay, mask), self.head_k_dim),
+            initial_state=matrix,
+            output_final_state=keep_state,
+            cu_seqlens=cu_seqlens,
+            backend=self.backend,
+        )
+        return heads, () if matrix is None else (matrix, *histories)
+
+    def _per_query_head(self, x: Tensor, head_size: int) -> Tensor:
+        x = x.unflatten(-1, (self.num_kv_heads, head_size))
+        group_size = self.num_heads // self.num_kv_heads
+        return x if group_size == 1 else x.repeat_interleave(group_size, dim=2)
+
+
+def _head_size(name: str, expansion: float, hidden_size: int, num_heads: int) -> int:
+    size = hidden_size * expansion / num_heads
+    if not math.isclose(size, round(size)):
+        raise ValueError(
+            f"hidden_size * {name} / num_heads is {hidden_size} * {expansion} / {num_heads}, expected a whole number"
+        )
+    return round(size)
+
+
+def _zero_masked(x: Tensor, mask: Tensor | None) -> Tensor:
+    # Not a product, which would let NaN through.
+    return x if mask is None else torch.where(mask[..., None], x, 0)

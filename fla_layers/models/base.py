@@ -1,0 +1,41 @@
+"""What the decoder and the models with a head have in common."""
+
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from fla_layers.models.block import FLABlock
+from fla_layers.models.cache import FLACache
+from fla_layers.models.config import FLAConfig
+from fla_layers.models.remote_code import InstalledCode
+from fla_layers.ops._common.backend import Backend, check_backend
+
+
+class FLAPreTrainedModel(InstalledCode, PreTrainedModel):
+    config: FLAConfig
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _input_embed_layer = "embeddings"
+    _no_split_modules = ["FLABlock"]  # noqa: RUF012
+    _skip_keys_device_placement = ["cache", "past_key_values"]  # noqa: RUF012
+
+    def new_cache(self, rollback: int = 0) -> FLACache:
+        """An empty cache that can forget up to `rollback` tokens."""
+        return FLACache([mixer.new_cache(rollback) for mixer in self._mixers()])
+
+    def set_backend(self, backend: Backend) -> None:
+        check_backend(backend)
+        self.config.backend = backend
+        for mixer in self._mixers():
+            mixer.backend = backend
+
+    def _mixers(self) -> list[Any]:
+        return [module.attn for module in self.modules() if isinstance(module, FLABlock)]
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, nn.Conv1d):
+            # With only a few taps, weights of `initializer_range` would shrink the signal below the norm's epsilon.
+            module.reset_parameters()
+        else:
+            super()._init_weights(module)

@@ -1,0 +1,37 @@
+"""One block of the decoder."""
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from fla_layers.layers import LayerCache
+from fla_layers.layers._common.precision import RMSNorm, cast_for_projections
+from fla_layers.models.config import FLAConfig
+from fla_layers.models.mixers import MixerEntry, build_mixer
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, hidden_size: int, intermediate_size: int) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
+        self.up_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
+        self.down_proj = nn.Linear(intermediate_size, hidden_size, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = cast_for_projections(x)
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class FLABlock(GradientCheckpointingLayer):
+    def __init__(self, config: FLAConfig, mixer: MixerEntry) -> None:
+        super().__init__()
+        self.attn_norm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.attn = build_mixer(mixer, config)
+        self.mlp_norm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.mlp = SwiGLU(config.hidden_size, config.mlp_size)
+
+    def forward(
+        self, hidden: Tensor, attention_mask: Tensor | None, cu_seqlens: Tensor | None, cache: LayerCache | None = None
+    ) -> Tensor:
+        hidden = hidden + self.attn(self.attn_norm(hidden), attention_mask, cu_seqlens, cache)
+        return hidden + self.mlp(self.mlp_norm(hidden))

@@ -1,0 +1,108 @@
+"""The language model."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import GenerationConfig, GenerationMixin
+from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.utils import can_return_tuple
+
+from fla_layers.models.base import FLAPreTrainedModel
+from fla_layers.models.cache import FLACache
+from fla_layers.models.compat import CACHE_NAME, either_cache
+from fla_layers.models.config import FLAConfig
+from fla_layers.models.decoder import FLAModel
+from fla_layers.ops._common.checks import check_shape
+
+
+class FLAForCausalLM(FLAPreTrainedModel, GenerationMixin):
+    """Maps tokens to the logits of the next token."""
+
+    _tied_weights_keys = {"lm_head.weight": "model.embeddings.weight"}  # noqa: RUF012
+
+    def __init__(self, config: FLAConfig) -> None:
+        super().__init__(config)
+        self.model = FLAModel(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: FLACache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        *,
+        # Named here because Trainer drops the data columns that this signature lacks.
+        cu_seqlens: Tensor | None = None,
+        cu_seq_lens_q: Tensor | None = None,
+        seq_idx: Tensor | None = None,
+        past_key_values: FLACache | None = None,
+        **kwargs: Any,
+    ) -> CausalLMOutputWithPast:
+        """Takes the arguments of `FLAModel.forward`, and these.
+
+        Args:
+            labels: [B, T]. Position t is scored on `labels[:, t + 1]`, unless that is -100.
+            shift_labels: [B, T], labels that are shifted already. They take the place of `labels`.
+            num_items_in_batch: Divides the summed loss, in place of this call's number of labels.
+            logits_to_keep: How many final positions get logits (0 for all), or their indices.
+        """
+        # Not in the signature: Trainer reports no evaluation loss unless it gets every argument named *label*.
+        shift_labels = kwargs.pop("shift_labels", None)
+        decoded = self.model(
+            input_ids,
+            attention_mask,
+            position_ids,
+            inputs_embeds=inputs_embeds,
+            use_cache=use_cache,
+            cu_seqlens=cu_seqlens,
+            cu_seq_lens_q=cu_seq_lens_q,
+            seq_idx=seq_idx,
+            cache=either_cache(cache, past_key_values),
+            return_dict=True,
+            **kwargs,
+        )
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        logits = self.lm_head(decoded.last_hidden_state[:, kept])
+
+        loss = None
+        name, targets = ("labels", labels) if shift_labels is None else ("shift_labels", shift_labels)
+        if targets is not None:
+            check_shape(name, targets, batch=logits.shape[0], time=logits.shape[1])
+            loss = self.loss_function(
+                logits=logits,
+                labels=labels,
+                vocab_size=logits.shape[-1],
+                shift_labels=None if shift_labels is None else shift_labels.contiguous(),
+                num_items_in_batch=kwargs.get("num_items_in_batch"),
+            )
+        cache_output = {CACHE_NAME: getattr(decoded, CACHE_NAME)}
+        return CausalLMOutputWithPast(loss=loss, logits=logits, hidden_states=decoded.hidden_states, **cache_output)
+
+    def _prepare_cache_for_generation(
+        self, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        if generation_config.cache_implementation not in (None, "dynamic"):
+            raise ValueError(
+                f"cache_implementation is {generation_config.cache_implementation!r}, expected None: "
+                "this model brings its own cache"
+            )
+        cache = either_cache(model_kwargs.pop("cache", None), model_kwargs.pop("past_key_values", None))
+        if cache is not None:
+            if generation_config.use_cache is False:
+                raise ValueError("use_cache is False, expected True when generate is given a cache")
+            model_kwargs[CACHE_NAME] = cache
+            super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)
+        elif generation_config.use_cache is not False:
+            model_kwargs[CACHE_NAME] = self.new_cache()
+            if generation_config.is_assistant:
+                model_kwargs[CACHE_NAME].activate_past_recording()
+
+    def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> None:
+        """Positions would only mark packing, and searching them waits for the device."""

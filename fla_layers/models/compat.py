@@ -1,0 +1,15 @@
+"""The differences between the supported releases of transformers."""
+
+from dataclasses import fields
+from typing import Any
+
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+# The name under which `generate` passes the cache in, and looks for it in the output.
+CACHE_NAME = "cache" if "cache" in {field.name for field in fields(CausalLMOutputWithPast)} else "past_key_values"
+
+
+def either_cache(cache: Any, past_key_values: Any) -> Any:
+    if cache is not None and past_key_values is not None:
+        raise ValueError("got both cache and past_key_values, expected one: they are two names for the same argument")
+    return past_key_values if cache is None else cache

@@ -1,0 +1,113 @@
+"""The decoder: embeddings, blocks and a final norm."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.utils import can_return_tuple
+
+from fla_layers.layers._common.precision import RMSNorm
+from fla_layers.models.base import FLAPreTrainedModel
+from fla_layers.models.block import FLABlock
+from fla_layers.models.cache import FLACache
+from fla_layers.models.compat import CACHE_NAME, either_cache
+from fla_layers.models.config import FLAConfig
+from fla_layers.models.inputs import check_other_arguments, mask_of_new_tokens
+from fla_layers.models.packing import find_boundaries
+from fla_layers.ops._common.checks import INDEX_DTYPES, check_dtype, check_shape
+
+
+class FLAModel(FLAPreTrainedModel):
+    """Maps tokens to hidden states."""
+
+    def __init__(self, config: FLAConfig) -> None:
+        super().__init__(config)
+        self.embeddings = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(FLABlock(config, mixer) for mixer in config.layer_mixers)
+        self.norm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.gradient_checkpointing = False
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: FLACache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        *,
+        cu_seqlens: Tensor | None = None,
+        cu_seq_lens_q: Tensor | None = None,
+        seq_idx: Tensor | None = None,
+        past_key_values: FLACache | None = None,
+        output_hidden_states: bool | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutputWithPast:
+        """Takes `input_ids` [B, T] or `inputs_embeds` [B, T, D].
+
+        Args:
+            attention_mask: Zero at tokens to skip. It covers this call's tokens, or the cached ones as well.
+            cache, past_key_values: Two names for a cache from `new_cache`, which the call advances.
+            use_cache: Starts a cache if none came. None means `config.use_cache`, except for training or packing.
+            cu_seqlens, cu_seq_lens_q, seq_idx, position_ids: Marks of packed documents; the first one given counts.
+        """
+        check_other_arguments(kwargs)
+        cache = either_cache(cache, past_key_values)
+        if cache is not None and not (isinstance(cache, FLACache) and len(cache) == len(self.layers)):
+            raise TypeError(f"cache is a {type(cache).__name__} that does not fit, expected this model's new_cache()")
+        hidden = self._embed(input_ids, inputs_embeds)
+        shape = hidden.shape
+        mask = mask_of_new_tokens(attention_mask, hidden, 0 if cache is None else cache.seen_tokens)
+        if mask is not None and inputs_embeds is not None:
+            # The mixers skip NaN in the padding, but the other weights would get it in their gradients.
+            hidden = torch.where(mask[..., None] | hidden.isfinite(), hidden, 0)
+
+        cu_seqlens = cu_seq_lens_q if cu_seqlens is None else cu_seqlens
+        if cu_seqlens is None and (cu_seqlens := find_boundaries(hidden, mask, position_ids, seq_idx)) is not None:
+            hidden = hidden.flatten(0, 1)[None]
+            mask = None if mask is None else mask.flatten()[None]
+        cache = self._cache_to_advance(cache, use_cache, packed=cu_seqlens is not None)
+
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
+        block_inputs = []
+        for index, block in enumerate(self.layers):
+            if output_hidden_states:
+                block_inputs.append(hidden.reshape(shape))
+            hidden = block(hidden, mask, cu_seqlens, None if cache is None else cache.layers[index])
+        if cache is not None:
+            cache.seen_tokens += shape[1]
+
+        hidden = self.norm(hidden).reshape(shape)
+        outputs: dict[str, Any] = {"last_hidden_state": hidden, CACHE_NAME: cache}
+        if output_hidden_states:
+            outputs["hidden_states"] = (*block_inputs, hidden)
+        return BaseModelOutputWithPast(**outputs)
+
+    def _embed(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+        if input_ids is not None and inputs_embeds is None:
+            check_dtype("input_ids", input_ids, INDEX_DTYPES)
+            check_shape("input_ids", input_ids, batch=None, time=None)
+            return self.embeddings(input_ids)
+        if inputs_embeds is not None and input_ids is None:
+            check_dtype("inputs_embeds", inputs_embeds)
+            check_shape("inputs_embeds", inputs_embeds, batch=None, time=None, hidden_size=self.config.hidden_size)
+            return inputs_embeds
+        raise ValueError(
+            f"got {'neither' if input_ids is None else 'both'} of input_ids and inputs_embeds, expected one"
+        )
+
+    def _cache_to_advance(self, cache: FLACache | None, use_cache: bool | None, packed: bool) -> FLACache | None:
+        if use_cache is None:
+            use_cache = self.config.use_cache and not self.training and not packed
+        if cache is None and not use_cache:
+            return None
+        if packed:
+            raise ValueError("packed documents came with a cache or use_cache=True, expected one or the other")
+        # The second run of each block would advance the cache again.
+        if self.gradient_checkpointing and self.training and torch.is_grad_enabled():
+            raise ValueError("gradient checkpointing came with a cache or use_cache=True, expected one or the other")
+        return self.new_cache() if cache is None else cache

@@ -1,0 +1,31 @@
+"""Checks and normalises the arguments of a model's forward pass."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers.utils import TransformersKwargs
+
+from fla_layers.layers._common.checks import check_mask_dtype
+from fla_layers.ops._common.checks import check_shape
+
+
+def mask_of_new_tokens(attention_mask: Tensor | None, x: Tensor, past_tokens: int) -> Tensor | None:
+    """The mask may cover the cached tokens too, but only the columns of `x` matter."""
+    if attention_mask is None:
+        return None
+    batch, time = x.shape[:2]
+    check_mask_dtype(attention_mask)
+    covers_past = attention_mask.shape[-1:] != (time,)
+    check_shape("attention_mask", attention_mask, batch=batch, time=past_tokens + time if covers_past else time)
+    return (attention_mask[:, past_tokens:] if covers_past else attention_mask).to(x.device).bool()
+
+
+def check_other_arguments(kwargs: dict[str, Any]) -> None:
+    """Lets through what transformers hands to every model, unless it asks for something this one cannot do."""
+    for name, value in kwargs.items():
+        if value is not None and name not in TransformersKwargs.__optional_keys__:
+            raise TypeError(f"forward got the unknown argument {name!r}")
+    if kwargs.get("output_attentions"):
+        raise ValueError("output_attentions is True, expected False: the mixers never form an attention matrix")
+    if kwargs.get("is_causal") is False:
+        raise ValueError("is_causal is False, expected True: the mixers only look back")
