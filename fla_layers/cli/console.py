@@ -17,11 +17,11 @@ def report(line: str) -> None:
     tqdm.write(line, file=sys.stderr)
 
 
-def progress_bar(description: str, total: int, unit: str) -> tqdm:
-    """A bar that appears only if the work lasts, and redraws rarely when it goes to a log file."""
+def progress_bar(description: str, total: int, unit: str, delay: float = 1) -> tqdm:
+    """A bar that appears after `delay` seconds, and redraws rarely when it goes to a log file."""
     interval = 0.1 if sys.stderr.isatty() else 10
     return tqdm(
-        desc=description, total=total, unit=unit, delay=1, mininterval=interval, leave=False, dynamic_ncols=True
+        desc=description, total=total, unit=unit, delay=delay, mininterval=interval, leave=False, dynamic_ncols=True
     )
 
 

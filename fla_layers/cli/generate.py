@@ -1,0 +1,37 @@
+"""Continue prompts with a saved model, streaming the continuations to standard output."""
+
+import argparse
+
+from fla_layers.cli import flags
+from fla_layers.cli.console import CommandError
+from fla_layers.cli.model_source import check_folder_or_hub_id
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, metavar="DIR_OR_HUB_ID", help="a saved model with its tokenizer")
+    add("--prompt", required=True, action="append", metavar="TEXT", help="text to continue; may be repeated")
+    add("--max-new-tokens", default=200, type=flags.count, metavar="N", help="for each prompt (default: 200)")
+
+    add = parser.add_argument_group(
+        "sampling", "Decoding is greedy unless one of the first four is given."
+    ).add_argument
+    add("--sample", action="store_true", help="draw each token from the model's distribution")
+    add("--temperature", type=flags.positive, metavar="T", help="divide the logits by T (default: 1)")
+    add("--top-k", type=flags.count, metavar="K", help="draw from the K likeliest tokens (default: all)")
+    add("--top-p", type=flags.probability, metavar="P", help="draw from the likeliest tokens that make up P")
+    add("--seed", type=flags.seed, metavar="N", help="make sampling repeatable")
+
+
+def run(options: argparse.Namespace) -> None:
+    check_folder_or_hub_id(options.model)
+    for number, prompt in enumerate(options.prompt, start=1):
+        try:
+            prompt.encode()
+        except UnicodeEncodeError:
+            raise CommandError(f"prompt {number} holds bytes that are not text in the terminal's encoding") from None
+
+    # Importing transformers takes seconds, which a typing mistake should not cost.
+    from fla_layers.cli.generation import continue_prompts
+
+    continue_prompts(options)

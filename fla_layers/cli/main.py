@@ -1,0 +1,38 @@
+"""The entry point: parse the flags, run a command, and turn the user's faults into one line."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from fla_layers.cli import generate, train
+from fla_layers.cli.console import CommandError, report
+from fla_layers.cli.flags import Parser, UsageError
+
+COMMANDS = {"train": train, "generate": generate}
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="fla-layers", description="Train gated linear attention models and generate text with them.")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, command in COMMANDS.items():
+        command.add_flags(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run `fla-layers` with these arguments, or else the process's own, and return the exit status."""
+    try:
+        options = build_parser().parse_args(argv)
+        COMMANDS[options.command].run(options)
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (CommandError, OSError) as error:
+        report(f"fla-layers: error: {' '.join(str(error).splitlines())}")
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        report("fla-layers: interrupted")
+        return 128 + signal.SIGINT
+    return 0

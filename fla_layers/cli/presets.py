@@ -1,0 +1,60 @@
+"""Model shapes to train from scratch, each with training settings that suit it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The defaults of the flags with these names."""
+
+    max_steps: int
+    batch_size: int
+    sequence_length: int
+    learning_rate: float
+
+
+@dataclass(frozen=True)
+class Preset:
+    config: dict[str, Any]  # FLAConfig's arguments; without vocab_size, the tokenizer's size is used
+    recipe: Recipe
+
+
+PRESETS = {
+    "tiny": Preset(
+        dict(hidden_size=128, intermediate_size=256, num_hidden_layers=2, num_heads=2, use_short_conv=True),
+        Recipe(max_steps=1000, batch_size=16, sequence_length=128, learning_rate=6e-3),
+    ),
+    "small": Preset(
+        dict(hidden_size=384, intermediate_size=1024, num_hidden_layers=6, num_heads=3, use_short_conv=True),
+        Recipe(max_steps=1000, batch_size=16, sequence_length=512, learning_rate=2e-3),
+    ),
+    "base": Preset(
+        dict(hidden_size=768, intermediate_size=2048, num_hidden_layers=12, num_heads=3, use_short_conv=True),
+        Recipe(max_steps=1000, batch_size=16, sequence_length=1024, learning_rate=6e-4),
+    ),
+    "340M": Preset(
+        dict(
+            vocab_size=32000,
+            hidden_size=1024,
+            intermediate_size=2816,
+            num_hidden_layers=24,
+            num_heads=4,
+            tie_word_embeddings=True,
+        ),
+        Recipe(max_steps=1000, batch_size=8, sequence_length=2048, learning_rate=3e-4),
+    ),
+    "1.3B": Preset(
+        dict(
+            vocab_size=32000,
+            hidden_size=2048,
+            intermediate_size=5632,
+            num_hidden_layers=24,
+            num_heads=4,
+            tie_word_embeddings=False,
+        ),
+        Recipe(max_steps=1000, batch_size=4, sequence_length=2048, learning_rate=3e-4),
+    ),
+}
+
+SAVED_MODEL_RECIPE = Recipe(max_steps=1000, batch_size=8, sequence_length=512, learning_rate=1e-4)

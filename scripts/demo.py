@@ -1,0 +1,60 @@
+"""Train the tiny preset, hold it against a bigram model, reload it with the Auto classes and let it write.
+
+With no arguments it replaces the model in runs/demo. Otherwise it takes the flags of `fla-layers train`.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(CHECKOUT))
+
+import torch  # noqa: E402
+from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: E402
+
+from fla_layers.cli import train  # noqa: E402
+from fla_layers.cli.bigram import bigram_loss  # noqa: E402
+from fla_layers.cli.data.windows import split_into_windows, tokenize  # noqa: E402
+from fla_layers.cli.main import build_parser  # noqa: E402
+from fla_layers.cli.main import main as run_command  # noqa: E402
+from fla_layers.cli.output_folder import LOG_NAME  # noqa: E402
+
+PROMPTS = ["Return the ", "This module provides ", "If the file "]
+
+
+def main(flags: list[str]) -> int:
+    command = ["train", *(flags or ["--output-dir", str(CHECKOUT / "runs" / "demo"), "--overwrite"])]
+    if status := run_command(command):
+        return status
+    options = train.with_model_defaults(build_parser().parse_args(command))
+
+    print_samples(options.output_dir)
+    loss = json.loads((options.output_dir / LOG_NAME).read_text(encoding="utf-8"))["held_out_loss"]
+    baseline = baseline_loss(options)
+    print(f"\nHeld-out loss, in nats per token\n  trained model  {loss:.4f}\n  bigram counts  {baseline:.4f}")
+    if loss >= baseline:
+        print("The trained model did not beat the bigram model.", file=sys.stderr)
+        return 1
+    return 0
+
+
+def print_samples(folder: Path) -> None:
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    torch.manual_seed(0)
+    inputs = tokenizer(PROMPTS, padding=True, return_tensors="pt")
+    output = model.generate(**inputs, max_new_tokens=240, do_sample=True, temperature=0.6, top_k=10)
+    for prompt, text in zip(PROMPTS, tokenizer.batch_decode(output, skip_special_tokens=True), strict=True):
+        print(f"\n--- Sampled from {prompt!r}\n{text}")
+
+
+def baseline_loss(options: argparse.Namespace) -> float:
+    tokenizer = AutoTokenizer.from_pretrained(options.output_dir)
+    training, held_out = split_into_windows(tokenize(train.read_data(options), tokenizer), options.sequence_length)
+    return bigram_loss(training, held_out, len(tokenizer))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

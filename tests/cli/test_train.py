@@ -1,0 +1,163 @@
+import shutil
+import signal
+import subprocess
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from fla_layers import GatedLinearAttention
+from fla_layers.cli.loading import build_preset
+from fla_layers.cli.main import main
+from fla_layers.cli.presets import PRESETS
+from tests.cli.support import (
+    CHECKOUT,
+    QUICK,
+    TEXT,
+    contents,
+    losses,
+    offline_environment,
+    python_command,
+    read_log,
+    run_python,
+)
+
+SCRIPT = CHECKOUT / "scripts" / "train.py"
+
+
+@pytest.fixture
+def train(tmp_path_factory, text_file):
+    def run(*flags, data=text_file, into=None):
+        folder = into or tmp_path_factory.mktemp("run") / "model"
+        assert main(["train", *map(str, ["--data", data, "--output-dir", folder, *QUICK, *flags])]) == 0
+        return folder
+
+    return run
+
+
+@pytest.fixture
+def old_model(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "old")
+
+
+def test_the_log_holds_the_loss_curve_and_the_speed(trained):
+    log = read_log(trained)
+    steps = [entry for entry in log["history"] if "loss" in entry]
+    assert [entry["step"] for entry in steps] == [1, 25, 50, 60]
+    assert steps[0]["loss"] > 5 and steps[-1]["loss"] < 0.3
+    assert steps[-1]["num_input_tokens_seen"] == (56 * 4 + 4 * 1) * 48  # 53 windows: every 14th batch holds one
+    speeds = [entry["tokens_per_second"] for entry in steps]
+    assert 0 < min(speeds) <= log["tokens_per_second"] <= max(speeds)
+
+
+def test_the_reloaded_model_has_the_reported_held_out_loss(trained):
+    model = AutoModelForCausalLM.from_pretrained(trained)
+    stream = torch.tensor([*AutoTokenizer.from_pretrained(trained).encode(TEXT), 256])
+    windows = stream[-(len(stream) // 20) :].unfold(0, 48, 47)
+    logits = model(windows).logits
+    expected = torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), windows[:, 1:].flatten())
+    assert read_log(trained)["held_out_loss"] == pytest.approx(expected.item(), rel=5e-3)
+    assert model.config.use_cache and model.generation_config.use_cache is not False
+
+
+def test_progress_goes_to_standard_error(train, capsys):
+    train("--max-steps", "3", "--eval-steps", "2")
+    out, err = capsys.readouterr()
+    assert out == ""
+    assert "tokens/s" in err
+    assert [line.split()[1] for line in err.splitlines() if "  held-out loss" in line] == ["2/3", "3/3"]
+
+
+def test_the_seed_decides_the_run(train):
+    first, again, other = (losses(train("--seed", seed)) for seed in (1, 1, 2))
+    assert first == pytest.approx(again, rel=1e-5)
+    assert first != pytest.approx(other, rel=1e-4)
+
+
+def test_accumulated_batches_equal_one_large_batch(train):
+    flags = ["--precision", "float32", "--max-steps", "3", "--logging-steps", "1"]
+    accumulated = train(*flags, "--batch-size", "2", "--gradient-accumulation", "2")
+    assert losses(accumulated) == pytest.approx(losses(train(*flags)), rel=1e-3)
+
+
+def test_precision_follows_the_flag_or_else_the_device(train):
+    half, full, auto = (train("--precision", name) for name in ("bfloat16", "float32", "auto"))
+    assert losses(half) != losses(full)
+    assert losses(half) == pytest.approx(losses(full), rel=0.02)
+    assert read_log(auto)["settings"]["precision"] == ("bfloat16" if torch.cuda.is_available() else "float32")
+
+
+def test_a_saved_model_trains_on_in_its_own_folder(train, old_model):
+    weights = contents(old_model)["model.safetensors"]
+    train("--model", old_model, "--overwrite", into=old_model)
+    assert losses(old_model)[0] < 0.5
+    assert contents(old_model)["model.safetensors"] != weights
+
+
+def test_the_shortest_text_trains_and_a_shorter_one_is_refused(train, refusal, tmp_path):
+    file = tmp_path / "short.txt"
+    file.write_text("a" * 39)
+    assert read_log(train(data=file))["held_out_loss"] > 0
+    file.write_text("a" * 38)
+    assert "the data has 39 tokens" in refusal("train", "--data", file, "--output-dir", tmp_path / "out")
+
+
+def test_a_model_is_not_overwritten_unasked(refusal, old_model, trained):
+    assert "pass --overwrite" in refusal("train", "--output-dir", old_model)
+    assert contents(old_model) == contents(trained)
+
+
+def test_a_diverged_run_fails_and_keeps_the_old_model(refusal, old_model, trained, text_file):
+    flags = [*QUICK, "--max-steps", "4", "--learning-rate", "1e30", "--overwrite"]
+    assert "the training loss is nan" in refusal("train", "--data", text_file, "--output-dir", old_model, *flags)
+    assert contents(old_model) == contents(trained)
+
+
+def test_a_non_finite_held_out_loss_fails_the_run(refusal, old_model, tmp_path):
+    weights = load_file(old_model / "model.safetensors")
+    weights["model.embeddings.weight"][ord("#")] = torch.nan
+    save_file(weights, old_model / "model.safetensors")
+    (tmp_path / "text").write_text(TEXT + "#" * 100, encoding="utf-8")
+    flags = ["--model", old_model, "--data", tmp_path / "text", "--output-dir", tmp_path / "out", *QUICK]
+    assert "the held-out loss is nan" in refusal("train", *flags)
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_backend_reaches_every_layer_and_is_not_saved(train):
+    backends = set()
+
+    def record(module, inputs):
+        if isinstance(module, GatedLinearAttention):
+            backends.add(module.backend)
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(record):
+        folder = train("--backend", "torch")
+    assert backends == {"torch"}
+    assert AutoModelForCausalLM.from_pretrained(folder).config.backend == "auto"
+
+
+def test_triton_without_a_gpu_is_refused(text_file, tmp_path):
+    flags = ["--data", text_file, "--output-dir", "out", "--backend", "triton"]
+    result = run_python(SCRIPT, *flags, cwd=tmp_path, CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="0")
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1].startswith("fla-layers: error: backend='triton' cannot run")
+
+
+def test_an_interrupted_run_keeps_the_old_model(old_model, trained, text_file):
+    flags = ["--data", text_file, "--output-dir", old_model, "--overwrite", *QUICK, "--max-steps", "5000"]
+    command = python_command(SCRIPT, *flags, "--backend", "torch")
+    with subprocess.Popen(command, env=offline_environment(), stderr=subprocess.PIPE, encoding="utf-8") as process:
+        assert any("step 1/5000" in line for line in process.stderr)
+        process.send_signal(signal.SIGINT)
+        rest = process.stderr.read()
+    assert process.returncode == 130
+    assert rest.endswith("fla-layers: interrupted\n") and "Traceback" not in rest
+    assert contents(old_model) == contents(trained)
+
+
+def test_presets_grow_and_the_largest_have_the_published_sizes():
+    with torch.device("meta"):
+        sizes = [build_preset(preset)[0].num_parameters() for preset in PRESETS.values()]
+    assert sizes == sorted(sizes)
+    assert sizes[-2:] == [341_707_776, 1_365_514_240]
