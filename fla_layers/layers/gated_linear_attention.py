@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fla_layers.layers._common.cache import RecurrentCache, Tensors
-from fla_layers.layers._common.checks import check_flags, check_integers, check_layer_call, check_positive
+from fla_layers.layers._common.checks import boolean_mask, check_flags, check_integers, check_layer_call, check_positive
 from fla_layers.layers._common.convolution import ShortConvolution, plan_timeline
 from fla_layers.layers._common.feature_maps import FEATURE_MAPS
 from fla_layers.layers._common.precision import RMSNorm, cast_for_projections
@@ -112,10 +112,10 @@ class GatedLinearAttention(nn.Module):
             cu_seqlens: [documents + 1] boundaries of the documents packed in a batch of one row.
             cache: From `new_cache`. The call continues from it and advances it.
         """
-        check_layer_call(x, attention_mask, cu_seqlens, cache, self.hidden_size)
+        check_layer_call(x, cu_seqlens, cache, self.hidden_size)
         if cache is not None and not isinstance(cache, RecurrentCache):
             raise TypeError(f"cache is a {type(cache).__name__}, expected the result of this layer's new_cache()")
-        mask = None if attention_mask is None else attention_mask.bool()
+        mask = None if attention_mask is None else boolean_mask(attention_mask, x)
 
         x = _zero_masked(cast_for_projections(x), mask)
         inputs = self.q_proj(x), self.k_proj(x), self.v_proj(x), self._log_decay(x)

@@ -19,8 +19,8 @@ class FLACache(Cache):
     is_croppable = True
 
     def __init__(self, layers: Sequence[LayerCache], seen_tokens: int = 0) -> None:
+        super().__init__(layers=[])
         self.layers: list[Any] = list(layers)
-        super().__init__(layers=self.layers)
         self.seen_tokens = seen_tokens  # masked ones too, like the columns of the attention mask
 
     def fork(self, rows: Tensor | Sequence[int]) -> "FLACache":
@@ -51,7 +51,8 @@ class FLACache(Cache):
         return -1
 
     def reset(self) -> None:
-        self.layers = [type(layer)(layer.rollback) for layer in self.layers]
+        for layer in self.layers:
+            layer.reset()
         self.seen_tokens = 0
 
     def reorder_cache(self, beam_idx: Tensor) -> None:

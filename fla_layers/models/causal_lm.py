@@ -3,7 +3,6 @@
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import GenerationConfig, GenerationMixin
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
@@ -12,10 +11,11 @@ from fla_layers.models.cache import FLACache
 from fla_layers.models.compat import CACHE_NAME, either_cache
 from fla_layers.models.config import FLAConfig
 from fla_layers.models.decoder import FLAModel
+from fla_layers.models.generation import FLAGenerationMixin
 from fla_layers.ops._common.checks import check_shape
 
 
-class FLAForCausalLM(FLAPreTrainedModel, GenerationMixin):
+class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
     """Maps tokens to the logits of the next token."""
 
     _tied_weights_keys = {"lm_head.weight": "model.embeddings.weight"}  # noqa: RUF012
@@ -84,25 +84,3 @@ class FLAForCausalLM(FLAPreTrainedModel, GenerationMixin):
             )
         cache_output = {CACHE_NAME: getattr(decoded, CACHE_NAME)}
         return CausalLMOutputWithPast(loss=loss, logits=logits, hidden_states=decoded.hidden_states, **cache_output)
-
-    def _prepare_cache_for_generation(
-        self, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
-    ) -> Any:
-        if generation_config.cache_implementation not in (None, "dynamic"):
-            raise ValueError(
-                f"cache_implementation is {generation_config.cache_implementation!r}, expected None: "
-                "this model brings its own cache"
-            )
-        cache = either_cache(model_kwargs.pop("cache", None), model_kwargs.pop("past_key_values", None))
-        if cache is not None:
-            if generation_config.use_cache is False:
-                raise ValueError("use_cache is False, expected True when generate is given a cache")
-            model_kwargs[CACHE_NAME] = cache
-            super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)
-        elif generation_config.use_cache is not False:
-            model_kwargs[CACHE_NAME] = self.new_cache()
-            if generation_config.is_assistant:
-                model_kwargs[CACHE_NAME].activate_past_recording()
-
-    def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> None:
-        """Positions would only mark packing, and searching them waits for the device."""

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 from transformers.utils import TransformersKwargs
 
-from fla_layers.layers._common.checks import check_mask_dtype
-from fla_layers.ops._common.checks import check_shape
+from fla_layers.layers._common.checks import MASK_DTYPES, boolean_mask
+from fla_layers.ops._common.checks import check_dtype, check_shape
 
 
 def mask_of_new_tokens(attention_mask: Tensor | None, x: Tensor, past_tokens: int) -> Tensor | None:
@@ -14,10 +14,11 @@ def mask_of_new_tokens(attention_mask: Tensor | None, x: Tensor, past_tokens: in
     if attention_mask is None:
         return None
     batch, time = x.shape[:2]
-    check_mask_dtype(attention_mask)
-    covers_past = attention_mask.shape[-1:] != (time,)
-    check_shape("attention_mask", attention_mask, batch=batch, time=past_tokens + time if covers_past else time)
-    return (attention_mask[:, past_tokens:] if covers_past else attention_mask).to(x.device).bool()
+    check_dtype("attention_mask", attention_mask, MASK_DTYPES)
+    if attention_mask.shape != (batch, time):
+        check_shape("attention_mask", attention_mask, batch=batch, time=past_tokens + time)
+        attention_mask = attention_mask[:, past_tokens:]
+    return boolean_mask(attention_mask.to(x.device), x)
 
 
 def check_other_arguments(kwargs: dict[str, Any]) -> None:

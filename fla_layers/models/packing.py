@@ -34,5 +34,8 @@ def find_boundaries(
     starts = F.pad(real[:, 1:] & (previous >= 0) & ~continues, (1, 0), value=True)
 
     boundaries = F.pad(starts.flatten(), (0, 1), value=True).nonzero().flatten()
-    # A compiled graph cannot branch on the count, and one document in each row is valid packing too.
-    return boundaries if torch.compiler.is_compiling() or boundaries.shape[0] > batch + 1 else None
+    if torch.compiler.is_compiling():
+        # A graph cannot branch on the count, and one document in each row is valid packing too.
+        torch._check(boundaries.shape[0] >= 2)
+        return boundaries
+    return boundaries if boundaries.shape[0] > batch + 1 else None

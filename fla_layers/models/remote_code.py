@@ -17,7 +17,7 @@ class InstalledCode:
     """For the classes that the stub names. Marked as remote code, each save would copy their source files."""
 
     @classmethod
-    def register_for_auto_class(cls, auto_class: object = None) -> None:
+    def register_for_auto_class(cls, *args: object, **kwargs: object) -> None:
         # A user's subclass does live outside the package.
         if not cls.__module__.startswith("fla_layers."):
-            super().register_for_auto_class(*filter(None, [auto_class]))  # type: ignore[misc]
+            super().register_for_auto_class(*args, **kwargs)  # type: ignore[misc]

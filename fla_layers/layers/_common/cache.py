@@ -19,9 +19,16 @@ class LayerCache(Protocol):
 
     rollback: int
 
+    @property
+    def batch_size(self) -> int | None: ...
+
     def fork(self, rows: Tensor | Sequence[int]) -> "LayerCache": ...
 
     def drop(self, n: int) -> None: ...
+
+    def detach(self) -> "LayerCache": ...
+
+    def reset(self) -> None: ...
 
 
 class RecurrentCache:
@@ -65,6 +72,9 @@ class RecurrentCache:
         detached.state = tuple(x.detach() for x in self.state)
         detached.waiting = tuple(x.detach() for x in self.waiting)
         return detached
+
+    def reset(self) -> None:
+        self.state = self.waiting = ()
 
     def advance(self, recurrence: Recurrence, inputs: Tensors, mask: Tensor | None) -> Tensor:
         """Runs `recurrence` on the tokens that follow the cached ones and returns their output."""

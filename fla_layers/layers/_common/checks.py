@@ -5,7 +5,16 @@ import math
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.checks import check_boundaries, check_device, check_dtype, check_shape
+from fla_layers.ops._common.checks import (
+    FLOAT_DTYPES,
+    INDEX_DTYPES,
+    check_boundaries,
+    check_device,
+    check_dtype,
+    check_shape,
+)
+
+MASK_DTYPES = (torch.bool, torch.uint8, torch.int8, *INDEX_DTYPES, *FLOAT_DTYPES)
 
 
 def check_integers(minimum: int, **values: int) -> None:
@@ -30,21 +39,23 @@ def check_flags(**values: bool) -> None:
             raise TypeError(f"{name} is {value!r}, expected True or False")
 
 
-def check_layer_call(
-    x: Tensor, attention_mask: Tensor | None, cu_seqlens: Tensor | None, cache: object, hidden_size: int
-) -> None:
+def check_layer_call(x: Tensor, cu_seqlens: Tensor | None, cache: object, hidden_size: int) -> None:
     check_dtype("x", x)
     check_shape("x", x, batch=None, time=None, hidden_size=hidden_size)
-    if attention_mask is not None:
-        check_mask_dtype(attention_mask)
-        check_shape("attention_mask", attention_mask, batch=x.shape[0], time=x.shape[1])
-        check_device("attention_mask", attention_mask, x.device)
     if cu_seqlens is not None:
         check_boundaries("cu_seqlens", cu_seqlens, x)
         if cache is not None:
             raise ValueError("cu_seqlens came with a cache, expected one or the other: pad and mask to use a cache")
 
 
-def check_mask_dtype(attention_mask: Tensor) -> None:
-    # A float mask may be additive, where 0 marks a real token: the opposite meaning.
-    check_dtype("attention_mask", attention_mask, (torch.bool, torch.int64, torch.int32, torch.int8, torch.uint8))
+def boolean_mask(attention_mask: Tensor, x: Tensor) -> Tensor:
+    """Checks a [B, T] mask of zeros and ones against `x`. Values are checked only on the CPU."""
+    check_dtype("attention_mask", attention_mask, MASK_DTYPES)
+    check_shape("attention_mask", attention_mask, batch=x.shape[0], time=x.shape[1])
+    check_device("attention_mask", attention_mask, x.device)
+    mask = attention_mask.bool()
+    # An additive mask, or one that numbers packed documents, would be misread.
+    readable = attention_mask.dtype != torch.bool and mask.is_cpu and not torch.compiler.is_compiling()
+    if readable and (mask != attention_mask).any():
+        raise ValueError(f"attention_mask holds {attention_mask[mask != attention_mask][0].item()}, expected 0 or 1")
+    return mask
