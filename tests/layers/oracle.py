@@ -1,0 +1,88 @@
+"""The GLA layer in float64, one document and one token at a time. It shares no code with the package."""
+
+import math
+from itertools import pairwise
+
+import torch
+
+from tests.oracles import gla_recurrence
+
+
+def silu(x):
+    return x / (1 + (-x).exp())
+
+
+FEATURE_MAPS = {
+    None: lambda x: x,
+    "relu": lambda x: x * (x > 0),
+    "sqrelu": lambda x: x * x * (x > 0),
+    "sigmoid": lambda x: 1 / (1 + (-x).exp()),
+    "logsigmoid": lambda x: -(-x).exp().log1p(),
+    "silu": silu,
+    "swish": silu,
+    "gelu": lambda x: x * (1 + (x / math.sqrt(2)).erf()) / 2,
+}
+
+
+def float64_weights(module):
+    return {name: p.detach().double().cpu().requires_grad_() for name, p in module.named_parameters()}
+
+
+def rms_norm(x, weight, eps):
+    return weight * x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
+
+
+def convolve(u, weight, bias):
+    width = weight.shape[-1]
+    rows = []
+    for t in range(len(u)):
+        taps = [weight[:, 0, j] * u[t - width + 1 + j] for j in range(width) if t - width + 1 + j >= 0]
+        rows.append(silu(sum(taps) + bias))
+    return torch.stack(rows)
+
+
+def gla_document(
+    weights,
+    x,
+    num_heads=4,
+    num_kv_heads=None,
+    feature_map=None,
+    use_short_conv=False,
+    use_output_gate=True,
+    norm_eps=1e-5,
+    gate_logit_normalizer=16,
+    clamp_min=None,
+    **options_seen_in_the_weights,
+):
+    """Maps the [T, D] real tokens of one document to [T, D]."""
+    q, k, v = (x @ weights[f"{name}_proj.weight"].T for name in "qkv")
+    if use_short_conv:
+        q, k, v = (
+            convolve(u, weights[f"{name}_conv1d.weight"], weights.get(f"{name}_conv1d.bias", 0))
+            for name, u in zip("qkv", (q, k, v), strict=True)
+        )
+    logits = x @ weights["gk_proj.0.weight"].T @ weights["gk_proj.1.weight"].T + weights["gk_proj.1.bias"]
+    log_decay = FEATURE_MAPS["logsigmoid"](logits) / gate_logit_normalizer
+    if clamp_min is not None:
+        log_decay = torch.where(log_decay < clamp_min, clamp_min, log_decay)
+    q, k = FEATURE_MAPS[feature_map](q), FEATURE_MAPS[feature_map](k)
+
+    kv_heads = num_kv_heads or num_heads
+    shared = [head // (num_heads // kv_heads) for head in range(num_heads)]
+    k, v, log_decay = (u.reshape(1, len(x), kv_heads, -1)[:, :, shared] for u in (k, v, log_decay))
+    heads, _ = gla_recurrence(q.reshape(1, len(x), num_heads, -1), k, v, log_decay)
+    output = rms_norm(heads[0], weights.get("g_norm.weight", 1), norm_eps).flatten(1)
+    if use_output_gate:
+        output = output * silu(x @ weights["g_proj.weight"].T)
+    return output @ weights["o_proj.weight"].T
+
+
+def gla_layer(weights, x, attention_mask=None, cu_seqlens=None, **options):
+    """Runs each document alone with its masked tokens removed, and leaves zeros in their place."""
+    output = torch.zeros_like(x)
+    for row in range(x.shape[0]):
+        for start, end in pairwise([0, x.shape[1]] if cu_seqlens is None else cu_seqlens.tolist()):
+            real = [t for t in range(start, end) if attention_mask is None or attention_mask[row, t]]
+            if real:
+                output[row, real] = gla_document(weights, x[row, real], **options)
+    return output

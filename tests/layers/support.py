@@ -1,0 +1,56 @@
+import torch
+
+from fla_layers import GatedLinearAttention
+from tests.helpers import DEVICE, assert_close
+from tests.layers.oracle import float64_weights, gla_layer
+
+# One size wherever kernels run, since each new one is compiled.
+HIDDEN_SIZE = 64
+CONVOLUTION = {"use_short_conv": True, "conv_bias": True, "num_kv_heads": 2, "feature_map": "sigmoid"}
+
+
+def make_layer(dtype=torch.float64, **options):
+    layer = GatedLinearAttention(hidden_size=HIDDEN_SIZE, **options)
+    if layer.g_norm.weight is not None:
+        torch.nn.init.uniform_(layer.g_norm.weight, 0.5, 1.5)
+    return layer.to(DEVICE, dtype)
+
+
+def make_input(batch, time, dtype=torch.float64):
+    return torch.randn(batch, time, HIDDEN_SIZE).to(DEVICE, dtype).requires_grad_()
+
+
+def make_mask(time):
+    """Rows with left padding, right padding, holes, nothing masked and everything masked."""
+    mask = torch.ones(5, time, dtype=torch.int64)
+    mask[0, :5] = mask[1, -6:] = mask[2, 1::3] = mask[2, 8:14] = mask[4] = 0
+    return mask.to(DEVICE)
+
+
+def make_case(name, time=70):
+    """The batch size and the keyword arguments of a call."""
+    cu_seqlens = torch.tensor([0, 0, 1, 3, 12, 12, time], device=DEVICE, dtype=torch.int32)
+    return {
+        "dense": (2, {}),
+        "masked": (5, {"attention_mask": make_mask(time)}),
+        "packed": (1, {"cu_seqlens": cu_seqlens}),
+        "masked and packed": (1, {"attention_mask": make_mask(time)[2:3], "cu_seqlens": cu_seqlens}),
+    }[name]
+
+
+def assert_matches_oracle(layer, x, output, options, tolerance, **call):
+    """Checks `output`, and its gradients for `x` and every parameter."""
+    weights = float64_weights(layer)
+    exact_x = x.detach().double().cpu().requires_grad_()
+    expected = gla_layer(weights, exact_x, **{name: value.cpu() for name, value in call.items()}, **options)
+    assert_close(output, expected, tolerance, "output")
+
+    cotangent = torch.randn_like(output)
+    gradients = torch.autograd.grad(output, [x, *layer.parameters()], cotangent)
+    expected_gradients = torch.autograd.grad(expected, [exact_x, *weights.values()], cotangent.double().cpu())
+    for name, gradient, expected_gradient in zip(["x", *weights], gradients, expected_gradients, strict=True):
+        assert_close(gradient, expected_gradient, tolerance, f"gradient of {name}")
+
+
+def bytes_held(cache):
+    return sum(x.untyped_storage().nbytes() for x in cache.state + cache.waiting)

@@ -1,0 +1,91 @@
+import inspect
+import json
+
+import pytest
+import torch
+from torch import nn
+from transformers import AutoConfig
+
+from fla_layers import FLAConfig, FLAForCausalLM, GatedLinearAttention
+from fla_layers.models.mixers import MIXERS, Mixer
+from tests.models.support import TINY
+
+
+def saved_json(config, folder):
+    config.save_pretrained(folder)
+    return json.loads((folder / "config.json").read_text())
+
+
+def save_edited(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(saved_json(FLAConfig(), folder) | changes))
+
+
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [({"hidden_size": 1024, "tie_word_embeddings": True}, 341_707_776), ({"hidden_size": 2048}, 1_365_514_240)],
+)
+def test_parameter_counts_of_the_published_sizes(options, count):
+    with torch.device("meta"):
+        model = FLAForCausalLM(FLAConfig(vocab_size=32000, num_hidden_layers=24, num_heads=4, **options))
+    assert sum(parameter.numel() for parameter in model.parameters()) == count
+
+
+def test_a_saved_config_spells_out_every_default_but_the_backend(tmp_path):
+    saved = saved_json(FLAConfig(backend="triton"), tmp_path)
+    layer_options = set(inspect.signature(GatedLinearAttention).parameters)
+    assert layer_options - saved.keys() == {"backend"}
+    expected = {"format_version": 1, "mixers": ["gla"], "intermediate_size": 5632, "tie_word_embeddings": False}
+    assert {name: saved[name] for name in expected} == expected
+    assert AutoConfig.from_pretrained(tmp_path).backend == "auto"
+
+
+def test_a_new_mixer_takes_one_line_and_its_defaults_are_saved(tmp_path, monkeypatch):
+    class Scale(nn.Module):
+        def __init__(self, hidden_size, num_heads=1, factor=2.0, shift=0.0, backend="auto"):
+            super().__init__()
+            self.options = num_heads, factor, shift
+
+    monkeypatch.setitem(MIXERS, "scale", Mixer(Scale, "full_attention", ("num_heads",)))
+    config = FLAConfig(**TINY | {"num_hidden_layers": 3}, mixers=["gla", {"type": "scale", "shift": 1.0}])
+    assert config.layer_types == ["linear_attention", "full_attention", "linear_attention"]
+    assert saved_json(config, tmp_path)["mixers"] == ["gla", {"type": "scale", "factor": 2.0, "shift": 1.0}]
+    assert FLAForCausalLM(AutoConfig.from_pretrained(tmp_path)).model.layers[1].attn.options == (4, 2.0, 1.0)
+
+
+def test_a_newer_format_is_refused_before_its_contents(tmp_path):
+    save_edited(tmp_path, format_version=2, mixers=["future"])
+    with pytest.raises(ValueError, match=r"format_version is 2.*upgrade"):
+        AutoConfig.from_pretrained(tmp_path)
+
+
+def test_a_saved_config_with_another_tools_note_opens_with_a_warning(tmp_path):
+    save_edited(tmp_path, trained_with="some tool")
+    with pytest.warns(UserWarning, match="trained_with"):
+        assert AutoConfig.from_pretrained(tmp_path).trained_with == "some tool"
+
+
+def test_options_that_transformers_owns_are_accepted():
+    config = FLAConfig(num_labels=3, num_attention_heads=8, attn_implementation="eager", dtype="bfloat16")
+    assert (config.num_labels, config.num_heads, config.dtype) == (3, 8, torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"mixers": ["mamba"]}, ValueError, "unknown type 'mamba'"),
+        ({"mixers": [{"num_heads": 2}]}, ValueError, "unknown type None"),
+        ({"mixers": [{"type": "gla", "window": 8}]}, ValueError, "unknown options .'window'"),
+        ({"mixers": [{"type": "gla", "backend": "triton"}]}, ValueError, "unknown options .'backend'"),
+        ({"mixers": "gla"}, TypeError, "mixers is 'gla'"),
+        ({"mixers": [3]}, TypeError, "mixers holds 3"),
+        ({"mixers": []}, ValueError, "mixers has 0 entries"),
+        ({"mixers": ["gla"] * 3, "num_hidden_layers": 2}, ValueError, "mixers has 3 entries"),
+        ({"use_shortconv": True}, ValueError, "unknown options .'use_shortconv'"),
+        ({"vocab_size": 0}, ValueError, "vocab_size"),
+        ({"intermediate_size": 1.5}, TypeError, "intermediate_size"),
+        ({"backend": "cuda"}, ValueError, "backend"),
+    ],
+)
+def test_bad_options_are_refused_by_name(options, error, message):
+    with pytest.raises(error, match=message):
+        FLAConfig(**options)

@@ -1,0 +1,121 @@
+import pytest
+import torch
+
+from tests.helpers import TOLERANCE, assert_close
+from tests.layers.support import bytes_held
+from tests.models.support import EXACT, make_model, make_tokens
+
+
+@torch.no_grad()
+def greedy_by_full_passes(model, tokens, new_tokens):
+    for _ in range(new_tokens):
+        tokens = torch.cat([tokens, model(tokens, use_cache=False).logits[:, -1:].argmax(-1)], 1)
+    return tokens
+
+
+def left_padded(batch, time):
+    tokens = make_tokens(batch, time)
+    tokens[0, :4] = 0
+    return {"input_ids": tokens, "attention_mask": (tokens != 0).long()}
+
+
+@pytest.mark.parametrize("use_short_conv", [False, True])
+def test_greedy_equals_full_passes(use_short_conv):
+    model, prompt = make_model(use_short_conv=use_short_conv), make_tokens(2, 6)
+    assert torch.equal(model.generate(prompt, max_new_tokens=8), greedy_by_full_passes(model, prompt, 8))
+
+
+def test_decoding_on_triton_gives_the_logits_of_one_pass():
+    model = make_model(torch.float32, backend="triton")
+    output = model.generate(make_tokens(1, 6), max_new_tokens=4, return_dict_in_generate=True, output_logits=True)
+    model.set_backend("torch")
+    assert_close(torch.stack(output.logits, 1), model(output.sequences).logits[:, 5:-1], TOLERANCE[torch.float32])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"do_sample": True, "num_return_sequences": 2}, {"num_beams": 3, "num_return_sequences": 3}],
+    ids=["sampled", "beams"],
+)
+def test_the_cache_changes_no_token(options):
+    model, batch, results = make_model(), left_padded(2, 7), []
+    for use_cache in (True, False):
+        torch.manual_seed(1)
+        results.append(model.generate(**batch, max_new_tokens=8, use_cache=use_cache, **options))
+    assert torch.equal(*results)
+    assert not torch.equal(results[0][0], results[0][1])
+
+
+@pytest.mark.parametrize("batch_size", [1, 2])
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"prefill_chunk_size": 3}], ids=str)
+def test_a_padded_row_continues_like_the_row_alone(batch_size, options):
+    model, batch = make_model(), left_padded(batch_size, 9)
+    padded = model.generate(**batch, max_new_tokens=6, **options)
+    alone = model.generate(batch["input_ids"][:1, 4:], max_new_tokens=6, num_beams=options.get("num_beams", 1))
+    assert torch.equal(padded[:1, 4:], alone)
+
+
+@pytest.mark.parametrize("name", ["cache", "past_key_values"])
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_second_turn_on_the_returned_cache(name, padded):
+    model, prompt = make_model(), left_padded(2, 7)["input_ids"] if padded else make_tokens(2, 7)
+    options = {"max_new_tokens": 5, "suppress_tokens": [0]}
+    first = model.generate(prompt, attention_mask=(prompt != 0).long(), return_dict_in_generate=True, **options)
+    tokens, cache = torch.cat([first.sequences, make_tokens(2, 3)], 1), first["past_key_values"]
+    options["attention_mask"] = (tokens != 0).long()
+    second = model.generate(tokens, **{name: cache}, **options)
+    assert torch.equal(second, model.generate(tokens, use_cache=False, **options))
+    assert cache.get_seq_length() == second.shape[1] - 1
+
+
+@pytest.mark.parametrize("guesser", ["assistant", "prompt lookup"])
+def test_wrong_guesses_are_taken_back(guesser):
+    model, prompt = make_model(), make_tokens(1, 5).repeat(1, 3)
+    options = {"assistant_model": make_model()} if guesser == "assistant" else {"prompt_lookup_num_tokens": 3}
+    assert torch.equal(model.generate(prompt, max_new_tokens=6, **options), greedy_by_full_passes(model, prompt, 6))
+
+
+def test_generating_from_embeddings():
+    model, prompt = make_model(), make_tokens(2, 6)
+    continuation = model.generate(inputs_embeds=model.get_input_embeddings()(prompt), max_new_tokens=4)
+    assert torch.equal(continuation, greedy_by_full_passes(model, prompt, 4)[:, 6:])
+
+
+def test_work_and_memory_per_token_do_not_grow_with_the_context():
+    model, mixed, scored, sizes = make_model(torch.float32), [], [], set()
+    model.model.layers[0].attn.register_forward_pre_hook(lambda _, x: mixed.append((x[0].shape[1], x[1].shape[1])))
+    model.lm_head.register_forward_pre_hook(lambda _, x: scored.append(x[0].shape[1]))
+    for time in (8, 400):
+        output = model.generate(**left_padded(2, time), max_new_tokens=3, return_dict_in_generate=True)
+        sizes.add(sum(bytes_held(layer) for layer in output["past_key_values"].layers))
+    assert mixed == [(8, 8), (1, 1), (1, 1), (400, 400), (1, 1), (1, 1)]
+    assert scored == [1] * 6
+    assert len(sizes) == 1
+
+
+def test_the_cache_forks_drops_and_resets():
+    model, tokens, rows = make_model(), make_tokens(2, 10), [1, 1, 0]
+    expected, cache = model(tokens).logits, model.new_cache(rollback=3)
+    model(tokens[:, :8], cache=cache)
+    model(torch.cat([tokens[:, 8:9], make_tokens(2, 3)], 1), past_key_values=cache)
+    cache.drop(3)
+    assert cache.get_seq_length() == 9
+    whole_mask = torch.ones_like(tokens[rows])
+    assert_close(model(tokens[rows, 9:], whole_mask, cache=cache.fork(rows)).logits, expected[rows, 9:], EXACT)
+    cache.batch_repeat_interleave(2)
+    assert_close(model(tokens[[0, 0, 1, 1], 9:], cache=cache.detach()).logits, expected[[0, 0, 1, 1], 9:], EXACT)
+    cache.reset()
+    assert_close(model(tokens, cache=cache).logits, expected, EXACT)
+    assert cache.get_seq_length() == 10
+
+
+def test_generate_refuses_what_it_would_get_wrong():
+    model, prompt = make_model(), make_tokens(1, 6)
+    cache = model(prompt)["past_key_values"]
+    for tokens in (prompt, prompt[:, :4]):
+        with pytest.raises(ValueError, match="does not continue the cache"):
+            model.generate(tokens, max_new_tokens=2, past_key_values=cache)
+    with pytest.raises(ValueError, match="use_cache is False"):
+        model.generate(make_tokens(1, 8), max_new_tokens=2, past_key_values=cache, use_cache=False)
+    with pytest.raises(ValueError, match="cache_implementation is 'static'"):
+        model.generate(prompt, max_new_tokens=2, cache_implementation="static")

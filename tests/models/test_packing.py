@@ -1,0 +1,74 @@
+import pytest
+import torch
+from transformers import DataCollatorWithFlattening
+
+from tests.helpers import DEVICE, TOLERANCE, assert_close
+from tests.models.support import EXACT, gradients, make_model, make_tokens
+
+LENGTHS = [5, 1, 1, 9]
+
+
+def separate_logits(model, tokens, lengths):
+    return torch.cat([model(document).logits for document in tokens.split(lengths, 1)], 1)
+
+
+@pytest.mark.parametrize(
+    "marks",
+    [
+        {},
+        {"return_position_ids": False, "return_seq_idx": True},
+        {"return_position_ids": False, "return_flash_attn_kwargs": True},
+        {"return_seq_idx": True, "return_flash_attn_kwargs": True},
+    ],
+    ids=["position_ids", "seq_idx", "cu_seq_lens_q", "all"],
+)
+def test_a_flattened_batch_equals_separate_runs(marks):
+    model, tokens = make_model(), make_tokens(1, sum(LENGTHS))
+    batch = DataCollatorWithFlattening(**marks)([{"input_ids": part.tolist()} for part in tokens[0].split(LENGTHS)])
+    output = model(**{name: x.to(DEVICE) if torch.is_tensor(x) else x for name, x in batch.items()})
+    assert_close(output.logits, separate_logits(model, tokens, LENGTHS), EXACT)
+
+    targets = sum(LENGTHS) - len(LENGTHS)
+    loss = sum(model(part, labels=part, num_items_in_batch=targets).loss for part in tokens.split(LENGTHS, 1))
+    assert_close(gradients(model, output.loss), gradients(model, loss), TOLERANCE[torch.float32])
+
+
+def test_cu_seqlens_equals_separate_runs():
+    model, tokens = make_model(), make_tokens(1, 16)
+    logits = model(tokens, cu_seqlens=torch.tensor([0, 5, 6, 7, 16])).logits
+    assert_close(logits, separate_logits(model, tokens, LENGTHS), EXACT)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_several_packed_rows_with_padding_and_positions_from_two(compiled):
+    torch.compiler.reset()
+    model, tokens = make_model(num_hidden_layers=1).train(), make_tokens(2, 7)
+    positions = torch.tensor([[2, 3, 4, 2, 3, 0, 0], [0, 2, 2, 3, 4, 5, 6]], device=DEVICE)
+    run = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
+    logits = run(tokens, positions > 0, positions).logits
+    actual = torch.cat([logits[:1, :5], logits[1:, 1:]], 1)
+    expected = separate_logits(model, tokens[positions > 0][None], [3, 2, 1, 5])
+    assert_close(actual, expected, EXACT)
+    assert_close(gradients(model, actual.square().sum()), gradients(model, expected.square().sum()), EXACT)
+
+
+@pytest.mark.parametrize(
+    "positions",
+    [[0, 0, 0, 1, 0, 2, 3], [1, 1, 0, 1, 1, 2, 3], [0, 1, 2, 3, 4, 5, 6], [9, 10, 11, 12, 13, 14, 15]],
+    ids=str,
+)
+def test_positions_of_padded_rows_mark_no_documents(positions):
+    model, tokens = make_model(), make_tokens(2, 7)
+    mask = torch.tensor([[0, 0, 1, 1, 0, 1, 1]] * 2, device=DEVICE)
+    logits = model(tokens, mask, torch.tensor([positions], device=DEVICE), use_cache=True).logits
+    assert_close(logits, model(tokens, mask).logits, EXACT)
+
+
+@pytest.mark.parametrize(
+    ("name", "marks"), [("position_ids", [[0, 1, 0, 1]]), ("seq_idx", [[0, 0, 1, 1]]), ("cu_seqlens", [0, 2, 4])]
+)
+def test_packing_with_a_cache_is_refused(name, marks):
+    model, marks = make_model(), torch.tensor(marks, device=DEVICE)
+    for call in ({"use_cache": True}, {"cache": model.new_cache()}):
+        with pytest.raises(ValueError, match="packed documents came with a cache"):
+            model(make_tokens(1, 4), **{name: marks}, **call)

@@ -1,0 +1,71 @@
+import torch
+from transformers import AutoModel, AutoModelForCausalLM
+
+from tests.helpers import assert_close
+from tests.models.support import EXACT, make_model, make_tokens, run_python
+
+LOAD_WITHOUT_IMPORT = """
+import sys
+import torch
+from transformers import AutoModelForCausalLM
+
+assert "fla_layers" not in sys.modules
+for folder in sys.argv[1:]:
+    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+    # Weights mapped from a file are aligned differently, which changes the last bit of a CPU matmul.
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
+    with torch.no_grad():
+        logits = model(torch.arange(9)[None]).logits
+    tied = model.lm_head.weight is model.model.embeddings.weight
+    torch.save((model.state_dict(), logits, tied), f"{folder}.pt")
+    model.save_pretrained(f"{folder}-again")
+"""
+
+
+@torch.no_grad()
+def test_a_fresh_process_loads_identical_models_without_an_import(tmp_path):
+    models = {}
+    for tied in (False, True):
+        for constant in (False, True):
+            model = make_model(torch.float32, tie_word_embeddings=tied, conv_bias=True).cpu()
+            # Initialisation gives neither value, so a weight that loading overwrites shows.
+            for parameter in model.parameters():
+                parameter.fill_(0.5) if constant else parameter.uniform_(-0.3, 0.3)
+            models[tmp_path / f"model{len(models)}"] = model
+    for folder, model in models.items():
+        model.save_pretrained(folder)
+
+    threads = str(torch.get_num_threads())
+    run_python(LOAD_WITHOUT_IMPORT, *models, HF_MODULES_CACHE=str(tmp_path / "modules"), OMP_NUM_THREADS=threads)
+
+    for folder, model in models.items():
+        weights, logits, tied = torch.load(f"{folder}.pt")
+        torch.testing.assert_close(weights, model.state_dict(), rtol=0, atol=0)
+        assert torch.equal(logits, model(torch.arange(9)[None]).logits)
+        assert tied == model.config.tie_word_embeddings
+        saved_again = folder.with_name(f"{folder.name}-again")
+        assert [path.name for path in saved_again.glob("*.py")] == ["modeling_fla_layers.py"]
+        assert (saved_again / "config.json").read_text() == (folder / "config.json").read_text()
+
+
+def test_the_backend_is_chosen_when_loading(tmp_path):
+    make_model(torch.float32, backend="triton").save_pretrained(tmp_path)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path).model.layers[0].attn.backend == "auto"
+    assert AutoModelForCausalLM.from_pretrained(tmp_path, backend="torch").model.layers[0].attn.backend == "torch"
+
+
+def test_the_decoder_loads_from_a_language_model(tmp_path):
+    model, tokens = make_model(), make_tokens(1, 6)
+    model.save_pretrained(tmp_path)
+    decoder = AutoModel.from_pretrained(tmp_path).to(model.device)
+    assert_close(decoder(tokens).last_hidden_state, model.model(tokens).last_hidden_state, EXACT)
+
+
+def test_initialising_a_missing_weight_spares_the_loaded_ones(tmp_path):
+    model, missing = make_model(torch.float32, conv_bias=True).cpu(), "model.layers.0.attn.q_conv1d.bias"
+    weights = {name: weight for name, weight in model.state_dict().items() if name != missing}
+    model.save_pretrained(tmp_path, state_dict=dict(weights))
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
+    assert 0 < loaded.pop(missing).abs().max() <= 0.5
+    torch.testing.assert_close(loaded, weights, rtol=0, atol=0)
