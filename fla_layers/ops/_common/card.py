@@ -15,9 +15,13 @@ class Card(NamedTuple):
 H100 = Card(multiprocessors=132, shared_memory=227 * 1024)
 
 
-@cache
 def card_of(device: torch.device) -> Card:
     """The interpreter, which runs on the CPU, takes an H100's tiles."""
+    return _query(device)
+
+
+@cache
+def _query(device: torch.device) -> Card:
     if device.type == "cpu":
         return H100
     properties = torch.cuda.get_device_properties(device)

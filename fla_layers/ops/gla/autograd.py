@@ -44,7 +44,9 @@ def _running(
     """Yields the backend's module and its inputs, in the context that it needs."""
     path = _path(q, v, backend)
     g, initial_state = (x if x is None else x.contiguous() for x in (g, initial_state))
-    inputs = Inputs(q.contiguous(), k.contiguous(), v.contiguous(), g, initial_state, Sequences.of(q, cu_seqlens), scale)
+    inputs = Inputs(
+        q.contiguous(), k.contiguous(), v.contiguous(), g, initial_state, Sequences.of(q, cu_seqlens), scale
+    )
     if path is not pytorch:
         check_interpretable(q, g)
     with torch.autocast(q.device.type, enabled=False) if path is pytorch else torch.cuda.device_of(q):
@@ -95,7 +97,9 @@ def gla_backward(d_output: Tensor, d_state: Tensor | None, saved: list[Tensor], 
 def _fake_results(*arguments: Any) -> tuple[Tensor, Tensor]:
     q, _, v, _, _, cu_seqlens, _, _, keep_state = arguments
     shape = (Sequences(q.shape[0], q.shape[1], cu_seqlens).size, *q.shape[2:], v.shape[3])
-    return v.new_empty(v.shape), _or_empty(q.new_empty(shape, dtype=accumulator_dtype(q.dtype)) if keep_state else None, q)
+    return v.new_empty(v.shape), _or_empty(
+        q.new_empty(shape, dtype=accumulator_dtype(q.dtype)) if keep_state else None, q
+    )
 
 
 @chunk_gla.register_fake

@@ -1,0 +1,27 @@
+"""GLA in Triton, with the same functions as the PyTorch path."""
+
+from torch import Tensor
+
+from fla_layers.ops.gla.kernels.gradients import chunk_gradients
+from fla_layers.ops.gla.kernels.plan import operand_dtype
+from fla_layers.ops.gla.kernels.prepare import prepare
+from fla_layers.ops.gla.kernels.recurrent import recurrent
+from fla_layers.ops.gla.kernels.sweep import sweep
+from fla_layers.ops.gla.records import Gradients, Inputs, Prepared
+
+__all__ = ["backward", "forward", "operand_dtype", "prepare", "recurrent"]
+
+
+def forward(inputs: Inputs, prepared: Prepared, keep_state: bool) -> tuple[Tensor, Tensor | None]:
+    output, _, final_state = sweep(inputs, prepared, inputs.v, inputs.initial_state, keep_final=keep_state)
+    return output, final_state
+
+
+def backward(inputs: Inputs, prepared: Prepared, d_output: Tensor, d_state: Tensor | None) -> Gradients:
+    # Sweeping again is cheap, and saves holding a state per chunk between the two passes.
+    _, states, _ = sweep(inputs, prepared, inputs.v, inputs.initial_state, keep_output=False, keep_states=True)
+    dv, d_states, d_initial = sweep(
+        inputs, prepared, d_output, d_state, reverse=True, keep_states=True, keep_final=inputs.initial_state is not None
+    )
+    dq, dk, dg = chunk_gradients(inputs, prepared, d_output, states, d_states)
+    return Gradients(dq, dk, dv, dg, d_initial)

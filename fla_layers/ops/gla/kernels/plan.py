@@ -1,0 +1,45 @@
+"""The choices that all launches of one call share."""
+
+from typing import Any
+
+import torch
+
+from fla_layers.ops._common.card import card_of
+from fla_layers.ops.gla.records import Inputs
+from fla_layers.ops.gla.tiles import Tile, Tiles, choose_tiles
+
+
+def operand_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What the matmuls take. float16 lacks the range for decayed operands, so it is widened and runs as TF32."""
+    return torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
+
+
+def tiles_for(inputs: Inputs) -> Tiles:
+    return choose_tiles(inputs.q.shape[3], operand_dtype(inputs.q.dtype), card_of(inputs.q.device))
+
+
+def launch_options(inputs: Inputs, tile: Tile) -> dict[str, Any]:
+    """The keyword arguments that every chunk kernel takes."""
+    return {
+        "sequences": inputs.sequences.size,
+        "length": inputs.sequences.length,
+        "boundaries": inputs.sequences.boundaries,
+        "H": inputs.q.shape[2],
+        "K": inputs.q.shape[3],
+        "BK": tile.keys,
+        "PRECISION": _matmul_precision(inputs.q),
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+    }
+
+
+def gate_width(inputs: Inputs) -> int:
+    return 1 if inputs.g is None else inputs.g.shape[3]
+
+
+def _matmul_precision(q: torch.Tensor) -> str:
+    if not card_of(q.device).nvidia:
+        return "ieee"
+    if q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32":
+        return "tf32x3"  # three TF32 products make up float32's accuracy, on the tensor cores
+    return "tf32"

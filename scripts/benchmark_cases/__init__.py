@@ -1,0 +1,12 @@
+"""To benchmark another op, add a file of cases and list it here."""
+
+from scripts.benchmark_cases import gla, scans
+from scripts.benchmark_cases.case import Suite
+
+SUITES = {
+    "gla": Suite("cuda", "fla", gla.CHUNK_CASES),
+    "gla-variants": Suite("cuda", "fla", gla.VARIANT_CASES),
+    "gla-decode": Suite("cuda", "fla", gla.DECODE_CASES),
+    "scans": Suite("cuda", "fla", scans.CASES),
+    "gla-cpu": Suite("cpu", None, gla.CPU_CASES),
+}

@@ -1,0 +1,34 @@
+"""What a benchmark case is."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+Call = Callable[[], Sequence[Tensor]]
+
+
+class Contest(NamedTuple):
+    """Two calls that return the same tensors from the same inputs, and the least work that either must do."""
+
+    ours: Call
+    peer: Call
+    least_bytes: int
+    operations: int = 0
+
+
+class Case(NamedTuple):
+    name: str
+    work: str
+    peer: str
+    build: Callable[[], Contest]
+
+
+class Suite(NamedTuple):
+    device: str
+    peer_module: str | None
+    cases: list[Case]
+
+
+def shape_name(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))

@@ -1,0 +1,33 @@
+"""A run as a Markdown table."""
+
+from typing import Any
+
+HEADER = ["Case", "Work", "Ours, ms", "Peer, ms", "Speed-up", "Floor, ms", "Eager, ms", "Peak MiB", "First call, s"]
+
+
+def format_table(run: dict[str, Any]) -> str:
+    title = ", ".join([run["device"], *(f"{package} {version}" for package, version in run["versions"].items())])
+    if ceilings := run["ceilings"]:
+        title += f"; copy {ceilings['bytes_per_second'] / 1e12:.2f} TB/s"
+        title += f", bfloat16 matmul {ceilings['operations_per_second'] / 1e12:.0f} TFLOP/s"
+    rows = [HEADER, ["---"] * len(HEADER), *map(_row, run["results"])]
+    return "\n".join([title, "", *(f"| {' | '.join(row)} |" for row in rows)])
+
+
+def _row(result: dict[str, Any]) -> list[str]:
+    ours, peer = result["ours"], result.get("peer", {})
+
+    def both(key: str, style: str) -> str:
+        return " / ".join(format(side[key], style) for side in (ours, peer) if key in side)
+
+    return [
+        result["case"],
+        result["work"],
+        f"{ours['ms']:.3f}",
+        f"{peer['name']} {peer['ms']:.3f}" if peer else "",
+        f"{peer['ms'] / ours['ms']:.2f}" if peer else "",
+        f"{result['floor_ms']:.3f}" if "floor_ms" in result else "",
+        both("eager_ms", ".2f"),
+        both("peak_mib", ".0f"),
+        f"{result['first_call_s']:.1f}",
+    ]

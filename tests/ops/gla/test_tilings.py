@@ -1,0 +1,141 @@
+"""Every tiling that ships, at the head sizes that it serves. Triton has built wrong code without an error."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from fla_layers.ops import chunk_gla, fused_recurrent_gla
+from fla_layers.ops._common import card
+from fla_layers.ops._common.sequences import Sequences
+from fla_layers.ops.gla import tiles
+from tests.helpers import DEVICE
+from tests.ops.gla.harness import (
+    DTYPES,
+    STEEPNESS,
+    assert_every_chunk_matches,
+    assert_matches,
+    assert_same_bits,
+    check,
+    random_problem,
+)
+
+SMALL_CARD = card.Card(multiprocessors=132, shared_memory=99 * 1024)
+HEAD_SIZES = [(8, 16), (24, 40), (64, 64), (100, 72), (128, 128), (128, 256), (192, 96), (256, 512), (512, 512)]
+FORMS = {"dense": {"states": False}, "packed": {"boundaries": [0, 50, 50, 330, 400]}}
+
+
+@pytest.fixture
+def short_segments(monkeypatch):
+    monkeypatch.setattr(tiles, "MIN_SEGMENT", 128)
+
+
+def check_tiling(dtype, key_size, value_size, form, gates=STEEPNESS):
+    for steepness in gates:
+        problem = random_problem((2, 200, 2, key_size, value_size), dtype, steepness, **FORMS[form])
+        results = problem.solve(backend="triton")
+        assert_every_chunk_matches(results, problem.truth(), dtype)
+        for _ in range(3 if DEVICE == "cuda" else 0):
+            assert_same_bits(results, problem.solve(backend="triton"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("key_size", "value_size"), HEAD_SIZES)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_this_cards_tilings(short_segments, dtype, key_size, value_size, form):
+    check_tiling(dtype, key_size, value_size, form)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("key_size", "value_size"), HEAD_SIZES)
+def test_tilings_of_cards_with_less_shared_memory(monkeypatch, short_segments, key_size, value_size, form):
+    monkeypatch.setattr(card, "_query", lambda _: SMALL_CARD)
+    check_tiling(torch.bfloat16, key_size, value_size, form)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("key_size", "value_size"), [(64, 64), (128, 256)])
+@pytest.mark.parametrize("gate", ["head", "float32", None])
+def test_other_gates_at_common_head_sizes(gate, key_size, value_size):
+    for steepness in STEEPNESS:
+        shape = (2, 200, 2, key_size, value_size)
+        problem = random_problem(shape, torch.bfloat16, steepness, "channel" if gate == "float32" else gate, False)
+        if gate == "float32":
+            problem.g = problem.g.float() * 1.001
+        check(problem, backend="triton")
+
+
+@pytest.mark.parametrize(("key_size", "value_size"), [(1, 3), (64, 64), (100, 72), (256, 512), (512, 512)])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_recurrent_tilings(dtype, key_size, value_size):
+    problem = random_problem((1, 2, 2, key_size, value_size), dtype)
+    results = fused_recurrent_gla(
+        problem.q, problem.k, problem.v, problem.g, None, problem.initial_state, True, backend="triton"
+    )
+    truth = problem.truth()
+    assert_matches(
+        dict(zip(("output", "state"), results, strict=True)), {name: truth[name] for name in ("output", "state")}, dtype
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_several_key_and_value_tiles_with_segments(short_segments, dtype):
+    check_tiling(dtype, 100, 72, "packed", gates=["mild"])
+
+
+def test_mild_and_steep_tiles_in_one_call():
+    problem = random_problem((1, 192, 2, 100, 72))
+    problem.g[:, 64:128, 0, 70] = -3
+    check(problem, backend="triton")
+
+
+def test_largest_heads():
+    check(random_problem((1, 65, 1, 512, 512)), backend="triton")
+
+
+@pytest.mark.parametrize("boundaries", [None, [0, 0, 384, 390, 700]])
+def test_segments_hand_on_a_state_that_lasts(short_segments, boundaries):
+    problem = random_problem((2, 450, 2, 24, 40), boundaries=boundaries)
+    problem.g /= 32
+    assert tiles.choose_segment_size(Sequences.of(problem.q, problem.cu_seqlens), 2, card.card_of(problem.q.device))
+    check(problem, backend="triton")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (8, 2048, 4, 256, 512),
+        (8, 2048, 4, 128, 256),
+        (4, 4096, 16, 128, 128),
+        (8, 4096, 16, 64, 64),
+        (1, 65536, 4, 128, 256),
+    ],
+)
+def test_with_the_card_full(shape):
+    """Races need load. The float64 PyTorch path, checked against the recurrence elsewhere, is quick enough here."""
+    for steepness in ("mild", "steep"):
+        problem = random_problem(shape, torch.bfloat16, steepness, states=False)
+        results = problem.solve(chunk_gla, backend="triton")
+        assert_same_bits(results, problem.solve(chunk_gla, backend="triton"))
+        for head in (0, shape[2] - 1):
+            truth = problem.map(lambda x, head=head: x[:, :, head, None].double()).solve(backend="torch")
+            assert_every_chunk_matches(
+                {name: x[:, :, head, None] for name, x in results.items()}, truth, torch.bfloat16
+            )
+
+
+@pytest.mark.parametrize(("card_name", "limit"), [("sm_86", 99 * 1024), ("sm_90", 227 * 1024)])
+@pytest.mark.parametrize("case", ["bfloat16:128:128", "bfloat16:512:512", "float16:128:128", "float32:128:128"])
+def test_tiles_fit_shared_memory(card_name, limit, case):
+    command = [sys.executable, "-m", "tests.ops.build_for_card", card_name, case]
+    done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    built = [json.loads(line) for line in done.stdout.splitlines()]
+    assert len({kernel["kernel"] for kernel in built}) == 5
+    assert [kernel for kernel in built if kernel["shared_memory"] > limit] == []
