@@ -113,7 +113,7 @@ def test_autocast_with_backward_outside(case, dtype):
 )
 def test_trains_as_one_compiled_graph(case, compiler):
     torch.compiler.reset()
-    options = {"use_short_conv": True, "num_kv_heads": 2}
+    options = {"use_short_conv": True, "conv_bias": True, "num_kv_heads": 2}
     layer = make_layer(torch.float32, **options)
     compiled = torch.compile(layer, fullgraph=True, backend=compiler)
     # The second length makes the time axis symbolic.

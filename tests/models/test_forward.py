@@ -102,16 +102,23 @@ def test_gradient_checkpointing_recomputes_the_same_gradients(reentrant):
         model(tokens, cache=model.new_cache())
 
 
-@pytest.mark.parametrize("case", ["dense", "masked", "packed"])
-def test_trains_as_one_compiled_graph(case):
+@pytest.mark.parametrize(
+    ("case", "compiler"),
+    [
+        *((case, "aot_eager") for case in ("dense", "masked", "packed")),
+        pytest.param("positions", "inductor", marks=pytest.mark.gpu),
+    ],
+)
+def test_trains_as_one_compiled_graph(case, compiler):
     torch.compiler.reset()
     model, tokens = make_model(torch.float32, num_hidden_layers=1).train(), make_tokens(1, 20)
     call = {
         "dense": {},
         "masked": {"attention_mask": (tokens % 3 != 0).long()},
         "packed": {"cu_seqlens": torch.tensor([0, 7, 20], device=DEVICE)},
+        "positions": {"position_ids": torch.arange(20, device=DEVICE)[None] % 7},
     }[case]
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(model, fullgraph=True, backend=compiler)
     actual, expected = (gradients(model, run(tokens, labels=tokens, **call).loss) for run in (compiled, model))
     assert_close(actual, expected, TOLERANCE[torch.float32])
 

@@ -64,4 +64,11 @@ class ShortConvolution(nn.Conv1d):
         return self._filter(inputs).gather(1, slots), inputs.gather(1, latest[..., None].expand_as(history))
 
     def _filter(self, inputs: Tensor) -> Tensor:
-        return F.silu(super().forward(inputs.mT)).mT
+        if not torch.compiler.is_compiling():
+            return F.silu(super().forward(inputs.mT)).mT
+        # The compiler fuses these sums with their neighbours, and cannot lower conv1d for a length found in the data.
+        time = inputs.shape[1] - self.kernel_size[0] + 1
+        total = inputs.new_zeros(()) if self.bias is None else self.bias
+        for offset, tap in enumerate(self.weight[:, 0].unbind(1)):
+            total = total + tap * inputs.narrow(1, offset, time)
+        return F.silu(total).to(inputs.dtype)
