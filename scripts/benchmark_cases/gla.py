@@ -81,11 +81,11 @@ def chunk_contest(
 def decode_contest(shape: Shape) -> Contest:
     inputs = random_inputs(shape, 1 / 16, "cuda", torch.bfloat16)
     state = torch.randn(shape[0], *shape[2:], device="cuda")
-    ours, peer = (
-        partial(op, *inputs, initial_state=state, output_final_state=True)
-        for op in (fused_recurrent_gla, fla_recurrent)
-    )
-    return Contest(ours, peer, 2 * state.nbytes)
+
+    def run(op: Op) -> tuple[Tensor, Tensor]:
+        return op(*inputs, initial_state=state, output_final_state=True)
+
+    return Contest(partial(run, fused_recurrent_gla), partial(run, fla_recurrent), 2 * state.nbytes)
 
 
 def chunk_case(shape: Shape, backward: bool, label: str = "", peer_name: str = "fla", **options: Any) -> Case:

@@ -1,7 +1,7 @@
 """The facts about a GPU that tile sizes depend on."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,7 +24,7 @@ def card_of(device: torch.device) -> Card:
 def _query(device: torch.device) -> Card:
     if device.type == "cpu":
         return H100
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Card(properties.multi_processor_count, properties.shared_memory_per_block, nvidia=False)
     return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin)

@@ -5,7 +5,9 @@ import triton.language as tl
 
 
 @triton.jit
-def locate_chunk(number, size, boundaries, table, sequences, length):
+def locate_chunk(
+    number: tl.tensor, size: tl.tensor, boundaries: tl.tensor, table: tl.tensor, sequences: tl.tensor, length: tl.tensor
+) -> tl.tuple:
     """Returns (sequence, chunk within it, first token, tokens from there to the sequence's end), all int64.
 
     Tokens count through the whole batch. Without a table, every sequence has as many chunks as `length` tokens need.
@@ -29,7 +31,9 @@ def locate_chunk(number, size, boundaries, table, sequences, length):
 
 
 @triton.jit
-def chunk_number(sequence, token, size, boundaries, length):
+def chunk_number(
+    sequence: tl.tensor, token: tl.tensor, size: tl.tensor, boundaries: tl.tensor, length: tl.tensor
+) -> tl.tensor:
     """The inverse: the number of the chunk of `sequence` that starts at `token`."""
     if boundaries is None:
         number = sequence * tl.cdiv(length, size) + (token - sequence * length) // size
@@ -39,5 +43,5 @@ def chunk_number(sequence, token, size, boundaries, length):
 
 
 @triton.jit
-def _clip(value, low, high):
+def _clip(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(value.to(tl.int64), low), high)

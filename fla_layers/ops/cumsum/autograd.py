@@ -35,8 +35,10 @@ def scan(
     if on_triton:
         from fla_layers.ops.cumsum import kernel
 
-        return kernel.scan(view, sequences, chunk_size, reverse, dtype, indices).view(x.shape)
-    return pytorch.scan(view, sequences, chunk_size, reverse, dtype).contiguous().view(x.shape)
+        sums = kernel.scan(view, sequences, chunk_size, reverse, dtype, indices)
+    else:
+        sums = pytorch.scan(view, sequences, chunk_size, reverse, dtype).contiguous()
+    return sums.view(x.shape).detach()  # autograd would forbid changing a view in place
 
 
 def _check_indices(indices: Tensor, offsets: Tensor, chunk_size: int) -> None:

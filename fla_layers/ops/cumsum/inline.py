@@ -9,7 +9,7 @@ import triton.language as tl
 
 
 @triton.jit
-def sum_selected(selected, x, COARSE: tl.constexpr):
+def sum_selected(selected: tl.tensor, x: tl.tensor, COARSE: tl.constexpr) -> tl.tensor:
     """Row i of the result sums the rows j of `x` with `selected[i, j]`.
 
     Half-precision values enter exactly. float32 ones enter as two parts, which keep 21 bits, or 16 if COARSE.
@@ -28,14 +28,16 @@ def sum_selected(selected, x, COARSE: tl.constexpr):
 
 
 @triton.jit
-def tile_cumsum(x, COARSE: tl.constexpr, REVERSE: tl.constexpr = False, EXCLUSIVE: tl.constexpr = False):
+def tile_cumsum(
+    x: tl.tensor, COARSE: tl.constexpr, REVERSE: tl.constexpr = False, EXCLUSIVE: tl.constexpr = False
+) -> tl.tensor:
     rows = tl.arange(0, x.shape[0])
     behind = rows[None, :] - rows[:, None] if REVERSE else rows[:, None] - rows[None, :]
     return sum_selected(behind >= (1 if EXCLUSIVE else 0), x, COARSE)
 
 
 @triton.jit
-def cumsum_from_middle(x, level, COARSE: tl.constexpr):
+def cumsum_from_middle(x: tl.tensor, level: tl.tensor, COARSE: tl.constexpr) -> tl.tensor:
     """In each block of 2^(level + 1) rows, the sum between a row and the block's middle.
 
     Rows after the middle include themselves and rows before it do not. So for j before the middle and i after it,

@@ -40,16 +40,17 @@ def scan(
     with torch.cuda.device_of(x):
         scan_kernel[(chunks * ceil_div(x.shape[2], tile.columns),)](
             x, out, size, sequences.boundaries, table, sequences.size, sequences.length, x.shape[2],
-            ROWS=tile.rows, COLUMNS=tile.columns, REVERSE=reverse,
+            ROWS=tile.rows, COLUMNS=tile.columns, REVERSE=reverse, enable_fp_fusion=True,
         )  # fmt: skip
     return out
 
 
 @triton.jit(do_not_specialize=["size", "sequences", "length"])
 def scan_kernel(
-    x, out, size, boundaries, table, sequences, length, inner,
+    x: tl.tensor, out: tl.tensor, size: tl.tensor, boundaries: tl.tensor, table: tl.tensor, sequences: tl.tensor,
+    length: tl.tensor, inner: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, REVERSE: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     blocks = tl.cdiv(inner, COLUMNS)
     _, _, start, remaining = locate_chunk(tl.program_id(0) // blocks, size, boundaries, table, sequences, length)
     count = tl.minimum(remaining, size)

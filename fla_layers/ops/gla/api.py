@@ -73,7 +73,7 @@ def _arguments(
     initial_state: Tensor | None,
     cu_seqlens: Tensor | None,
     backend: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, float, str]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None, float, str]:
     """Checks the arguments, and returns them as the registered ops take them."""
     check_backend(backend)
     optional = {name: x for name, x in (("g", g), ("initial_state", initial_state)) if x is not None}
@@ -93,10 +93,12 @@ def _arguments(
             raise ValueError(f"{name} has head size {size}, expected at most {MAX_HEAD_SIZE}")
     if heads > MAX_HEADS:
         raise ValueError(f"q has {heads} heads, expected at most {MAX_HEADS} in the layout [batch, time, heads, dim]")
-    if g is not None and g.ndim == 3:
+    if g is None:
+        g = q.new_zeros(batch, time, heads, 1)
+    elif g.ndim == 3:
         check_shape("g", g, batch=batch, time=time, heads=heads)
         g = g[..., None]
-    elif g is not None:
+    else:
         check_shape("g", g, batch=batch, time=time, heads=heads, key_size=key_size)
     if cu_seqlens is not None:
         check_boundaries("cu_seqlens", cu_seqlens, q)
@@ -106,7 +108,7 @@ def _arguments(
             "initial_state", initial_state, sequences=sequences, heads=heads, key_size=key_size, value_size=v.shape[3]
         )
         initial_state = initial_state.to(accumulator_dtype(q.dtype))
-    if g is not None and g.dtype == torch.float64:
+    if g.dtype == torch.float64:
         g = g.to(accumulator_dtype(q.dtype))
     if scale is None:
         scale = max(key_size, 1) ** -0.5

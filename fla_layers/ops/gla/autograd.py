@@ -1,6 +1,7 @@
 """GLA as torch.library ops. Both forms share the chunked backward pass.
 
 An op cannot return None, so an empty tensor stands for a result that was not asked for.
+Outputs are detached because autograd forbids changing a view that an op made in place.
 """
 
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from fla_layers.ops.gla import pytorch
 from fla_layers.ops.gla.records import Inputs, Prepared
 
 _ARGUMENTS = (
-    "Tensor q, Tensor k, Tensor v, Tensor? g, Tensor? initial_state, Tensor? cu_seqlens, float scale, str backend"
+    "Tensor q, Tensor k, Tensor v, Tensor g, Tensor? initial_state, Tensor? cu_seqlens, float scale, str backend"
 )
 
 
@@ -35,7 +36,7 @@ def _running(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    g: Tensor | None,
+    g: Tensor,
     initial_state: Tensor | None,
     cu_seqlens: Tensor | None,
     scale: float,
@@ -43,10 +44,9 @@ def _running(
 ) -> Iterator[tuple[ModuleType, Inputs]]:
     """Yields the backend's module and its inputs, in the context that it needs."""
     path = _path(q, v, backend)
-    g, initial_state = (x if x is None else x.contiguous() for x in (g, initial_state))
-    inputs = Inputs(
-        q.contiguous(), k.contiguous(), v.contiguous(), g, initial_state, Sequences.of(q, cu_seqlens), scale
-    )
+    q, k, v, g = q.contiguous(), k.contiguous(), v.contiguous(), g.contiguous()
+    initial_state = None if initial_state is None else initial_state.contiguous()
+    inputs = Inputs(q, k, v, g, initial_state, Sequences.of(q, cu_seqlens), scale)
     if path is not pytorch:
         check_interpretable(q, g)
     with torch.autocast(q.device.type, enabled=False) if path is pytorch else torch.cuda.device_of(q):
@@ -67,7 +67,7 @@ def chunk_gla(*arguments: Any) -> tuple[Tensor, ...]:
     with _running(*arguments[:-1]) as (path, inputs):
         prepared = path.prepare(inputs)
         output, state = path.forward(inputs, prepared, keep_state=arguments[-1])
-    return output, _or_empty(state, inputs.q), *prepared
+    return output.detach(), _or_empty(state, inputs.q), *prepared
 
 
 @torch.library.custom_op(
@@ -76,7 +76,7 @@ def chunk_gla(*arguments: Any) -> tuple[Tensor, ...]:
 def recurrent_gla(*arguments: Any) -> tuple[Tensor, Tensor]:
     with _running(*arguments[:-1]) as (path, inputs):
         output, state = path.recurrent(inputs, keep_state=arguments[-1])
-    return output, _or_empty(state, inputs.q)
+    return output.detach(), _or_empty(state, inputs.q)
 
 
 @torch.library.custom_op(

@@ -20,7 +20,7 @@ def prepare(inputs: Inputs) -> Prepared:
     decays = _Decays(inputs, layout)
     scores = q.new_zeros(*q.shape[:-1], CHUNK_SIZE)
     for q_factor, k_factor, pairs in decays.pairings():
-        scores = torch.where(pairs, (q * q_factor) @ (k * k_factor).mT, scores)
+        torch.where(pairs, (q * q_factor) @ (k * k_factor).mT, scores, out=scores)
     scores.diagonal(dim1=-2, dim2=-1).copy_(torch.linalg.vecdot(q, k))
     decay = decays.from_start[:, :, -1].expand(-1, -1, q.shape[-1]).contiguous()
     return Prepared(q.mul_(decays.from_start), k.mul_(decays.to_end), scores, decay)
@@ -40,10 +40,8 @@ def recurrent(inputs: Inputs, keep_state: bool) -> tuple[Tensor, Tensor | None]:
     dtype = operand_dtype(inputs.q.dtype)
     q, k, v = (x[:, 0, :, None].to(dtype) for x in (inputs.q, inputs.k, inputs.v))
     state = k.mT * v
-    if inputs.initial_state is not None and inputs.g is not None:
+    if inputs.initial_state is not None:
         state.addcmul_(inputs.g[:, 0, :, :, None].to(dtype).exp(), inputs.initial_state)
-    elif inputs.initial_state is not None:
-        state.add_(inputs.initial_state)
     output = (inputs.scale * q) @ state
     return output.view(inputs.v.shape).to(inputs.v.dtype), state if keep_state else None
 
@@ -59,30 +57,29 @@ def backward(inputs: Inputs, prepared: Prepared, d_output: Tensor, d_state: Tens
     decays = _Decays(inputs, layout)
     d_scores = d_output @ v.mT
     dq = (d_output @ states.mT).mul_(decays.from_start)
-    dk_across = (v @ d_states.mT).mul_(decays.to_end)
-    dk = torch.zeros_like(k)
+    dk = (v @ d_states.mT).mul_(decays.to_end)
+    first_dg = (q * dq).sum(2) + prepared.decay * torch.linalg.vecdot(states, d_states)
     for q_factor, k_factor, pairs in decays.pairings():
         d_pairs = torch.where(pairs, d_scores, 0)
         dq.addcmul_(d_pairs @ (k * k_factor), q_factor)
         dk.addcmul_(d_pairs.mT @ (q * q_factor), k_factor)
 
-    dg = None
-    if inputs.g is not None:
-        # A gate weighs every path across it: to a later query, from an earlier key to the next chunk, and
-        # from the last chunk to the next. A token's score with itself crosses no gate, and is added below.
-        dg = _sums((q * dq).addcmul_(k, dk, value=-1), CHUNK_SIZE, reverse=True)
-        dg[:, :, 1:] += _sums(k * dk_across, CHUNK_SIZE)[:, :, :-1]
-        dg += (prepared.decay * torch.linalg.vecdot(states, d_states))[:, :, None]
-        dg = dg.sum_to_size(decays.gates.shape).masked_fill_(decays.gates <= GATE_FLOOR, 0)
+    # A chunk's first gate weighs every path from the incoming state. The next gate weighs the same paths, less
+    # those that end in this token's query, plus those that start from its key.
+    steps = (k * dk).addcmul_(q, dq, value=-1)
+    dg = _sums(torch.cat([first_dg[:, :, None], steps[:, :, :-1]], 2).sum_to_size(decays.gates.shape), CHUNK_SIZE)
+    if not decays.mild:
+        dg.masked_fill_(decays.gates <= GATE_FLOOR, 0)
 
+    # A token's score with itself crosses no gate.
     d_own = d_scores.diagonal(dim1=-2, dim2=-1)[..., None]
     dq.addcmul_(d_own, k).mul_(inputs.scale)
-    dk.addcmul_(d_own, q).add_(dk_across)
+    dk.addcmul_(d_own, q)
     return Gradients(
         layout.join(dq, inputs.q.dtype),
         layout.join(dk, inputs.k.dtype),
         layout.join(dv, inputs.v.dtype),
-        None if dg is None or inputs.g is None else layout.join(dg, inputs.g.dtype),
+        layout.join(dg, inputs.g.dtype),
         None if inputs.initial_state is None else d_initial,
     )
 
@@ -91,12 +88,11 @@ class _Decays:
     """The decays within each chunk, as [chunks, H, C, K or 1] factors that never overflow."""
 
     def __init__(self, inputs: Inputs, layout: ChunkLayout) -> None:
-        g = inputs.q.new_zeros(*inputs.q.shape[:3], 1) if inputs.g is None else inputs.g
-        self.gates = layout.split(g, operand_dtype(inputs.q.dtype)).clamp_(min=GATE_FLOOR)
+        self.gates = layout.split(inputs.g, operand_dtype(inputs.q.dtype)).clamp_(min=GATE_FLOOR)
         sums = _sums(self.gates, CHUNK_SIZE)
         total = sums[:, :, -1:]
         # Looking at the values would make another device wait, so there all gates count as steep.
-        self.mild = g.device.type == "cpu" and bool((total > MILD_LOG_DECAY).all())
+        self.mild = total.device.type == "cpu" and bool((total > MILD_LOG_DECAY).all())
         self.from_start = sums.exp()
         self.to_end = (total - sums if self.mild else _sums_after(self.gates, CHUNK_SIZE)).exp_()
 

@@ -11,7 +11,7 @@ from fla_layers.ops._common.sequences import Sequences
 CHUNK_SIZE = 64
 
 # exp() of this is 0 even in float64, and sums of it stay finite. Steeper gates are raised to it.
-GATE_FLOOR = -1e4
+GATE_FLOOR = -1024.0
 
 # A chunk is mild while its summed gates stay above this. Half of its decay, 2^-60, can then be put on each side
 # of a matmul, and leaves a factor of 2^66 either way for the operands and their gradients.
@@ -24,7 +24,7 @@ class Inputs(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    g: Tensor | None
+    g: Tensor
     initial_state: Tensor | None
     sequences: Sequences
     scale: float
@@ -56,5 +56,5 @@ class Gradients(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    g: Tensor | None
+    g: Tensor
     initial_state: Tensor | None

@@ -108,6 +108,12 @@ def test_defaults_are_head_first_and_dtype_is_honoured(backend):
     assert chunk_global_cumsum(ones, backend=backend)[0, 0, -1] == 3000  # float16 sums would stall at 2048
 
 
+def test_result_may_be_changed_in_place(backend):
+    x = torch.ones(1, 1, 3, device=DEVICE, requires_grad=True)
+    chunk_global_cumsum(x, backend=backend).mul_(2).sum().backward()
+    assert x.grad.tolist() == [[[6, 4, 2]]]
+
+
 @pytest.mark.parametrize("chunk_size", [16, None])
 def test_compiled(backend, chunk_size):
     torch.compiler.reset()

@@ -52,10 +52,10 @@ def test_awkward_sizes(backend, time, key_size, value_size):
 
 
 @pytest.mark.parametrize("gate", ["channel", "head", None])
-@pytest.mark.parametrize("time", [1, 9])
+@pytest.mark.parametrize(("batch", "time"), [(16, 1), (2, 9)])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_recurrent(backend, dtype, time, gate):
-    check(random_problem((2, time, 2, 24, 40), dtype, "middling", gate), fused_recurrent_gla, backend=backend)
+def test_recurrent(backend, dtype, batch, time, gate):
+    check(random_problem((batch, time, 2, 24, 40), dtype, "middling", gate), fused_recurrent_gla, backend=backend)
 
 
 @both_forms

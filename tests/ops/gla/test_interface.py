@@ -110,6 +110,17 @@ def test_compiled_equals_eager_at_changing_lengths(backend, op, packed):
             assert_same_bits(problem.solve(compiled, backend=backend), problem.solve(op, backend=backend))
 
 
+@both_forms
+@pytest.mark.parametrize("time", [1, 64])
+def test_results_may_be_changed_in_place(backend, op, time):
+    def doubled(**arguments):
+        output, state = op(**arguments, backend=backend)
+        return output.mul_(2), state.mul_(2)
+
+    problem = random_problem((1, time, 2, 24, 40))
+    assert_matches(problem.solve(doubled), {name: 2 * x for name, x in problem.truth().items()}, torch.float32)
+
+
 @pytest.mark.parametrize("op", [autograd.chunk_gla, autograd.recurrent_gla])
 @pytest.mark.parametrize("states", [False, True])
 def test_registration(backend, op, states):

@@ -30,11 +30,8 @@ def launch_options(inputs: Inputs, tile: Tile) -> dict[str, Any]:
         "PRECISION": _matmul_precision(inputs.q),
         "num_warps": tile.warps,
         "num_stages": tile.stages,
+        "enable_fp_fusion": True,  # Triton 3.9 warns unless it is told
     }
-
-
-def gate_width(inputs: Inputs) -> int:
-    return 1 if inputs.g is None else inputs.g.shape[3]
 
 
 def _matmul_precision(q: torch.Tensor) -> str:

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from fla_layers.ops._common.locate import locate_chunk
 from fla_layers.ops.cumsum.inline import tile_cumsum
-from fla_layers.ops.gla.kernels.plan import gate_width, launch_options, operand_dtype, tiles_for
+from fla_layers.ops.gla.kernels.plan import launch_options, operand_dtype, tiles_for
 from fla_layers.ops.gla.kernels.tile_ops import LEVELS, MILD_DECAY, C, exp, load_gates, load_tokens, steep_level
 from fla_layers.ops.gla.records import CHUNK_SIZE, Inputs, Prepared
 
@@ -14,16 +14,18 @@ def prepare(inputs: Inputs) -> Prepared:
     prepared = Prepared.empty(inputs.q, inputs.sequences, operand_dtype(inputs.q.dtype))
     prepare_kernel[(prepared.decay.shape[:2].numel(),)](
         inputs.q, inputs.k, inputs.g, *prepared, inputs.scale, inputs.sequences.chunk_table(CHUNK_SIZE),
-        GATE_WIDTH=gate_width(inputs), **launch_options(inputs, tiles_for(inputs).prepare),
+        GATE_WIDTH=inputs.g.shape[3], **launch_options(inputs, tiles_for(inputs).prepare),
     )  # fmt: skip
     return prepared
 
 
 @triton.jit(do_not_specialize=["sequences", "length"])
 def prepare_kernel(
-    q_in, k_in, g_in, queries_out, keys_out, scores_out, decay_out, scale, table, boundaries, sequences, length,
+    q_in: tl.tensor, k_in: tl.tensor, g_in: tl.tensor, queries_out: tl.tensor, keys_out: tl.tensor,
+    scores_out: tl.tensor, decay_out: tl.tensor, scale: tl.tensor, table: tl.tensor, boundaries: tl.tensor,
+    sequences: tl.tensor, length: tl.tensor,
     H: tl.constexpr, K: tl.constexpr, GATE_WIDTH: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     OPERAND: tl.constexpr = scores_out.dtype.element_ty
     COARSE: tl.constexpr = OPERAND.is_bf16()
     cell = tl.program_id(0).to(tl.int64)
@@ -36,7 +38,7 @@ def prepare_kernel(
         channels = offset + tl.arange(0, BK)
         q = load_tokens(q_in, first, count, channels, H, K)
         k = load_tokens(k_in, first, count, channels, H, K)
-        gates = load_gates(g_in, first, count, channels, H, GATE_WIDTH, OPERAND)
+        gates = load_gates(g_in, first, count, channels, H, GATE_WIDTH)
         sums = tile_cumsum(gates, COARSE)
         total = tl.sum(gates.to(tl.float32), 0)
         decay = exp(total)

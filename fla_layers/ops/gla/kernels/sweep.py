@@ -57,24 +57,27 @@ def sweep(
         summaries, summary_decay = inputs.new_states(segments), prepared.decay.new_empty(segments, heads, key_size)
         launch(None, None, None, None, summarise=True)
 
-    # Keys too wide for one program leave a partial output from each.
-    parts = (
-        x.new_empty(key_blocks, *x.shape, dtype=x.dtype if key_blocks == 1 else torch.float32) if keep_output else None
-    )
+    out = None
+    if keep_output:
+        # Keys too wide for one program leave a partial output from each.
+        out = torch.empty_like(x) if key_blocks == 1 else x.new_empty(key_blocks, *x.shape, dtype=torch.float32)
     states = reads.new_empty(chunks, heads, x.shape[3], key_size) if keep_states else None
     final = inputs.new_states(sequences.size) if keep_final else None
-    launch(initial, parts, states, final, summarise=False)
-    out = None if parts is None else parts[0] if key_blocks == 1 else parts.sum(0).to(x.dtype)
+    launch(initial, out, states, final, summarise=False)
+    if out is not None and key_blocks > 1:
+        out = out.sum(0).to(x.dtype)
     return out, states, final
 
 
 @triton.jit(do_not_specialize=["segment_size", "part_rows", "sequences", "length"])
 def sweep_kernel(
-    reads_in, writes_in, scores_in, decay_in, x_in, initial_in, parts_out, states_out, final_out,
-    summaries, summary_decay, segment_size, part_rows, table, boundaries, sequences, length,
-    H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
-    PRECISION: tl.constexpr, REVERSE: tl.constexpr, SUMMARISE: tl.constexpr,
-):  # fmt: skip
+    reads_in: tl.tensor, writes_in: tl.tensor, scores_in: tl.tensor, decay_in: tl.tensor, x_in: tl.tensor,
+    initial_in: tl.tensor, parts_out: tl.tensor, states_out: tl.tensor, final_out: tl.tensor, summaries: tl.tensor,
+    summary_decay: tl.tensor, segment_size: tl.tensor, part_rows: tl.tensor, table: tl.tensor, boundaries: tl.tensor,
+    sequences: tl.tensor, length: tl.tensor,
+    H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, PRECISION: tl.constexpr,
+    REVERSE: tl.constexpr, SUMMARISE: tl.constexpr,
+) -> None:  # fmt: skip
     OPERAND: tl.constexpr = scores_in.dtype.element_ty
     KEY_BLOCKS: tl.constexpr = (K + BK - 1) // BK
     VALUE_BLOCKS: tl.constexpr = (V + BV - 1) // BV

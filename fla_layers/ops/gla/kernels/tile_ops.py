@@ -20,43 +20,48 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
-def exp(x):
+def exp(x: tl.tensor) -> tl.tensor:
     """One instruction fewer per element than tl.exp, which keeps subnormal results."""
     return tl.exp2(x * LOG2_E)
 
 
 @triton.jit
-def token_tile(x, first, count, columns, H: tl.constexpr, WIDTH: tl.constexpr):
+def token_tile(
+    x: tl.tensor, first: tl.tensor, count: tl.tensor, columns: tl.tensor, H: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tuple:
     """Pointers and mask of a [C, columns] tile of x [tokens, H, WIDTH]. `first` is token * H + head."""
     rows = tl.arange(0, C)[:, None]
     return x + first * WIDTH + (rows * (H * WIDTH) + columns[None, :]), (rows < count) & (columns[None, :] < WIDTH)
 
 
 @triton.jit
-def load_tokens(x, first, count, columns, H: tl.constexpr, WIDTH: tl.constexpr):
+def load_tokens(
+    x: tl.tensor, first: tl.tensor, count: tl.tensor, columns: tl.tensor, H: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
     pointers, inside = token_tile(x, first, count, columns, H, WIDTH)
     return tl.load(pointers, inside, 0.0)
 
 
 @triton.jit
-def store_tokens(x, tile, first, count, columns, H: tl.constexpr, WIDTH: tl.constexpr):
+def store_tokens(
+    x: tl.tensor, tile: tl.tensor, first: tl.tensor, count: tl.tensor, columns: tl.tensor,
+    H: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
     pointers, inside = token_tile(x, first, count, columns, H, WIDTH)
     tl.store(pointers, tile, inside)
 
 
 @triton.jit
-def load_gates(g, first, count, channels, H: tl.constexpr, GATE_WIDTH: tl.constexpr, OPERAND: tl.constexpr):
-    """A [C, channels] tile of finite gates, whether g has one per channel, one per head, or is None."""
-    if g is None:
-        gates = tl.zeros([C, channels.shape[0]], OPERAND)
-    else:
-        gates = load_tokens(g, first, count, channels * (0 if GATE_WIDTH == 1 else 1), H, GATE_WIDTH)
-        gates = tl.where(gates < GATE_FLOOR, GATE_FLOOR, gates).to(gates.dtype)  # tl.maximum would hide a NaN
-    return gates
+def load_gates(
+    g: tl.tensor, first: tl.tensor, count: tl.tensor, channels: tl.tensor, H: tl.constexpr, GATE_WIDTH: tl.constexpr
+) -> tl.tensor:
+    """A [C, channels] tile of finite gates, whether g has one per channel or one per head."""
+    gates = load_tokens(g, first, count, channels * (0 if GATE_WIDTH == 1 else 1), H, GATE_WIDTH)
+    return tl.where(gates < GATE_FLOOR, GATE_FLOOR, gates).to(gates.dtype)  # tl.maximum would hide a NaN
 
 
 @triton.jit
-def steep_level(gates, level, COARSE: tl.constexpr):
+def steep_level(gates: tl.tensor, level: tl.tensor, COARSE: tl.constexpr) -> tl.tuple:
     """Returns (factors, pairs): between tokens i and j with pairs[i, j], the decay is factors[i] * factors[j].
 
     No factor exceeds 1, however steep the gates. Each pair with i != j belongs to exactly one level.
