@@ -1,7 +1,6 @@
 """The argument parser and the kinds of value that flags take."""
 
 import argparse
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -41,8 +40,8 @@ def _number(kind: type[Number], accept: Callable[[Number], bool], expected: str)
 count = _number(int, lambda value: 1 <= value < 2**31, "a whole number from 1 to 2147483647")
 sequence_length = _number(int, lambda value: value >= 2, "a whole number of at least 2")
 seed = _number(int, lambda value: 0 <= value < 2**32, "a whole number from 0 to 4294967295")
-positive = _number(float, lambda value: 0 < value < math.inf, "a number above 0")
-probability = _number(float, lambda value: 0 < value <= 1, "a number above 0 and at most 1")
+temperature = _number(float, lambda value: 1e-4 <= value <= 100, "a number from 0.0001 to 100")
+fraction = _number(float, lambda value: 0 < value <= 1, "a number above 0 and at most 1")
 
 
 def path(text: str) -> Path:

@@ -17,9 +17,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "sampling", "Decoding is greedy unless one of the first four is given."
     ).add_argument
     add("--sample", action="store_true", help="draw each token from the model's distribution")
-    add("--temperature", type=flags.positive, metavar="T", help="divide the logits by T (default: 1)")
+    add("--temperature", type=flags.temperature, metavar="T", help="divide the logits by T (default: 1)")
     add("--top-k", type=flags.count, metavar="K", help="draw from the K likeliest tokens (default: all)")
-    add("--top-p", type=flags.probability, metavar="P", help="draw from the likeliest tokens that make up P")
+    add("--top-p", type=flags.fraction, metavar="P", help="draw from the likeliest tokens that make up P")
     add("--seed", type=flags.seed, metavar="N", help="make sampling repeatable")
 
 

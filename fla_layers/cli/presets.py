@@ -22,8 +22,15 @@ class Preset:
 
 PRESETS = {
     "tiny": Preset(
-        dict(hidden_size=128, intermediate_size=256, num_hidden_layers=2, num_heads=2, use_short_conv=True),
-        Recipe(max_steps=1000, batch_size=16, sequence_length=128, learning_rate=6e-3),
+        dict(
+            hidden_size=128,
+            intermediate_size=256,
+            num_hidden_layers=2,
+            num_heads=4,
+            use_short_conv=True,
+            initializer_range=0.06,
+        ),
+        Recipe(max_steps=1600, batch_size=8, sequence_length=128, learning_rate=3e-3),
     ),
     "small": Preset(
         dict(hidden_size=384, intermediate_size=1024, num_hidden_layers=6, num_heads=3, use_short_conv=True),

@@ -32,7 +32,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-steps", type=flags.count, metavar="N", help="optimizer steps")
     add("--batch-size", type=flags.count, metavar="N", help="sequences in one forward pass")
     add("--sequence-length", type=flags.sequence_length, metavar="N", help="tokens in one sequence")
-    add("--learning-rate", type=flags.positive, metavar="RATE", help="at the peak of the schedule")
+    add("--learning-rate", type=flags.fraction, metavar="RATE", help="at the peak of the schedule")
 
     add = parser.add_argument_group("other settings").add_argument
     add("--gradient-accumulation", default=1, type=flags.count, metavar="N", help="batches in one step (default: 1)")

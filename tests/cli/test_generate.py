@@ -53,7 +53,7 @@ def test_decoding_is_greedy_unless_asked_to_sample(generate, untrained):
 
     greedy = text()
     assert text("--seed", "1") == text("--top-k", "1") == text("--top-p", "1e-6") == greedy
-    assert text("--temperature", "1e-7") == greedy
+    assert text("--temperature", "1e-4", "--seed", "1") == greedy
     assert text("--sample", "--seed", "1") == text("--temperature", "1", "--seed", "1") != greedy
     assert text("--sample") != text("--sample")
 

@@ -31,6 +31,7 @@ GENERATE = ["generate", "--prompt", "a", "--model"]
         ([*GENERATE, "folder/typo"], "'folder/typo' does not exist"),
         ([*GENERATE, "folder"], "config.json is missing"),
         ([*GENERATE, "empty.txt"], "empty.txt is not a folder"),
+        ([*GENERATE, "folder", "--temperature", "0"], "--temperature: expected a number from"),
         ([*GENERATE, "folder", "--top-p", "1.5"], "--top-p: expected a number above 0 and at most 1"),
     ],
 )

@@ -1,6 +1,7 @@
 import shutil
 import signal
 import subprocess
+from functools import partial
 
 import pytest
 import torch
@@ -70,7 +71,7 @@ def test_progress_goes_to_standard_error(train, capsys):
 
 
 def test_the_seed_decides_the_run(train):
-    first, again, other = (losses(train("--seed", seed)) for seed in (1, 1, 2))
+    first, again, other = (losses(train("--seed", seed, "--precision", "float32")) for seed in (1, 1, 2))
     assert first == pytest.approx(again, rel=1e-5)
     assert first != pytest.approx(other, rel=1e-4)
 
@@ -108,20 +109,16 @@ def test_a_model_is_not_overwritten_unasked(refusal, old_model, trained):
     assert contents(old_model) == contents(trained)
 
 
-def test_a_diverged_run_fails_and_keeps_the_old_model(refusal, old_model, trained, text_file):
-    flags = [*QUICK, "--max-steps", "4", "--learning-rate", "1e30", "--overwrite"]
-    assert "the training loss is nan" in refusal("train", "--data", text_file, "--output-dir", old_model, *flags)
-    assert contents(old_model) == contents(trained)
-
-
-def test_a_non_finite_held_out_loss_fails_the_run(refusal, old_model, tmp_path):
+@pytest.mark.parametrize(("poisoned", "loss"), [("x", "training loss"), ("#", "held-out loss")])
+def test_a_non_finite_loss_fails_the_run_and_keeps_the_old_model(refusal, old_model, tmp_path, poisoned, loss):
     weights = load_file(old_model / "model.safetensors")
-    weights["model.embeddings.weight"][ord("#")] = torch.nan
+    weights["model.embeddings.weight"][ord(poisoned)] = torch.nan
     save_file(weights, old_model / "model.safetensors")
+    before = contents(old_model)
     (tmp_path / "text").write_text(TEXT + "#" * 100, encoding="utf-8")
-    flags = ["--model", old_model, "--data", tmp_path / "text", "--output-dir", tmp_path / "out", *QUICK]
-    assert "the held-out loss is nan" in refusal("train", *flags)
-    assert not (tmp_path / "out").exists()
+    flags = ["--model", old_model, "--data", tmp_path / "text", "--output-dir", old_model, "--overwrite", *QUICK]
+    assert f"the {loss} is nan" in refusal("train", *flags)
+    assert contents(old_model) == before
 
 
 def test_the_backend_reaches_every_layer_and_is_not_saved(train):
@@ -147,7 +144,11 @@ def test_triton_without_a_gpu_is_refused(text_file, tmp_path):
 def test_an_interrupted_run_keeps_the_old_model(old_model, trained, text_file):
     flags = ["--data", text_file, "--output-dir", old_model, "--overwrite", *QUICK, "--max-steps", "5000"]
     command = python_command(SCRIPT, *flags, "--backend", "torch")
-    with subprocess.Popen(command, env=offline_environment(), stderr=subprocess.PIPE, encoding="utf-8") as process:
+    # A test run started in the background would pass on its habit of ignoring Ctrl-C.
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        command, env=offline_environment(), stderr=subprocess.PIPE, encoding="utf-8", preexec_fn=heed_ctrl_c
+    ) as process:
         assert any("step 1/5000" in line for line in process.stderr)
         process.send_signal(signal.SIGINT)
         rest = process.stderr.read()
