@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fla_layers.ops._common.card import ceil_div
-from fla_layers.ops._common.sequences import Sequences, first_chunks, sequence_of_tokens
+from fla_layers.ops._common.sequences import Sequences, first_chunks, owners
 
 
 class ChunkLayout:
@@ -15,15 +15,16 @@ class ChunkLayout:
         self.sequences, self.chunk_size = sequences, chunk_size
         self.chunks = sequences.chunk_count(chunk_size)
         self.chunks_per_row = ceil_div(sequences.length, chunk_size) if sequences.boundaries is None else self.chunks
-        self.first_chunks: Tensor | None = None
-        self.places: Tensor | None = None
+        self.owners: Tensor | None = None  # of packed input: the sequence of each chunk
+        self.places: Tensor | None = None  # and where in the chunks each token goes
         if sequences.boundaries is not None:
-            # Values on a GPU are unchecked, and must not index outside a tensor.
-            boundaries = sequences.boundaries.clamp(0, sequences.length)
-            sequence = sequence_of_tokens(boundaries, sequences.length)
+            boundaries = sequences.boundaries
+            sequence = owners(boundaries, sequences.length)
             position = torch.arange(sequences.length, device=boundaries.device) - boundaries[sequence]
-            self.first_chunks = first_chunks(boundaries, chunk_size)
-            self.places = (self.first_chunks[sequence] * chunk_size + position).clamp(0, self.chunks * chunk_size - 1)
+            first = first_chunks(boundaries, chunk_size)
+            self.owners = owners(first, self.chunks)
+            # Values on a GPU are unchecked, and must not index outside a tensor.
+            self.places = (first[sequence] * chunk_size + position).clamp(0, self.chunks * chunk_size - 1)
 
     def split(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         if self.places is not None:

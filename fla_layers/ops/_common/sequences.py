@@ -12,7 +12,7 @@ class Sequences(NamedTuple):
 
     Chunks are numbered through the whole batch. Packed sequence n has its first chunk at number
     `boundaries[n] // size + n`. That leaves up to one empty chunk after each sequence, and in return the host knows
-    the number of chunks without reading `boundaries`, and every sequence owns at least one.
+    the number of chunks without reading `boundaries`.
     """
 
     rows: int
@@ -41,10 +41,9 @@ class Sequences(NamedTuple):
         """[chunks, 2] rows of (sequence, chunk within it). Dense input needs none."""
         if self.boundaries is None:
             return None
-        first = first_chunks(self.boundaries, chunk_size)[:-1]
-        chunks = torch.arange(self.chunk_count(chunk_size), device=first.device)
-        sequence = torch.searchsorted(first[1:], chunks, right=True)
-        return torch.stack([sequence, chunks - first[sequence]], 1)
+        first = first_chunks(self.boundaries, chunk_size)
+        sequence = owners(first, self.chunk_count(chunk_size))
+        return torch.stack([sequence, torch.arange(len(sequence), device=first.device) - first[sequence]], 1)
 
 
 def first_chunks(boundaries: Tensor, chunk_size: int) -> Tensor:
@@ -52,9 +51,9 @@ def first_chunks(boundaries: Tensor, chunk_size: int) -> Tensor:
     return boundaries // chunk_size + torch.arange(len(boundaries), device=boundaries.device)
 
 
-def sequence_of_tokens(boundaries: Tensor, length: int) -> Tensor:
-    """The packed sequence that each token belongs to; always a valid index, whatever `boundaries` holds."""
-    return torch.searchsorted(boundaries[1:-1], torch.arange(length, device=boundaries.device), right=True)
+def owners(boundaries: Tensor, count: int) -> Tensor:
+    """The sequence of each of `count` tokens or chunks; always a valid index, whatever `boundaries` holds."""
+    return torch.searchsorted(boundaries[1:-1], torch.arange(count, device=boundaries.device), right=True)
 
 
 def to_device(table: Tensor, device: torch.device) -> Tensor:

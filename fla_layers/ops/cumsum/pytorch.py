@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fla_layers.ops._common.backend import accumulator_dtype
-from fla_layers.ops._common.sequences import Sequences, sequence_of_tokens
+from fla_layers.ops._common.sequences import Sequences, owners
 
 
 def scan(x: Tensor, sequences: Sequences, chunk_size: int | None, reverse: bool, dtype: torch.dtype) -> Tensor:
@@ -30,7 +30,7 @@ def _scan_packed(x: Tensor, boundaries: Tensor, chunk_size: int, reverse: bool) 
     """Doubles the reach of every sum in each step. Padding sequences to one length could take quadratic memory."""
     length = x.shape[1]
     tokens = torch.arange(length, device=x.device)
-    sequence = sequence_of_tokens(boundaries, length)
+    sequence = owners(boundaries, length)
     reach = (tokens - boundaries[sequence]) % chunk_size
     if reverse:
         reach = torch.minimum(chunk_size - reach, boundaries[sequence + 1] - tokens) - 1

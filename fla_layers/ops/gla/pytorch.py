@@ -18,10 +18,10 @@ def prepare(inputs: Inputs) -> Prepared:
     layout, dtype = ChunkLayout(inputs.sequences, CHUNK_SIZE), operand_dtype(inputs.q.dtype)
     q, k = layout.split(inputs.q, dtype).mul_(inputs.scale), layout.split(inputs.k, dtype)
     decays = _Decays(inputs, layout)
-    scores = q.new_zeros(*q.shape[:-1], CHUNK_SIZE)
+    scores = torch.diag_embed(torch.linalg.vecdot(q, k))
     for q_factor, k_factor, pairs in decays.pairings():
-        torch.where(pairs, (q * q_factor) @ (k * k_factor).mT, scores, out=scores)
-    scores.diagonal(dim1=-2, dim2=-1).copy_(torch.linalg.vecdot(q, k))
+        # Above the diagonal a product may overflow, which `pairs` alone would turn into NaN.
+        scores.addcmul_(((q * q_factor) @ (k * k_factor).mT).tril_(), pairs)
     decay = decays.from_start[:, :, -1].expand(-1, -1, q.shape[-1]).contiguous()
     return Prepared(q.mul_(decays.from_start), k.mul_(decays.to_end), scores, decay)
 
@@ -30,7 +30,7 @@ def forward(inputs: Inputs, prepared: Prepared, keep_state: bool) -> tuple[Tenso
     layout = ChunkLayout(inputs.sequences, CHUNK_SIZE)
     v = layout.split(inputs.v, prepared.keys.dtype)
     states, final_state = _carry(prepared.keys.mT @ v, prepared.decay, inputs.initial_state, layout)
-    output = (prepared.queries @ states).add_(prepared.scores @ v)
+    output = _add_product(prepared.queries @ states, prepared.scores, v)
     return layout.join(output, inputs.v.dtype), final_state if keep_state else None
 
 
@@ -48,40 +48,52 @@ def recurrent(inputs: Inputs, keep_state: bool) -> tuple[Tensor, Tensor | None]:
 
 def backward(inputs: Inputs, prepared: Prepared, d_output: Tensor, d_state: Tensor | None) -> Gradients:
     layout, dtype = ChunkLayout(inputs.sequences, CHUNK_SIZE), prepared.keys.dtype
-    q, k, v, d_output = (layout.split(x, dtype) for x in (inputs.q, inputs.k, inputs.v, d_output))
-    q.mul_(inputs.scale)
+    v, d_output = layout.split(inputs.v, dtype), layout.split(d_output, dtype)
     states, _ = _carry(prepared.keys.mT @ v, prepared.decay, inputs.initial_state, layout)
     d_states, d_initial = _carry(prepared.queries.mT @ d_output, prepared.decay, d_state, layout, reverse=True)
-    dv = (prepared.keys @ d_states).add_(prepared.scores.mT @ d_output)
+    dv = layout.join(_add_product(prepared.keys @ d_states, prepared.scores.mT, d_output), inputs.v.dtype)
+    d_prepared = Prepared(d_output @ states.mT, v @ d_states.mT, d_output @ v.mT, states.mul_(d_states).sum(-1))
+    del v, d_output, states, d_states
 
+    dq, dk, dg = _prepare_backward(inputs, layout, prepared.decay, d_prepared)
+    return Gradients(
+        layout.join(dq, inputs.q.dtype),
+        layout.join(dk, inputs.k.dtype),
+        dv,
+        layout.join(dg, inputs.g.dtype),
+        None if inputs.initial_state is None else d_initial,
+    )
+
+
+def _prepare_backward(
+    inputs: Inputs, layout: ChunkLayout, decay: Tensor, d_prepared: Prepared
+) -> tuple[Tensor, Tensor, Tensor]:
+    """dq, dk and dg in chunks, from the gradients of what `prepare` returns. Those are used up."""
+    q, k = layout.split(inputs.q, decay.dtype).mul_(inputs.scale), layout.split(inputs.k, decay.dtype)
     decays = _Decays(inputs, layout)
-    d_scores = d_output @ v.mT
-    dq = (d_output @ states.mT).mul_(decays.from_start)
-    dk = (v @ d_states.mT).mul_(decays.to_end)
-    first_dg = (q * dq).sum(2) + prepared.decay * torch.linalg.vecdot(states, d_states)
+    dq, dk = d_prepared.queries.mul_(decays.from_start), d_prepared.keys.mul_(decays.to_end)
+    first_dg = (q * dq).sum(2) + decay * d_prepared.decay
     for q_factor, k_factor, pairs in decays.pairings():
-        d_pairs = torch.where(pairs, d_scores, 0)
+        d_pairs = d_prepared.scores * pairs
         dq.addcmul_(d_pairs @ (k * k_factor), q_factor)
         dk.addcmul_(d_pairs.mT @ (q * q_factor), k_factor)
+        del q_factor, k_factor, d_pairs
 
     # A chunk's first gate weighs every path from the incoming state. The next gate weighs the same paths, less
     # those that end in this token's query, plus those that start from its key.
-    steps = (k * dk).addcmul_(q, dq, value=-1)
-    dg = _sums(torch.cat([first_dg[:, :, None], steps[:, :, :-1]], 2).sum_to_size(decays.gates.shape), CHUNK_SIZE)
+    steps = torch.cat([first_dg[:, :, None], (k * dk).addcmul_(q, dq, value=-1)[:, :, :-1]], 2)
+    dg = _sums(steps.sum_to_size(decays.gates.shape), CHUNK_SIZE)
     if not decays.mild:
         dg.masked_fill_(decays.gates <= GATE_FLOOR, 0)
 
     # A token's score with itself crosses no gate.
-    d_own = d_scores.diagonal(dim1=-2, dim2=-1)[..., None]
-    dq.addcmul_(d_own, k).mul_(inputs.scale)
-    dk.addcmul_(d_own, q)
-    return Gradients(
-        layout.join(dq, inputs.q.dtype),
-        layout.join(dk, inputs.k.dtype),
-        layout.join(dv, inputs.v.dtype),
-        layout.join(dg, inputs.g.dtype),
-        None if inputs.initial_state is None else d_initial,
-    )
+    d_own = d_prepared.scores.diagonal(dim1=-2, dim2=-1)[..., None]
+    return dq.addcmul_(d_own, k).mul_(inputs.scale), dk.addcmul_(d_own, q), dg
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    total.flatten(0, 1).baddbmm_(a.flatten(0, 1), b.flatten(0, 1))
+    return total
 
 
 class _Decays:
@@ -93,24 +105,24 @@ class _Decays:
         total = sums[:, :, -1:]
         # Looking at the values would make another device wait, so there all gates count as steep.
         self.mild = total.device.type == "cpu" and bool((total > MILD_LOG_DECAY).all())
-        self.from_start = sums.exp()
         self.to_end = (total - sums if self.mild else _sums_after(self.gates, CHUNK_SIZE)).exp_()
+        self.from_start = sums.exp_()
 
     def pairings(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Yields (a, b, pairs): the decay from key j to query i is a[i] * b[j] wherever pairs[i, j] is set.
+        """Yields (a, b, pairs): the decay from key j to query i is a[i] * b[j] wherever pairs[i, j] is 1.
 
-        Each pair with j < i is set exactly once.
+        Each pair with j < i is 1 exactly once, and all others are 0.
         """
         rows = torch.arange(CHUNK_SIZE, device=self.gates.device)
         i, j = rows[:, None], rows[None, :]
         if self.mild:
             half = self.from_start[:, :, -1:].rsqrt()
-            yield self.from_start * half, self.to_end * half, j < i
+            yield self.from_start * half, self.to_end * half, (j < i).to(half)
             return
         for level in range(CHUNK_SIZE.bit_length() - 1):
             size = 1 << level
             neighbours = (j < i) & ((i // size) ^ (j // size) == 1)
-            yield _sums(self.gates, size).exp_(), _sums_after(self.gates, size).exp_(), neighbours
+            yield _sums(self.gates, size).exp_(), _sums_after(self.gates, size).exp_(), neighbours.to(self.gates)
 
 
 def _sums(x: Tensor, size: int, reverse: bool = False) -> Tensor:
@@ -126,25 +138,21 @@ def _sums_after(gates: Tensor, size: int) -> Tensor:
 def _carry(
     updates: Tensor, decay: Tensor, initial: Tensor | None, layout: ChunkLayout, reverse: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Returns the state on entry to each chunk and after each sequence. `updates` [chunks, H, K, V] is used up."""
-    rows, steps, shape = layout.sequences.rows, layout.chunks_per_row, updates.shape[1:]
-    initial = updates.new_zeros(layout.sequences.size, *shape) if initial is None else initial
-    entries = torch.empty_like(updates)
-    entry, update, factor = (x.unflatten(0, (rows, steps)).unbind(1) for x in (entries, updates, decay[..., None]))
-    order = range(steps)[:: -1 if reverse else 1]
+    """Replaces each chunk's update [chunks, H, K, V] by the state on entry to it. Also returns the final states."""
+    rows, steps = layout.sequences.rows, layout.chunks_per_row
+    initial = updates.new_zeros(layout.sequences.size, *updates.shape[1:]) if initial is None else initial
+    update, factor = (x.unflatten(0, (rows, steps)).unbind(1) for x in (updates, decay[..., None]))
 
-    if layout.first_chunks is None:
-        state = initial
-        for step in order:
-            state = update[step].addcmul_(factor[step], entry[step].copy_(state))
-        return entries, state.clone()
+    def advance(step: int, state: Tensor) -> Tensor:
+        following = torch.addcmul(update[step], factor[step], state)
+        update[step].copy_(state)
+        return following
 
-    first, last = layout.first_chunks[:-1], layout.first_chunks[1:] - 1
-    first, last = (last, first) if reverse else (first, last)
-    opens = first.new_zeros(steps, dtype=torch.bool).index_fill_(0, first, True)
-    entries.index_copy_(0, first, initial)
-    state = initial[:1]
-    for step in order:
-        torch.where(opens[step], entry[step], state, out=entry[step])
-        state = update[step].addcmul_(factor[step], entry[step])
-    return entries, updates.index_select(0, last)
+    states = initial.clone()
+    for step in range(steps)[:: -1 if reverse else 1]:
+        if layout.owners is None:
+            states = advance(step, states)
+        else:
+            owner = layout.owners[step : step + 1]
+            states.index_copy_(0, owner, advance(step, states.index_select(0, owner)))
+    return updates, states
