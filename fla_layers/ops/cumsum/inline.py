@@ -9,6 +9,12 @@ import triton.language as tl
 
 
 @triton.jit
+def tf32_part(x: tl.tensor) -> tl.tensor:
+    """What a TF32 matmul reads of float32 values."""
+    return (x.to(tl.int32, bitcast=True) >> 13 << 13).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def sum_selected(selected: tl.tensor, x: tl.tensor, COARSE: tl.constexpr) -> tl.tensor:
     """Row i of the result sums the rows j of `x` with `selected[i, j]`.
 
@@ -22,7 +28,7 @@ def sum_selected(selected: tl.tensor, x: tl.tensor, COARSE: tl.constexpr) -> tl.
         sums = tl.dot(ones, high, tl.dot(ones, (x - high).to(tl.bfloat16)))
     else:
         ones = tl.where(selected, 1.0, 0.0)
-        high = (x.to(tl.int32, bitcast=True) >> 13 << 13).to(tl.float32, bitcast=True)  # what TF32 holds
+        high = tf32_part(x)
         sums = tl.dot(ones, high, tl.dot(ones, x - high))
     return sums
 

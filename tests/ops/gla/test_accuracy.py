@@ -137,6 +137,13 @@ def test_tiny_and_huge_gradients_on_either_side_of_the_mild_limit(backend, gate,
     check(replace(problem, g=torch.full_like(problem.g, gate), d_output=problem.d_output * size), backend=backend)
 
 
+@pytest.mark.parametrize(("time", "gate"), [(128, -1.29), (8, -9), (2, -9)])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_small_gate_gradient_is_not_lost_in_cancellation(backend, dtype, time, gate):
+    problem = random_problem((1, time, 2, 24, 40), dtype, states=False)
+    check(replace(problem, g=torch.full_like(problem.g, gate), d_output=problem.d_output * 64), backend=backend)
+
+
 @both_forms
 def test_any_strides_give_the_same_bits_and_leave_the_inputs_alone(backend, op):
     problem = random_problem((2, 9, 2, 24, 40))

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from fla_layers.ops._common.card import ceil_div
 from fla_layers.ops._common.locate import locate_chunk
-from fla_layers.ops.cumsum.inline import tile_cumsum
+from fla_layers.ops.cumsum.inline import tf32_part, tile_cumsum
 from fla_layers.ops.gla.kernels.plan import launch_options, tiles_for
 from fla_layers.ops.gla.kernels.tile_ops import (
     GATE_FLOOR,
     LEVELS,
-    MILD_DECAY,
+    MILD_LOG_DECAY,
     C,
     exp,
     load_gates,
@@ -61,9 +61,11 @@ def gradients_kernel(
     channels = key_block * BK + tl.arange(0, BK)
     decay = tl.load(decay_in + cell.to(tl.int64) * K + channels, channels < K, 1.0)
     _, _, start, remaining = locate_chunk(cell // H, C, boundaries, table, sequences, length)
-    if (remaining == 0) | ((tl.min(decay) > MILD_DECAY) == STEEP):
-        return
     first, count = start * H + cell % H, tl.minimum(remaining, C).to(tl.int32)
+    # Judged per token: a few steep gates fit the mild range, but their small dg would drown in its cancellation.
+    mild = tl.min(decay) > exp(count * (MILD_LOG_DECAY / C))
+    if (count == 0) | (mild == STEEP):
+        return
 
     d_queries, d_keys = tl.zeros([C, BK], tl.float32), tl.zeros([C, BK], tl.float32)
     d_scores, state_products = tl.zeros([C, C], tl.float32), tl.zeros([BK, BK], tl.float32)
@@ -112,7 +114,7 @@ def _mild_gradients(
     """Returns dq, dk, the steps of dg, and the part of the first dg that comes from this chunk's reads of the state."""
     centred = tile_cumsum(gates, OPERAND.is_bf16()) - 0.5 * tl.log(decay)[None, :]
     q_factors, k_factors = exp(centred) * scale, exp(-centred)
-    q_centred, k_centred = (q * q_factors).to(OPERAND), (k * k_factors).to(OPERAND)
+    q_centred, k_centred = _rounded(q * q_factors, OPERAND, PRECISION), _rounded(k * k_factors, OPERAND, PRECISION)
     half_decay = tl.sqrt(decay)[None, :]
     d_queries *= half_decay
     reads = tl.sum(q_centred * d_queries, 0)
@@ -144,7 +146,7 @@ def _steep_gradients(
     d_scores = (d_scores * scale).to(OPERAND)
     for level in range(LEVELS):
         factors, pairs = steep_level(gates, level, COARSE)
-        q_level, k_level = (q * factors).to(OPERAND), (k * factors).to(OPERAND)
+        q_level, k_level = _rounded(q * factors, OPERAND, PRECISION), _rounded(k * factors, OPERAND, PRECISION)
         d_pairs = tl.where(pairs, d_scores, 0.0).to(OPERAND)
         dq_level = tl.dot(d_pairs, k_level, input_precision=PRECISION)
         dk_level = tl.dot(tl.trans(d_pairs), q_level, input_precision=PRECISION)
@@ -152,3 +154,9 @@ def _steep_gradients(
         dk += dk_level * factors
         steps += k_level * dk_level - q_level * dq_level
     return dq, dk, steps, reads
+
+
+@triton.jit
+def _rounded(x: tl.tensor, OPERAND: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
+    """The values that a matmul will really use."""
+    return tf32_part(x) if OPERAND.is_fp32() and PRECISION == "tf32" else x.to(OPERAND)

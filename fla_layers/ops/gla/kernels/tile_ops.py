@@ -15,7 +15,7 @@ from fla_layers.ops.gla import records
 C = tl.constexpr(records.CHUNK_SIZE)
 LEVELS = tl.constexpr(records.CHUNK_SIZE.bit_length() - 1)
 GATE_FLOOR = tl.constexpr(records.GATE_FLOOR)
-MILD_DECAY = tl.constexpr(math.exp(records.MILD_LOG_DECAY))
+MILD_LOG_DECAY = tl.constexpr(records.MILD_LOG_DECAY)
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
