@@ -1,6 +1,7 @@
 """The argument parser and the kinds of value that flags take."""
 
 import argparse
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -48,7 +49,7 @@ def path(text: str) -> Path:
     # An unset shell variable would otherwise mean the current folder.
     if not text:
         raise argparse.ArgumentTypeError("expected a path, got an empty string")
-    return Path(text)
+    return Path(os.path.expanduser(text))  # shells leave the ~ of --flag=~/name alone
 
 
 def encoding(name: str) -> str:

@@ -1,15 +1,18 @@
 """Continue prompts with a saved model, streaming the continuations to standard output."""
 
 import argparse
+from os.path import expanduser
 
 from fla_layers.cli import flags
 from fla_layers.cli.console import CommandError
 from fla_layers.cli.model_source import check_folder_or_hub_id
 
+MEMORY_ADVICE = "choose a smaller --model or a shorter --prompt"
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", required=True, metavar="DIR_OR_HUB_ID", help="a saved model with its tokenizer")
+    add("--model", required=True, type=expanduser, metavar="DIR_OR_HUB_ID", help="a saved model with its tokenizer")
     add("--prompt", required=True, action="append", metavar="TEXT", help="text to continue; may be repeated")
     add("--max-new-tokens", default=200, type=flags.count, metavar="N", help="for each prompt (default: 200)")
 

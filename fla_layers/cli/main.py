@@ -1,6 +1,7 @@
 """The entry point: parse the flags, run a command, and turn the user's faults into one line."""
 
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -32,6 +33,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (CommandError, OSError) as error:
         report(f"fla-layers: error: {' '.join(str(error).splitlines())}")
         return 2 if isinstance(error, UsageError) else 1
+    except (RuntimeError, MemoryError) as error:
+        # By its words: the CPU and Apple allocators have no exception class of their own.
+        if isinstance(error, RuntimeError) and not re.search("out of memory|DefaultCPUAllocator", str(error)):
+            raise
+        report(f"fla-layers: error: out of memory; {COMMANDS[options.command].MEMORY_ADVICE}")
+        return 1
     except KeyboardInterrupt:
         report("fla-layers: interrupted")
         return 128 + signal.SIGINT

@@ -14,11 +14,15 @@ LOG_NAME = "training_log.json"
 MODEL_FILES = (
     "config.json",
     "generation_config.json",
-    "model.safetensors*",
+    "model.safetensors",
+    "model.safetensors.index.json",
     "model-*-of-*.safetensors",
-    "pytorch_model*.bin*",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "pytorch_model-*-of-*.bin",
     "adapter_config.json",
-    "adapter_model.*",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
@@ -38,7 +42,7 @@ def check_output_folder(folder: Path, overwrite: bool) -> None:
         tempfile.TemporaryDirectory(dir=nearest).cleanup()
     except OSError as error:
         raise CommandError(f"cannot save to {folder}: {error.strerror}") from None
-    if not overwrite and (existing := _model_files(folder)):
+    if not overwrite and (existing := _model_files(folder.resolve())):
         raise CommandError(
             f"{folder} already holds a model ({existing[0].name}); pass --overwrite or choose another --output-dir"
         )

@@ -2,6 +2,7 @@
 
 import argparse
 from dataclasses import asdict
+from os.path import expanduser
 from pathlib import Path
 
 from fla_layers.cli import flags
@@ -11,6 +12,8 @@ from fla_layers.cli.data.text_files import MAX_CORPUS_BYTES, read_documents
 from fla_layers.cli.model_source import check_model_folder
 from fla_layers.cli.output_folder import check_output_folder
 from fla_layers.cli.presets import PRESETS, SAVED_MODEL_RECIPE
+
+MEMORY_ADVICE = "lower --batch-size and raise --gradient-accumulation, or choose a smaller --model"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +29,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help=f"text files or folders, up to {MAX_CORPUS_BYTES // 10**6} MB in all (default: Python's own docstrings)",
     )
     add("--encoding", default="UTF-8", type=flags.encoding, help="of files with no byte-order mark (default: UTF-8)")
-    add("--model", default="tiny", metavar="PRESET_OR_FOLDER", help=f"{', '.join(PRESETS)} or a folder (default: tiny)")
+    add(
+        "--model",
+        default="tiny",
+        type=expanduser,
+        metavar="PRESET_OR_FOLDER",
+        help=f"{', '.join(PRESETS)} or a folder (default: tiny)",
+    )
 
     add = parser.add_argument_group("settings whose defaults depend on --model").add_argument
     add("--max-steps", type=flags.count, metavar="N", help="optimizer steps")
@@ -56,6 +65,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     options = with_model_defaults(options)
     check_output_folder(options.output_dir, options.overwrite)
+    for path in options.data or []:
+        if options.output_dir.resolve().is_relative_to(path.resolve()):
+            raise CommandError(f"--output-dir is inside --data {path}, where the next run would read the model as text")
     documents = read_data(options)
 
     # Importing transformers takes seconds, which a typing mistake should not cost.

@@ -73,11 +73,6 @@ def _train(model: PreTrainedModel, training: Windows, held_out: Windows, options
             )
             trainer.remove_callback(PrinterCallback)
             trainer.train()
-        except torch.OutOfMemoryError:
-            raise CommandError(
-                f"{arguments.device} ran out of memory; lower --batch-size and raise --gradient-accumulation,"
-                " or choose a smaller --model"
-            ) from None
         finally:
             progress.close()
     model.config.use_cache = True  # the Trainer turned it off, and generation needs it

@@ -27,6 +27,20 @@ def test_the_whole_old_model_goes_and_other_files_stay(tmp_path):
     assert contents(tmp_path) == NEW | {"notes": b"mine"}
 
 
+def test_files_named_like_the_weights_stay(tmp_path):
+    mine = dict.fromkeys(["model.safetensors.bak", "pytorch_model_best.bin", "adapter_model.py"], b"mine")
+    fill(tmp_path, OLD | mine)
+    with saving_into(tmp_path, overwrite=True) as new:
+        fill(new, NEW)
+    assert contents(tmp_path).items() >= mine.items()
+
+
+def test_a_model_is_found_behind_a_folder_that_does_not_exist_yet(tmp_path):
+    fill(tmp_path, OLD)
+    with pytest.raises(CommandError, match="already holds a model"):
+        check_output_folder(tmp_path / "new" / "..", overwrite=False)
+
+
 def test_a_failed_save_leaves_the_old_model(tmp_path):
     fill(tmp_path, OLD)
     with pytest.raises(OSError, match="disk full"), saving_into(tmp_path, overwrite=True) as new:

@@ -162,3 +162,20 @@ def test_presets_grow_and_the_largest_have_the_published_sizes():
         sizes = [build_preset(preset)[0].num_parameters() for preset in PRESETS.values()]
     assert sizes == sorted(sizes)
     assert sizes[-2:] == [341_707_776, 1_365_514_240]
+
+
+def test_a_tilde_means_the_home_folder(tmp_path, monkeypatch, refusal):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "config.json").touch()
+    assert f"{tmp_path} already holds a model" in refusal("train", "--output-dir=~")
+    assert f"{tmp_path} holds no saved tokenizer" in refusal("generate", "--model=~", "--prompt", "a")
+
+
+def test_the_model_is_not_saved_among_its_data(text_file, refusal):
+    assert "inside --data" in refusal("train", "--data", text_file.parent, "--output-dir", text_file.parent / "out")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_running_out_of_memory_is_one_line(tmp_path, text_file, monkeypatch, refusal, device):
+    monkeypatch.setattr("fla_layers.cli.training.build_preset", lambda _: torch.empty(2**56, device=device))
+    assert "out of memory; lower --batch-size" in refusal("train", "--data", text_file, "--output-dir", tmp_path)
