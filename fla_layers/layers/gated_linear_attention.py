@@ -13,6 +13,7 @@ from fla_layers.layers._common.feature_maps import FEATURE_MAPS
 from fla_layers.layers._common.precision import RMSNorm, cast_for_projections
 from fla_layers.ops import chunk_gla, fused_recurrent_gla
 from fla_layers.ops._common.backend import Backend, check_backend
+from fla_layers.ops.gla import MAX_HEAD_SIZE
 
 
 class GatedLinearAttention(nn.Module):
@@ -176,9 +177,10 @@ class GatedLinearAttention(nn.Module):
 
 def _head_size(name: str, expansion: float, hidden_size: int, num_heads: int) -> int:
     size = hidden_size * expansion / num_heads
-    if not math.isclose(size, round(size)):
+    if not math.isclose(size, round(size)) or round(size) > MAX_HEAD_SIZE:
         raise ValueError(
-            f"hidden_size * {name} / num_heads is {hidden_size} * {expansion} / {num_heads}, expected a whole number"
+            f"hidden_size * {name} / num_heads is {hidden_size} * {expansion} / {num_heads}, "
+            f"expected a whole number up to {MAX_HEAD_SIZE}"
         )
     return round(size)
 

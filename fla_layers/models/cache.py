@@ -1,6 +1,7 @@
 """The caches of all blocks, in the form that `generate` expects."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 from torch import Tensor
@@ -18,14 +19,27 @@ class FLACache(Cache):
     is_compileable = False
     is_croppable = True
 
-    def __init__(self, layers: Sequence[LayerCache], seen_tokens: int = 0) -> None:
+    def __init__(self, layers: Sequence[LayerCache]) -> None:
         super().__init__(layers=[])
         self.layers: list[Any] = list(layers)
-        self.seen_tokens = seen_tokens  # masked ones too, like the columns of the attention mask
+        self.seen_tokens = 0  # masked ones too, like the columns of the attention mask
+        self.masked_tokens: Tensor | None = None  # [B]; None while no mask has come
+        self.holds_beams = False
+
+    def count(self, tokens: int, mask: Tensor | None) -> None:
+        """Notes that the layers have advanced by `tokens`."""
+        self.seen_tokens += tokens
+        if mask is not None:
+            masked = (~mask).sum(1)
+            self.masked_tokens = masked if self.masked_tokens is None else self.masked_tokens + masked
 
     def fork(self, rows: Tensor | Sequence[int]) -> "FLACache":
         """A new cache whose row i continues row `rows[i]` of this one."""
-        return FLACache([layer.fork(rows) for layer in self.layers], self.seen_tokens)
+        forked = copy(self)
+        forked.layers = [layer.fork(rows) for layer in self.layers]
+        if self.masked_tokens is not None:
+            forked.masked_tokens = self.masked_tokens[rows if isinstance(rows, Tensor) else list(rows)]
+        return forked
 
     def drop(self, n: int) -> None:
         """Forgets the last `n` tokens, for `n` up to the cache's `rollback`."""
@@ -35,7 +49,9 @@ class FLACache(Cache):
 
     def detach(self) -> "FLACache":
         """A cache with the same contents through which no gradient flows back."""
-        return FLACache([layer.detach() for layer in self.layers], self.seen_tokens)
+        detached = copy(self)
+        detached.layers = [layer.detach() for layer in self.layers]
+        return detached
 
     # The rest is transformers' interface.
 
@@ -53,13 +69,15 @@ class FLACache(Cache):
     def reset(self) -> None:
         for layer in self.layers:
             layer.reset()
-        self.seen_tokens = 0
+        self.seen_tokens, self.masked_tokens, self.holds_beams = 0, None, False
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
+        self.holds_beams = True
 
     def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
-        self.layers = self.fork(indices).layers
+        forked = self.fork(indices)
+        self.layers, self.masked_tokens = forked.layers, forked.masked_tokens
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.batch_select_indices([row for row in range(self.batch_size) for _ in range(repeats)])

@@ -79,7 +79,7 @@ class FLAModel(FLAPreTrainedModel):
                 block_inputs.append(hidden.reshape(shape))
             hidden = block(hidden, mask, cu_seqlens, None if cache is None else cache.layers[index])
         if cache is not None:
-            cache.seen_tokens += shape[1]
+            cache.count(shape[1], mask)
 
         hidden = self.norm(hidden).reshape(shape)
         outputs: dict[str, Any] = {"last_hidden_state": hidden, CACHE_NAME: cache}

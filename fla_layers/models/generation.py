@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin
+from transformers.generation import GenerationMode
 
 from fla_layers.models.cache import FLACache
 from fla_layers.models.compat import CACHE_NAME, either_cache
@@ -15,7 +16,12 @@ class FLAGenerationMixin(GenerationMixin):
         def new_cache(self, rollback: int = 0) -> FLACache: ...
 
     def _prepare_cache_for_generation(
-        self, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+        self,
+        generation_config: GenerationConfig,
+        model_kwargs: dict[str, Any],
+        generation_mode: GenerationMode,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         if generation_config.cache_implementation not in (None, "dynamic"):
             raise ValueError(
@@ -23,11 +29,15 @@ class FLAGenerationMixin(GenerationMixin):
                 "this model brings its own cache"
             )
         cache = either_cache(model_kwargs.pop("cache", None), model_kwargs.pop("past_key_values", None))
+        if isinstance(cache, FLACache) and cache.seen_tokens and not generation_config.is_assistant:
+            obstacle = _obstacle_to_reuse(cache, model_kwargs.get("attention_mask"), generation_mode)
+            if obstacle:
+                raise ValueError(f"cache cannot be continued: {obstacle}. Pass the whole text without it")
         if cache is not None:
             if generation_config.use_cache is False:
                 raise ValueError("use_cache is False, expected True when generate is given a cache")
             model_kwargs[CACHE_NAME] = cache
-            super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
+            super()._prepare_cache_for_generation(generation_config, model_kwargs, generation_mode, *args, **kwargs)  # type: ignore[misc]
         elif generation_config.use_cache is not False:
             model_kwargs[CACHE_NAME] = self.new_cache()
             if generation_config.is_assistant:
@@ -55,3 +65,18 @@ class FLAGenerationMixin(GenerationMixin):
                     f"input_ids does not continue the cache, expected its {cache.seen_tokens} tokens, then new ones"
                 )
         return inputs
+
+
+def _obstacle_to_reuse(cache: FLACache, mask: Tensor | None, mode: GenerationMode) -> str | None:
+    """Why continuing from `cache` would differ from starting afresh."""
+    if cache.holds_beams:
+        return "it holds the running beams of a search, not the sequences returned"
+    if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
+        return f"{mode.value} cannot start from a cache"
+    if mask is not None and len(mask) != cache.batch_size:
+        return f"it has {cache.batch_size} rows, not {len(mask)}"
+    none = [0] * cache.batch_size
+    hidden = none if mask is None else (mask[:, : cache.seen_tokens] == 0).sum(1).tolist()
+    if hidden != (none if cache.masked_tokens is None else cache.masked_tokens.tolist()):
+        return "attention_mask differs from the one it was made with, and a state cannot forget padding it has read"
+    return None

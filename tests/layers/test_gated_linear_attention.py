@@ -175,6 +175,7 @@ def test_calls_every_projection_as_a_module():
         ({"num_kv_heads": 3}, ValueError),
         ({"expand_k": 0.3}, ValueError),
         ({"expand_v": -1}, ValueError),
+        ({"expand_v": 64}, ValueError),
         ({"feature_map": "elu"}, ValueError),
         ({"use_short_conv": "false"}, TypeError),
         ({"conv_size": 0}, ValueError),

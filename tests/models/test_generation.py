@@ -68,6 +68,37 @@ def test_a_second_turn_on_the_returned_cache(name, padded):
     assert cache.get_seq_length() == second.shape[1] - 1
 
 
+@pytest.mark.parametrize(
+    ("batch_size", "first_turn", "second_turn", "reason"),
+    [
+        (2, {"num_beams": 3}, {"num_beams": 3}, "running beams"),
+        (2, {"num_beams": 3}, {}, "running beams"),
+        (2, {}, {"num_beams": 3}, "beam_search"),
+        (1, {}, {"prompt_lookup_num_tokens": 3}, "assisted"),
+    ],
+)
+def test_a_cache_that_cannot_continue_is_refused(batch_size, first_turn, second_turn, reason):
+    model, prompt = make_model(), make_tokens(batch_size, 7)
+    first = model.generate(prompt, max_new_tokens=5, suppress_tokens=[0], return_dict_in_generate=True, **first_turn)
+    tokens, cache = torch.cat([first.sequences, prompt], 1), first["past_key_values"]
+    with pytest.raises(ValueError, match=reason):
+        model.generate(tokens, max_new_tokens=5, cache=cache, **second_turn)
+
+
+def test_a_second_turn_cannot_hide_the_padding_read_after_an_early_end():
+    model, prompt = make_model(), make_tokens(2, 7)
+    options = {"max_new_tokens": 6, "suppress_tokens": [0], "return_dict_in_generate": True, "output_logits": True}
+    early_end = model.generate(prompt, **options).sequences[0, 8].item()
+    first = model.generate(prompt, eos_token_id=early_end, **options)
+    tokens = torch.cat([first.sequences, prompt[:, :2]], 1)
+    assert (tokens == 0).any()
+    with pytest.raises(ValueError, match="attention_mask differs"):
+        model.generate(tokens, attention_mask=(tokens != 0).long(), cache=first["past_key_values"], **options)
+    options["attention_mask"] = torch.ones_like(tokens)
+    second = model.generate(tokens, cache=first["past_key_values"], **options)
+    assert_close(second.logits[0], model.generate(tokens, use_cache=False, **options).logits[0], 1e-6)
+
+
 @pytest.mark.parametrize("guesser", ["assistant", "prompt lookup"])
 def test_wrong_guesses_are_taken_back(guesser):
     model, prompt = make_model(), make_tokens(1, 5).repeat(1, 3)

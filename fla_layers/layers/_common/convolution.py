@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fla_layers.ops._common.sequences import owners, to_device
+
 
 class Timeline(NamedTuple):
     """An order of the tokens in which a plain convolution is right.
@@ -28,10 +30,7 @@ def plan_timeline(x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, gap
     slots = mask.cumsum(1) - 1
     if cu_seqlens is not None:
         gaps = cu_seqlens.shape[0] - 2
-        tokens = torch.arange(length, device=x.device, dtype=cu_seqlens.dtype)
-        document = torch.bucketize(tokens, cu_seqlens.to(x.device, non_blocking=True).contiguous(), right=True) - 1
-        # Boundaries on the GPU are not checked; the clamp keeps wrong ones inside the timeline.
-        slots = slots + gap * document.clamp(0, gaps)
+        slots = slots + gap * owners(to_device(cu_seqlens, x.device), length)
         length = length + gap * gaps
     return Timeline(torch.where(mask, slots, length - (~mask).cumsum(1)), mask.sum(1, keepdim=True), length)
 

@@ -57,8 +57,11 @@ def owners(boundaries: Tensor, count: int) -> Tensor:
 
 
 def to_device(table: Tensor, device: torch.device) -> Tensor:
-    # A pinned table would be read after this call has returned, when the caller may have changed it.
-    return table.to(device, non_blocking=device.type == "cuda" and not table.is_pinned()).contiguous()
+    """Copies a small table without waiting for the device."""
+    if table.is_cpu and device.type == "cuda":
+        # Pinned memory would be read after this call has returned, when the caller may have changed it.
+        table = table.clone().to(device, non_blocking=True)
+    return table.to(device).contiguous()
 
 
 def _check_values(name: str, boundaries: list[int], length: int) -> None:

@@ -1,3 +1,3 @@
-from fla_layers.ops.gla.api import chunk_gla, fused_recurrent_gla
+from fla_layers.ops.gla.api import MAX_HEAD_SIZE, chunk_gla, fused_recurrent_gla
 
-__all__ = ["chunk_gla", "fused_recurrent_gla"]
+__all__ = ["MAX_HEAD_SIZE", "chunk_gla", "fused_recurrent_gla"]

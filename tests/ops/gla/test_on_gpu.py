@@ -45,10 +45,10 @@ def test_graph_replay_follows_changed_boundaries(backend, op):
     assert_close(sums, torch.cat([part.double().cumsum(1) for part in problem.g.split([65, 5], 1)], 1), 1e-6)
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("device", ["cpu", "pinned", "cuda"])
 def test_no_host_sync(backend, device):
     problem = random_problem(boundaries=[0, 3, 70])
-    problem.cu_seqlens = problem.cu_seqlens.to(device)
+    problem.cu_seqlens = problem.cu_seqlens.cpu().pin_memory() if device == "pinned" else problem.cu_seqlens.to(device)
     problem.solve(backend=backend)
     torch.cuda.set_sync_debug_mode("error")
     try:
