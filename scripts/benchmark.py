@@ -13,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import torch
 
 from scripts.benchmark_cases import SUITES
-from scripts.benchmark_cases.measure import measure_case, measure_ceilings
+from scripts.benchmark_cases.measure import forget_peer_tuning, measure_case, measure_ceilings
 from scripts.benchmark_cases.report import format_table
 
 
@@ -63,8 +63,12 @@ def main(argv: list[str] | None = None) -> None:
         "ceilings": ceilings and ceilings._asdict(),
         "results": [],
     }
+    tuned_for = None
     for number, (name, case) in enumerate(arguments.cases, 1):
         print(f"[{number}/{len(arguments.cases)}] {name} {case.name} {case.work}", file=sys.stderr, flush=True)
+        if on_gpu and tuned_for != case.name:
+            forget_peer_tuning()
+            tuned_for = case.name
         result = measure_case(case, ceilings if SUITES[name].device == "cuda" else None, not arguments.no_peer)
         run["results"].append({"suite": name, **result})
         if arguments.json:

@@ -101,7 +101,7 @@ SHAPES = [
     (8, 4096, 16, 64, 64),
     (1, 65536, 4, 128, 256),
 ]
-CHUNK_CASES = [chunk_case(shape, backward) for backward in (True, False) for shape in SHAPES]
+CHUNK_CASES = [chunk_case(shape, backward) for shape in SHAPES for backward in (True, False)]
 VARIANT_CASES = [
     chunk_case(SHAPES[2], True, "steep", steepness=4),
     chunk_case(SHAPES[2], True, "packed", packed=True),

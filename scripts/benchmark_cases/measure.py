@@ -1,5 +1,7 @@
 """Checks that both sides of a case agree, then measures their time and memory."""
 
+import gc
+import os
 import statistics
 import time
 import timeit
@@ -25,6 +27,16 @@ def measure_ceilings() -> Ceilings:
     return Ceilings(
         2e3 * source.nbytes / _gpu_ms(lambda: target.copy_(source)), 2e3 * 8192**3 / _gpu_ms(lambda: matrix @ matrix)
     )
+
+
+def forget_peer_tuning() -> None:
+    """An autotuner's key omits some sizes, so a peer would otherwise run one shape on another's tiles."""
+    from triton.runtime import Autotuner
+
+    os.environ["FLA_CACHE_RESULTS"] = "0"
+    for tuner in gc.get_objects():
+        if issubclass(type(tuner), Autotuner):
+            tuner.cache.clear()
 
 
 def measure_case(case: Case, ceilings: Ceilings | None, with_peer: bool) -> dict[str, Any]:
