@@ -53,7 +53,9 @@ def first_chunks(boundaries: Tensor, chunk_size: int) -> Tensor:
 
 def owners(boundaries: Tensor, count: int) -> Tensor:
     """The sequence of each of `count` tokens or chunks; always a valid index, whatever `boundaries` holds."""
-    return torch.searchsorted(boundaries[1:-1], torch.arange(count, device=boundaries.device), right=True)
+    items = torch.arange(count, device=boundaries.device, dtype=boundaries.dtype)
+    # Searching boundaries[1:-1] would need no clamp, but Inductor in torch 2.11 gets that wrong on a GPU.
+    return (torch.searchsorted(boundaries, items, right=True) - 1).clamp(0, boundaries.shape[0] - 2)
 
 
 def to_device(table: Tensor, device: torch.device) -> Tensor:
