@@ -6,7 +6,7 @@ import triton.language as tl
 from fla_layers.ops._common.locate import locate_chunk
 from fla_layers.ops.cumsum.inline import tile_cumsum
 from fla_layers.ops.gla.kernels.plan import launch_options, operand_dtype, tiles_for
-from fla_layers.ops.gla.kernels.tile_ops import LEVELS, MILD_LOG_DECAY, C, exp, load_gates, load_tokens, steep_level
+from fla_layers.ops.gla.kernels.tile_ops import LEVELS, MILD_DECAY, C, exp, load_gates, load_tokens, steep_level
 from fla_layers.ops.gla.records import CHUNK_SIZE, Inputs, Prepared
 
 
@@ -41,10 +41,11 @@ def prepare_kernel(
         gates = load_gates(g_in, first, count, channels, H, GATE_WIDTH)
         sums = tile_cumsum(gates, COARSE)
         total = tl.sum(gates.to(tl.float32), 0)
-        tl.store(decay_out + cell * K + channels, exp(total), channels < K)
+        decay = exp(total)
+        tl.store(decay_out + cell * K + channels, decay, channels < K)
 
         place, inside = cell * C * K + (i * K + channels[None, :]), channels[None, :] < K
-        if tl.min(total) > MILD_LOG_DECAY:
+        if tl.min(decay) > MILD_DECAY:
             # Measured from half the chunk's decay, both operands stay in range and one matmul serves all pairs.
             centred = sums - 0.5 * total[None, :]
             half_decay = exp(0.5 * total)[None, :]

@@ -16,6 +16,7 @@ C = tl.constexpr(records.CHUNK_SIZE)
 LEVELS = tl.constexpr(records.CHUNK_SIZE.bit_length() - 1)
 GATE_FLOOR = tl.constexpr(records.GATE_FLOOR)
 MILD_LOG_DECAY = tl.constexpr(records.MILD_LOG_DECAY)
+MILD_DECAY = tl.constexpr(math.exp(records.MILD_LOG_DECAY))
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -57,7 +58,7 @@ def load_gates(
 ) -> tl.tensor:
     """A [C, channels] tile of finite gates, whether g has one per channel or one per head."""
     gates = load_tokens(g, first, count, channels * (0 if GATE_WIDTH == 1 else 1), H, GATE_WIDTH)
-    return tl.where(gates < GATE_FLOOR, GATE_FLOOR, gates).to(gates.dtype)  # tl.maximum would hide a NaN
+    return tl.maximum(gates, GATE_FLOOR, tl.PropagateNan.ALL).to(gates.dtype)
 
 
 @triton.jit
