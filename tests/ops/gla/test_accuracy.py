@@ -7,11 +7,10 @@ from itertools import accumulate
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
 
 from fla_layers.ops import chunk_gla, fused_recurrent_gla
 from tests.helpers import DEVICE, TOLERANCE, assert_close
-from tests.ops.gla.harness import DTYPES, STEEPNESS, assert_matches, assert_same_bits, check, random_problem
+from tests.ops.gla.harness import DTYPES, PER_TOKEN, STEEPNESS, assert_matches, assert_same_bits, check, random_problem
 from tests.oracles import gla_recurrence
 
 both_forms = pytest.mark.parametrize("op", [chunk_gla, fused_recurrent_gla])
@@ -164,21 +163,27 @@ def test_empty_tensors(backend, op, shape):
     assert torch.equal(results["dg"], torch.zeros_like(problem.g))
 
 
+def truth_in_blocks(problem, size=256):
+    """The recurrence and its gradients, holding the autograd graph of one block at a time."""
+    blocks = [problem.map(lambda x, t=t: x[:, t : t + size].double().cpu()) for t in range(0, problem.q.shape[1], size)]
+    state = None
+    for block in blocks:
+        block.initial_state = state
+        _, state = gla_recurrence(block.q, block.k, block.v, block.g, None, state)
+    parts, d_state = [], None
+    for block in reversed(blocks):
+        parts.insert(0, replace(block, d_state=d_state).truth())
+        d_state = parts[0].get("dinitial_state")
+    return {name: torch.cat([part[name] for part in parts], 1) for name in PER_TOKEN}
+
+
 @pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.gpu)])
 def test_error_does_not_grow_with_length(backend):
-    """Four problems of one head each. The oracle takes them as four heads, in blocks to bound its memory."""
-
-    def blockwise_oracle(q, k, v, g, **_):
-        outputs, state = [], None
-        for block in zip(*(x.split(512, 1) for x in (q, k, v, g)), strict=True):
-            output, state = checkpoint(gla_recurrence, *block, None, state, use_reentrant=False)
-            outputs.append(output)
-        return torch.cat(outputs, 1), None
-
+    """Four problems of one head each, which the oracle takes as four heads."""
     problem = random_problem((1, 43884, 4, 64, 64), states=False)
     problem.g[:] = torch.tensor([0, -1e-4, -5, -50])[:, None]
     problem = replace(problem, d_output=problem.d_output / 64).map(lambda x: x.bfloat16().half())  # exact in both
-    truth = problem.map(lambda x: x.double().cpu()).solve(blockwise_oracle)
+    truth = truth_in_blocks(problem)
     for dtype in (torch.float16, torch.bfloat16):
         for head in range(4):
             alone = problem.map(lambda x, head=head, dtype=dtype: x[:, :, head, None].to(DEVICE, dtype))
