@@ -1,5 +1,7 @@
 """One block of the decoder."""
 
+from typing import TYPE_CHECKING, Any
+
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -8,6 +10,9 @@ from fla_layers.layers import LayerCache
 from fla_layers.layers._common.precision import RMSNorm, cast_for_projections
 from fla_layers.models.config import FLAConfig
 from fla_layers.models.mixers import MixerEntry, build_mixer
+
+if TYPE_CHECKING:
+    from fla_layers.models.shared_prefix.walk import TreeWalk
 
 
 class SwiGLU(nn.Module):
@@ -26,12 +31,20 @@ class FLABlock(GradientCheckpointingLayer):
     def __init__(self, config: FLAConfig, mixer: MixerEntry) -> None:
         super().__init__()
         self.attn_norm = RMSNorm(config.hidden_size, config.norm_eps)
-        self.attn = build_mixer(mixer, config)
+        self.attn: Any = build_mixer(mixer, config)
         self.mlp_norm = RMSNorm(config.hidden_size, config.norm_eps)
         self.mlp = SwiGLU(config.hidden_size, config.mlp_size)
 
     def forward(
-        self, hidden: Tensor, attention_mask: Tensor | None, cu_seqlens: Tensor | None, cache: LayerCache | None = None
+        self,
+        hidden: Tensor,
+        attention_mask: Tensor | None,
+        cu_seqlens: Tensor | None,
+        cache: LayerCache | None = None,
+        tree_walk: "TreeWalk | None" = None,
     ) -> Tensor:
-        hidden = hidden + self.attn(self.attn_norm(hidden), attention_mask, cu_seqlens, cache)
+        if tree_walk is None:
+            hidden = hidden + self.attn(self.attn_norm(hidden), attention_mask, cu_seqlens, cache)
+        else:
+            hidden = hidden + tree_walk.mix(self.attn, self.attn.new_cache(), self.attn_norm(hidden))
         return hidden + self.mlp(self.mlp_norm(hidden))

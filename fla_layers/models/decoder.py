@@ -1,6 +1,6 @@
 """The decoder: embeddings, blocks and a final norm."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,9 @@ from fla_layers.models.config import FLAConfig
 from fla_layers.models.inputs import check_other_arguments, mask_of_new_tokens
 from fla_layers.models.packing import find_boundaries
 from fla_layers.ops._common.checks import INDEX_DTYPES, check_dtype, check_shape
+
+if TYPE_CHECKING:
+    from fla_layers.models.shared_prefix.walk import TreeWalk
 
 
 class FLAModel(FLAPreTrainedModel):
@@ -44,6 +47,7 @@ class FLAModel(FLAPreTrainedModel):
         seq_idx: Tensor | None = None,
         past_key_values: FLACache | None = None,
         output_hidden_states: bool | None = None,
+        tree_walk: "TreeWalk | None" = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
         """Takes `input_ids` [B, T] or `inputs_embeds` [B, T, D].
@@ -53,6 +57,7 @@ class FLAModel(FLAPreTrainedModel):
             cache, past_key_values: Two names for a cache from `new_cache`, which the call advances.
             use_cache: Starts a cache if none came. None means `config.use_cache`, except for training or packing.
             cu_seqlens, cu_seq_lens_q, seq_idx, position_ids: Marks of packed documents; the first one given counts.
+            tree_walk: Set by the shared-prefix functions, whose one row holds a tree's tokens. It keeps the caches.
         """
         check_other_arguments(kwargs)
         cache = either_cache(cache, past_key_values)
@@ -77,7 +82,7 @@ class FLAModel(FLAPreTrainedModel):
         for index, block in enumerate(self.layers):
             if output_hidden_states:
                 block_inputs.append(hidden.reshape(shape))
-            hidden = block(hidden, mask, cu_seqlens, None if cache is None else cache.layers[index])
+            hidden = block(hidden, mask, cu_seqlens, None if cache is None else cache.layers[index], tree_walk)
         if cache is not None:
             cache.count(shape[1], mask)
 

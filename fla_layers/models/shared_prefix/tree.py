@@ -1,0 +1,122 @@
+"""Finds the tree of shared prefixes in a padded batch, and lays its tokens out for one forward pass."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+# Each level is one more call of every mixer, and one more part of every later attention step. So a prefix gets its
+# own place only if that spares the mixers enough tokens, and the bar rises until few enough levels remain.
+MIN_SAVED_TOKENS = 64
+MAX_SHARED_LEVELS = 4
+
+
+class Level(NamedTuple):
+    """Packed sequences that a mixer takes in one call. An empty one carries its parent on to the next level."""
+
+    parents: Tensor  # [sequences] the sequence of the level before that each one continues
+    cu_seqlens: Tensor  # [sequences + 1]
+    size: int  # tokens in all
+
+
+class PrefixTree(NamedTuple):
+    """All on the CPU. A token of the tree is the last token of a distinct prefix."""
+
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens] how many tokens come before each in its rows
+    index: Tensor  # [B, T] where each token of the batch is in `tokens`; -1 at padding
+    levels: list[Level]
+    leaves: Tensor  # [B] the sequence of the last level that each row ends in
+    # If a prefix has no place of its own, the levels repeat it for each branch. Otherwise these two are None.
+    spread: Tensor | None  # [tokens of the levels] index into `tokens`
+    collect: Tensor | None  # [tokens] index into the tokens of the levels
+
+
+class _Branching(NamedTuple):
+    """The sorted rows from `first` up to `stop` agree in their first `length` tokens, and no further."""
+
+    first: int
+    stop: int
+    length: int
+
+
+def find_tree(input_ids: Tensor, mask: Tensor) -> PrefixTree:
+    """Takes ids that are not negative where the boolean `mask` is true, both [B, T]."""
+    input_ids, mask = input_ids.cpu().long(), mask.cpu()
+    columns = torch.arange(mask.shape[1], device="cpu")
+    aligned = torch.full_like(input_ids, -1).masked_scatter_(columns < mask.sum(1, keepdim=True), input_ids[mask])
+    # Sorted, the rows below any prefix are neighbours.
+    rows, leaves = aligned.unique(dim=0, return_inverse=True)
+    lengths = (rows >= 0).sum(1)
+    common = F.pad((rows[1:] != rows[:-1]).byte().argmax(1), (1, 0))  # with the row before
+
+    # A token is numbered in the first row that has it, and the rows after inherit the number.
+    is_new = (columns >= common[:, None]) & (columns < lengths[:, None])
+    numbers = (is_new.flatten().cumsum(0).view_as(rows) * is_new).cummax(0).values - 1
+    levels, spread = _pack(numbers, common, _level_ends(common, lengths))
+
+    # Number them anew in the levels' order, so that without repeats nothing has to be gathered.
+    slots = torch.arange(len(spread), device="cpu")
+    first_slot = slots.new_empty(int(is_new.sum())).scatter_reduce_(0, spread, slots, "amin", include_self=False)
+    collect, order = first_slot.sort()
+    renumbered = order.argsort()
+    in_rows = numbers[leaves][columns < lengths[leaves, None]]
+    index = torch.full_like(input_ids, -1).masked_scatter_(mask, renumbered[in_rows])
+    repeats = (renumbered[spread], collect) if len(spread) > len(collect) else (None, None)
+    return PrefixTree(rows[is_new][order], is_new.nonzero()[order, 1], index, levels, leaves, *repeats)
+
+
+def _branchings(common: list[int]) -> list[_Branching]:
+    """Every point at which rows part, each before those below it."""
+    found, unfinished = [], [(0, 0)]
+    for row, length in enumerate([*common[1:], 0], start=1):
+        first = row - 1
+        while unfinished[-1][1] > length:
+            first, longer = unfinished.pop()
+            found.append(_Branching(first, row, longer))
+        if unfinished[-1][1] < length:
+            unfinished.append((first, length))
+    return found[::-1]
+
+
+def _worth_sharing(branchings: list[_Branching], min_saved: int) -> list[tuple[int, _Branching]]:
+    """The branchings that save enough, with their levels. The tokens of the others pass to those below them."""
+    kept = []
+    path: list[_Branching] = []
+    for branching in branchings:
+        while path and path[-1].first >= branching.stop:
+            path.pop()
+        own_tokens = branching.length - (path[-1].length if path else 0)
+        if own_tokens * (branching.stop - branching.first - 1) >= min_saved:
+            kept.append((len(path), branching))
+            path.append(branching)
+    return kept
+
+
+def _level_ends(common: Tensor, lengths: Tensor) -> Tensor:
+    """[levels, rows]: how many of its tokens a row has had by the end of each level. The last holds what is left."""
+    branchings, min_saved = _branchings(common.tolist()), MIN_SAVED_TOKENS
+    while True:
+        kept = _worth_sharing(branchings, min_saved)
+        shared_levels = max((level + 1 for level, _ in kept), default=0)
+        if shared_levels <= MAX_SHARED_LEVELS:
+            break
+        min_saved += min_saved // 4 + 1
+    ends = lengths.new_zeros(shared_levels, len(lengths))
+    for level, (first, stop, length) in kept:
+        ends[level:, first:stop] = length
+    return torch.cat([ends, lengths[None]])
+
+
+def _pack(numbers: Tensor, common: Tensor, level_ends: Tensor) -> tuple[list[Level], Tensor]:
+    """The levels, and the numbers of their tokens end to end."""
+    columns = torch.arange(numbers.shape[1], device="cpu")
+    levels, packed = [], []
+    starts = sequence_of_row = torch.zeros_like(common)
+    for ends in level_ends:
+        leads = (common < ends) | (ends != F.pad(ends[:-1], (1, 0), value=-1))  # the first row of each sequence
+        packed.append(numbers[leads][(columns >= starts[leads, None]) & (columns < ends[leads, None])])
+        levels.append(Level(sequence_of_row[leads], F.pad((ends - starts)[leads].cumsum(0), (1, 0)), len(packed[-1])))
+        starts, sequence_of_row = ends, leads.cumsum(0) - 1
+    return levels, torch.cat(packed)
