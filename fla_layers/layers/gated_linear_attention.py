@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -10,6 +9,7 @@ from fla_layers.layers._common.cache import RecurrentCache, Tensors
 from fla_layers.layers._common.checks import boolean_mask, check_flags, check_integers, check_layer_call, check_positive
 from fla_layers.layers._common.convolution import ShortConvolution, plan_timeline
 from fla_layers.layers._common.feature_maps import FEATURE_MAPS
+from fla_layers.layers._common.positions import zero_masked
 from fla_layers.layers._common.precision import RMSNorm, cast_for_projections
 from fla_layers.ops import chunk_gla, fused_recurrent_gla
 from fla_layers.ops._common.backend import Backend, check_backend
@@ -111,24 +111,24 @@ class GatedLinearAttention(nn.Module):
         Args:
             attention_mask: [B, T], zero at the tokens of this call to skip. Their output is zero.
             cu_seqlens: [documents + 1] boundaries of the documents packed in a batch of one row.
-            cache: From `new_cache`. The call continues from it and advances it.
+            cache: From `new_cache`. The call continues from it and advances it; document n continues row n.
         """
-        check_layer_call(x, cu_seqlens, cache, self.hidden_size)
+        check_layer_call(x, cu_seqlens, self.hidden_size)
         if cache is not None and not isinstance(cache, RecurrentCache):
             raise TypeError(f"cache is a {type(cache).__name__}, expected the result of this layer's new_cache()")
         mask = None if attention_mask is None else boolean_mask(attention_mask, x)
 
-        x = _zero_masked(cast_for_projections(x), mask)
+        x = zero_masked(cast_for_projections(x), mask)
         inputs = self.q_proj(x), self.k_proj(x), self.v_proj(x), self._log_decay(x)
         if cache is None:
-            heads, _ = self._recur(inputs, mask, (), cu_seqlens=cu_seqlens, keep_state=False)
+            heads, _ = self._recur(inputs, mask, cu_seqlens, (), keep_state=False)
         else:
-            heads = cache.advance(self._recur, inputs, mask)
+            heads = cache.advance(self._recur, inputs, mask, cu_seqlens)
 
         output = self.g_norm(heads).flatten(2)
         if self.use_output_gate:
             output = output * F.silu(self.g_proj(x))
-        return _zero_masked(self.o_proj(output), mask)
+        return zero_masked(self.o_proj(output), mask)
 
     def _log_decay(self, x: Tensor) -> Tensor:
         log_decay = F.logsigmoid(self.gk_proj(x)) / self.gate_logit_normalizer
@@ -138,16 +138,16 @@ class GatedLinearAttention(nn.Module):
         self,
         inputs: Tensors,
         mask: Tensor | None,
+        cu_seqlens: Tensor | None,
         state: Tensors,
         *,
-        cu_seqlens: Tensor | None = None,
         keep_state: bool = True,
     ) -> tuple[Tensor, Tensors]:
         """All that looks back in time. The state is the [B, H, K, V] matrix, then each convolution's history."""
         q, k, v, log_decay = inputs
         matrix, *histories = state or (None,)
         if self.use_short_conv:
-            timeline = plan_timeline(q, mask, cu_seqlens, gap=self.conv_size - 1)
+            timeline = plan_timeline(q, mask, cu_seqlens, gap=self.conv_size - 1, with_histories=keep_state)
             q_history, k_history, v_history = histories or (None, None, None)
             q, q_history = self.q_conv1d(q, q_history, timeline)
             k, k_history = self.k_conv1d(k, k_history, timeline)
@@ -159,9 +159,9 @@ class GatedLinearAttention(nn.Module):
         gla = fused_recurrent_gla if q.shape[1] == 1 else chunk_gla
         heads, matrix = gla(
             q.unflatten(-1, (self.num_heads, self.head_k_dim)),
-            self._per_query_head(_zero_masked(k, mask), self.head_k_dim),
+            self._per_query_head(zero_masked(k, mask), self.head_k_dim),
             self._per_query_head(v, self.head_v_dim),
-            self._per_query_head(_zero_masked(log_decay, mask), self.head_k_dim),
+            self._per_query_head(zero_masked(log_decay, mask), self.head_k_dim),
             initial_state=matrix,
             output_final_state=keep_state,
             cu_seqlens=cu_seqlens,
@@ -183,8 +183,3 @@ def _head_size(name: str, expansion: float, hidden_size: int, num_heads: int) ->
             f"expected a whole number up to {MAX_HEAD_SIZE}"
         )
     return round(size)
-
-
-def _zero_masked(x: Tensor, mask: Tensor | None) -> Tensor:
-    # Not a product, which would let NaN through.
-    return x if mask is None else torch.where(mask[..., None], x, 0)

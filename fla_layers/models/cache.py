@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import Cache
 
 from fla_layers.layers import LayerCache
+from fla_layers.layers._common.droppable import Droppable
 
 # Not every release of transformers says how many guessed tokens it may take back.
 _GUESSED_TOKENS = 64
@@ -25,10 +26,17 @@ class FLACache(Cache):
         self.seen_tokens = 0  # masked ones too, like the columns of the attention mask
         self.masked_tokens: Tensor | None = None  # [B]; None while no mask has come
         self.holds_beams = False
+        self._droppable = Droppable()
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of storage that the layers' caches keep alive."""
+        return sum(layer.nbytes for layer in self.layers)
 
     def count(self, tokens: int, mask: Tensor | None) -> None:
         """Notes that the layers have advanced by `tokens`."""
         self.seen_tokens += tokens
+        self._droppable = self._droppable.after(tokens, mask, self.layers[0].rollback)
         if mask is not None:
             masked = (~mask).sum(1)
             self.masked_tokens = masked if self.masked_tokens is None else self.masked_tokens + masked
@@ -38,7 +46,8 @@ class FLACache(Cache):
         forked = copy(self)
         forked.layers = [layer.fork(rows) for layer in self.layers]
         if self.masked_tokens is not None:
-            forked.masked_tokens = self.masked_tokens[rows if isinstance(rows, Tensor) else list(rows)]
+            index = rows.to(self.masked_tokens.device) if isinstance(rows, Tensor) else list(rows)
+            forked.masked_tokens, forked._droppable = self.masked_tokens[index], self._droppable.fork(index)
         return forked
 
     def drop(self, n: int) -> None:
@@ -46,6 +55,14 @@ class FLACache(Cache):
         for layer in self.layers:
             layer.drop(n)
         self.seen_tokens -= n
+        self._droppable, masked = self._droppable.without(n)
+        if masked is not None and self.masked_tokens is not None:
+            self.masked_tokens = self.masked_tokens - masked
+
+    def reserve(self, tokens: int) -> None:
+        """Makes room in each layer's cache for `tokens` one-token calls."""
+        for layer in self.layers:
+            layer.reserve(tokens)
 
     def detach(self) -> "FLACache":
         """A cache with the same contents through which no gradient flows back."""
@@ -70,6 +87,7 @@ class FLACache(Cache):
         for layer in self.layers:
             layer.reset()
         self.seen_tokens, self.masked_tokens, self.holds_beams = 0, None, False
+        self._droppable = Droppable()
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -77,7 +95,7 @@ class FLACache(Cache):
 
     def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
         forked = self.fork(indices)
-        self.layers, self.masked_tokens = forked.layers, forked.masked_tokens
+        self.layers, self.masked_tokens, self._droppable = forked.layers, forked.masked_tokens, forked._droppable
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.batch_select_indices([row for row in range(self.batch_size) for _ in range(repeats)])

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from transformers import PreTrainedConfig
 
 from fla_layers.layers._common.checks import check_integers, check_positive
-from fla_layers.models.mixers import MIXERS, MixerEntry, parse_entry, with_defaults
+from fla_layers.models.mixers import MixerEntry, layer_type, with_defaults
 from fla_layers.models.remote_code import AUTO_MAP, InstalledCode, write_stub
 from fla_layers.ops._common.backend import Backend, check_backend
 
@@ -28,7 +28,8 @@ class FLAConfig(InstalledCode, PreTrainedConfig):
         intermediate_size: Width of the MLP. None means 2/3 of `hidden_ratio * hidden_size`, up to a multiple of 256.
         backend: "auto", "triton" or "torch". It suits a machine, not a model, so it is not saved.
 
-    The fields from `num_heads` to `clamp_min` are the arguments of `GatedLinearAttention`.
+    The fields from `num_heads` to `clamp_min` are the arguments of `GatedLinearAttention`. A "cascade" mixer takes
+    `num_heads` and `num_kv_heads` from them too.
     """
 
     model_type = "fla_layers"
@@ -92,7 +93,7 @@ class FLAConfig(InstalledCode, PreTrainedConfig):
 
     @property
     def layer_types(self) -> list[str]:
-        return [MIXERS[parse_entry(entry)[0]].layer_type for entry in self.layer_mixers]
+        return [layer_type(entry) for entry in self.layer_mixers]
 
     def to_dict(self) -> dict[str, Any]:
         saved = super().to_dict()

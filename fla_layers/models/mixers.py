@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from fla_layers.layers import GatedLinearAttention
+from fla_layers.layers import CascadeAttention, GatedLinearAttention
 
 MixerEntry = str | dict[str, Any]
 
@@ -27,6 +27,7 @@ def _options(layer: Callable[..., nn.Module]) -> dict[str, Any]:
 
 MIXERS = {
     "gla": Mixer(GatedLinearAttention, "linear_attention", tuple(_options(GatedLinearAttention))),
+    "cascade": Mixer(CascadeAttention, "full_attention", ("num_heads", "num_kv_heads")),
 }
 
 
@@ -43,6 +44,12 @@ def parse_entry(entry: MixerEntry) -> tuple[str, dict[str, Any]]:
         raise ValueError(f"mixers gives {name!r} the unknown options {unknown}, expected any of {list(options)}")
     defaults = {option: value for option, value in options.items() if option not in MIXERS[name].config_fields}
     return name, defaults | given
+
+
+def layer_type(entry: MixerEntry) -> str:
+    name, arguments = parse_entry(entry)
+    kind = MIXERS[name].layer_type
+    return "sliding_attention" if kind == "full_attention" and arguments.get("window") is not None else kind
 
 
 def with_defaults(entry: MixerEntry) -> MixerEntry:

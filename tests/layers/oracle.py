@@ -1,4 +1,4 @@
-"""The GLA layer in float64, one document and one token at a time. It shares no code with the package."""
+"""The layers in float64, one document and one token at a time. It shares no code with the package."""
 
 import math
 from itertools import pairwise
@@ -77,12 +77,49 @@ def gla_document(
     return output @ weights["o_proj.weight"].T
 
 
-def gla_layer(weights, x, attention_mask=None, cu_seqlens=None, **options):
+def last_query_attention(q, k, v, window=None, scale=None):
+    """One query [H, D] over the keys [T, Hkv, D] that end with its own."""
+    if window is not None:
+        k, v = k[-window:], v[-window:]
+    shared = [head // (len(q) // k.shape[1]) for head in range(len(q))]
+    weights = ((q * k[:, shared]).sum(-1, keepdim=True) * (scale or q.shape[1] ** -0.5)).exp()
+    return (weights * v[:, shared]).sum(0) / weights.sum(0)
+
+
+def rotate(u, size, theta, first_position=0):
+    """Turns the first `size` channels of [T, H, D], as complex numbers."""
+    half = size // 2
+    angles = [[(first_position + t) * theta ** (-2 * j / size) for j in range(half)] for t in range(len(u))]
+    turn = (1j * torch.tensor(angles, dtype=torch.float64)).exp()[:, None]
+    turned = torch.complex(u[..., :half], u[..., half:size]) * turn
+    return torch.cat([turned.real, turned.imag, u[..., size:]], -1)
+
+
+def cascade_document(
+    weights, x, num_heads=4, rope_theta=10000.0, rotary_dim=None, window=None, **options_seen_in_the_weights
+):
+    """Maps the [T, D] real tokens of one document to [T, D]."""
+    size = len(weights["q_proj.weight"]) // num_heads
+    q, k, v = (
+        (x @ weights[f"{name}_proj.weight"].T + weights.get(f"{name}_proj.bias", 0)).reshape(len(x), -1, size)
+        for name in "qkv"
+    )
+    if rotary_dim != 0:
+        q, k = (rotate(u, rotary_dim or size, rope_theta) for u in (q, k))
+    heads = torch.stack([last_query_attention(q[t], k[: t + 1], v[: t + 1], window) for t in range(len(x))])
+    return heads.flatten(1) @ weights["o_proj.weight"].T + weights.get("o_proj.bias", 0)
+
+
+def mix_document(weights, x, **options):
+    return (gla_document if "gk_proj.0.weight" in weights else cascade_document)(weights, x, **options)
+
+
+def mix_batch(weights, x, attention_mask=None, cu_seqlens=None, **options):
     """Runs each document alone with its masked tokens removed, and leaves zeros in their place."""
     output = torch.zeros_like(x)
     for row in range(x.shape[0]):
         for start, end in pairwise([0, x.shape[1]] if cu_seqlens is None else cu_seqlens.tolist()):
             real = [t for t in range(start, end) if attention_mask is None or attention_mask[row, t]]
             if real:
-                output[row, real] = gla_document(weights, x[row, real], **options)
+                output[row, real] = mix_document(weights, x[row, real], **options)
     return output

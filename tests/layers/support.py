@@ -1,8 +1,10 @@
+from contextlib import contextmanager
+
 import torch
 
-from fla_layers import GatedLinearAttention
-from tests.helpers import DEVICE, assert_close
-from tests.layers.oracle import float64_weights, gla_layer
+from fla_layers import CascadeAttention, GatedLinearAttention
+from tests.helpers import DEVICE, TOLERANCE, assert_close
+from tests.layers.oracle import float64_weights, mix_batch
 
 # One size wherever kernels run, since each new one is compiled.
 HIDDEN_SIZE = 64
@@ -14,6 +16,33 @@ def make_layer(dtype=torch.float64, **options):
     if layer.g_norm.weight is not None:
         torch.nn.init.uniform_(layer.g_norm.weight, 0.5, 1.5)
     return layer.to(DEVICE, dtype)
+
+
+def make_cascade(dtype=torch.float64, **options):
+    layer = CascadeAttention(HIDDEN_SIZE, **{"num_heads": 4} | options)
+    # Larger than the default, so that attention is far from uniform.
+    for projection in (layer.q_proj, layer.k_proj):
+        torch.nn.init.normal_(projection.weight, std=0.15)
+    return layer.to(DEVICE, dtype)
+
+
+def layer_tolerance(dtype):
+    # An op rounds its result once. A layer's gradient passes through some twenty roundings of up to eps / 2 each.
+    return 3 * torch.finfo(dtype).eps if dtype.itemsize == 2 else TOLERANCE[dtype]
+
+
+def feed(layer, cache, x, sizes, attention_mask=None):
+    masks = [None] * len(sizes) if attention_mask is None else attention_mask.split(sizes, 1)
+    return torch.cat([layer(part, mask, cache=cache) for part, mask in zip(x.split(sizes, 1), masks, strict=True)], 1)
+
+
+@contextmanager
+def no_waiting_for_the_gpu():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def make_input(batch, time, dtype=torch.float64):
@@ -38,11 +67,11 @@ def make_case(name, time=70):
     }[name]
 
 
-def assert_matches_oracle(layer, x, output, options, tolerance, **call):
-    """Checks `output`, and its gradients for `x` and every parameter."""
+def assert_matches_oracle(layer, x, output, options, tolerance, places=slice(None), **call):
+    """Checks `output`, the layer's for `x[:, places]`, and its gradients for `x` and every parameter."""
     weights = float64_weights(layer)
     exact_x = x.detach().double().cpu().requires_grad_()
-    expected = gla_layer(weights, exact_x, **{name: value.cpu() for name, value in call.items()}, **options)
+    expected = mix_batch(weights, exact_x[:, places], **{name: value.cpu() for name, value in call.items()}, **options)
     assert_close(output, expected, tolerance, "output")
 
     cotangent = torch.randn_like(output)

@@ -8,18 +8,22 @@ from torch import nn
 from fla_layers import GatedLinearAttention
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.layers.oracle import FEATURE_MAPS
-from tests.layers.support import CONVOLUTION, assert_matches_oracle, make_case, make_input, make_layer, make_mask
+from tests.layers.support import (
+    CONVOLUTION,
+    assert_matches_oracle,
+    layer_tolerance,
+    make_case,
+    make_input,
+    make_layer,
+    make_mask,
+    no_waiting_for_the_gpu,
+)
 
 EXACT = TOLERANCE[torch.float64]
 CASES = ["dense", "masked", "packed", "masked and packed"]
 # A first token's output is (q . k) v, which the norm turns into nearly the sign of q . k. With the default epsilon,
 # rounding the inputs to bfloat16 can alone move the exact gradients by 3%.
 WELL_CONDITIONED = {"norm_eps": 1e-2}
-
-
-def layer_tolerance(dtype):
-    # An op rounds its result once. A layer's gradient passes through some twenty roundings of up to eps / 2 each.
-    return 3 * torch.finfo(dtype).eps if dtype.itemsize == 2 else TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize(
@@ -129,11 +133,8 @@ def test_never_waits_for_the_gpu(case):
     batch, call = make_case(case)
     layer, x = make_layer(torch.float32, **CONVOLUTION), make_input(batch, 70, torch.float32)
     layer(x, **call).sum().backward()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_waiting_for_the_gpu():
         layer(x, **call).sum().backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int32, torch.float32])

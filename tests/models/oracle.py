@@ -1,6 +1,6 @@
 """The language model in float64, one document at a time. It shares no code with the package."""
 
-from tests.layers.oracle import gla_document, rms_norm, silu
+from tests.layers.oracle import mix_document, rms_norm, silu
 
 
 def document_logits(weights, tokens, layer_options, norm_eps=1e-6):
@@ -9,7 +9,7 @@ def document_logits(weights, tokens, layer_options, norm_eps=1e-6):
     for index, options in enumerate(layer_options):
         block = weights_under(weights, f"model.layers.{index}.")
         normed = rms_norm(hidden, block["attn_norm.weight"], norm_eps)
-        hidden = hidden + gla_document(weights_under(block, "attn."), normed, norm_eps=norm_eps, **options)
+        hidden = hidden + mix_document(weights_under(block, "attn."), normed, norm_eps=norm_eps, **options)
         normed = rms_norm(hidden, block["mlp_norm.weight"], norm_eps)
         gated = silu(normed @ block["mlp.gate_proj.weight"].T) * (normed @ block["mlp.up_proj.weight"].T)
         hidden = hidden + gated @ block["mlp.down_proj.weight"].T

@@ -1,6 +1,6 @@
 """What a layer remembers between calls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import torch
@@ -10,8 +10,9 @@ from fla_layers.layers._common.checks import check_integers
 from fla_layers.ops._common.checks import INDEX_DTYPES, check_dtype, check_shape
 
 Tensors = tuple[Tensor, ...]
-# (inputs, each [B, T, ...]; mask [B, T]; state, each [B, ...], or () at the start) -> (output [B, T, ...], next state)
-Recurrence = Callable[[Tensors, Tensor | None, Tensors], tuple[Tensor, Tensors]]
+# (inputs, each [B, T, ...]; mask [B, T]; cu_seqlens; state, each [sequences, ...], or () at the start)
+# -> (output [B, T, ...], next state)
+Recurrence = Callable[[Tensors, Tensor | None, Tensor | None, Tensors], tuple[Tensor, Tensors]]
 
 
 class LayerCache(Protocol):
@@ -22,6 +23,9 @@ class LayerCache(Protocol):
     @property
     def batch_size(self) -> int | None: ...
 
+    @property
+    def nbytes(self) -> int: ...
+
     def fork(self, rows: Tensor | Sequence[int]) -> "LayerCache": ...
 
     def drop(self, n: int) -> None: ...
@@ -29,6 +33,8 @@ class LayerCache(Protocol):
     def detach(self) -> "LayerCache": ...
 
     def reset(self) -> None: ...
+
+    def reserve(self, tokens: int) -> None: ...
 
 
 class RecurrentCache:
@@ -50,9 +56,14 @@ class RecurrentCache:
         held = self.state + self.waiting
         return held[0].shape[0] if held else None
 
+    @property
+    def nbytes(self) -> int:
+        """The bytes of storage that this cache keeps alive."""
+        return storage_bytes(self.state + self.waiting)
+
     def fork(self, rows: Tensor | Sequence[int]) -> "RecurrentCache":
         """A new cache whose row i continues row `rows[i]` of this one."""
-        rows = _checked_rows(rows, self.batch_size)
+        rows = checked_rows(rows, self.batch_size)
         forked = RecurrentCache(self.rollback)
         forked.state = tuple(x.index_select(0, rows.to(x.device)) for x in self.state)
         forked.waiting = tuple(x.index_select(0, rows.to(x.device)) for x in self.waiting)
@@ -60,10 +71,8 @@ class RecurrentCache:
 
     def drop(self, n: int) -> None:
         """Forgets the last `n` tokens, masked ones included."""
-        check_integers(0, n=n)
         droppable = self.waiting[0].shape[1] if self.waiting else 0
-        if n > droppable:
-            raise ValueError(f"n is {n}, expected at most the {droppable} tokens held for rollback={self.rollback}")
+        check_drop(n, droppable, self.rollback)
         self.waiting = tuple(x[:, : droppable - n] for x in self.waiting)
 
     def detach(self) -> "RecurrentCache":
@@ -76,14 +85,21 @@ class RecurrentCache:
     def reset(self) -> None:
         self.state = self.waiting = ()
 
-    def advance(self, recurrence: Recurrence, inputs: Tensors, mask: Tensor | None) -> Tensor:
+    def reserve(self, tokens: int) -> None:
+        """A state of fixed size needs no room."""
+        check_integers(0, tokens=tokens)
+
+    def advance(
+        self, recurrence: Recurrence, inputs: Tensors, mask: Tensor | None, cu_seqlens: Tensor | None = None
+    ) -> Tensor:
         """Runs `recurrence` on the tokens that follow the cached ones and returns their output."""
         batch, time = inputs[0].shape[:2]
-        if self.batch_size not in (None, batch):
-            raise ValueError(f"x has batch size {batch}, expected the cache's {self.batch_size}; see cache.fork(rows)")
+        check_rows_continue(self, inputs[0], cu_seqlens)
         if not self.rollback and not self.waiting:
-            output, self.state = recurrence(inputs, mask, self.state)
+            output, self.state = recurrence(inputs, mask, cu_seqlens, self.state)
             return output
+        if cu_seqlens is not None:
+            raise ValueError("cu_seqlens came with a cache that holds droppable tokens, expected one with rollback=0")
 
         tokens = (inputs[0].new_ones(batch, time, dtype=torch.bool) if mask is None else mask, *inputs)
         if self.waiting:
@@ -92,13 +108,39 @@ class RecurrentCache:
         cut = max(total - self.rollback, 0)
         settled = tuple(x[:, :cut] for x in tokens)
         waiting = tuple(x[:, cut:].clone() for x in tokens)  # a view would keep the whole prompt alive
-        settled_output, state = recurrence(settled[1:], settled[0], self.state)
-        waiting_output, _ = recurrence(waiting[1:], waiting[0], state)
+        settled_output, state = recurrence(settled[1:], settled[0], None, self.state)
+        waiting_output, _ = recurrence(waiting[1:], waiting[0], None, state)
         self.state, self.waiting = state, waiting
         return torch.cat([settled_output, waiting_output], 1)[:, total - time :]
 
 
-def _checked_rows(rows: Tensor | Sequence[int], batch_size: int | None) -> Tensor:
+def storage_bytes(tensors: Iterable[Tensor]) -> int:
+    storages = [x.untyped_storage() for x in tensors]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def check_rows_continue(cache: LayerCache, x: Tensor, cu_seqlens: Tensor | None) -> int:
+    """Returns the number of sequences in `x`, each of which continues a row of `cache`."""
+    held = cache.batch_size
+    if cu_seqlens is None:
+        if held not in (None, x.shape[0]):
+            raise ValueError(f"x has batch size {x.shape[0]}, expected the cache's {held}; see cache.fork(rows)")
+        return x.shape[0]
+    sequences = cu_seqlens.shape[0] - 1
+    if cache.rollback:
+        raise ValueError(f"cu_seqlens came with a cache of rollback={cache.rollback}, expected one with rollback=0")
+    if held not in (None, sequences):
+        raise ValueError(f"cu_seqlens has {sequences} sequences, expected the cache's {held}; see cache.fork(rows)")
+    return sequences
+
+
+def check_drop(n: int, droppable: int, rollback: int) -> None:
+    check_integers(0, n=n)
+    if n > droppable:
+        raise ValueError(f"n is {n}, expected at most the {droppable} tokens held for rollback={rollback}")
+
+
+def checked_rows(rows: Tensor | Sequence[int], batch_size: int | None) -> Tensor:
     if not isinstance(rows, Tensor):
         rows = torch.tensor(rows, dtype=None if len(rows) else torch.int64, device="cpu")
     check_dtype("rows", rows, INDEX_DTYPES)

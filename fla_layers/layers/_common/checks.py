@@ -39,13 +39,11 @@ def check_flags(**values: bool) -> None:
             raise TypeError(f"{name} is {value!r}, expected True or False")
 
 
-def check_layer_call(x: Tensor, cu_seqlens: Tensor | None, cache: object, hidden_size: int) -> None:
+def check_layer_call(x: Tensor, cu_seqlens: Tensor | None, hidden_size: int) -> None:
     check_dtype("x", x)
     check_shape("x", x, batch=None, time=None, hidden_size=hidden_size)
     if cu_seqlens is not None:
         check_boundaries("cu_seqlens", cu_seqlens, x)
-        if cache is not None:
-            raise ValueError("cu_seqlens came with a cache, expected one or the other: pad and mask to use a cache")
 
 
 def boolean_mask(attention_mask: Tensor, x: Tensor) -> Tensor:

@@ -1,0 +1,148 @@
+"""Causal softmax attention whose cache stores and reads a shared prefix once."""
+
+from torch import Tensor, nn
+
+from fla_layers.layers._common.cache import check_rows_continue
+from fla_layers.layers._common.checks import boolean_mask, check_flags, check_integers, check_layer_call, check_positive
+from fla_layers.layers._common.levels import LevelCache
+from fla_layers.layers._common.positions import inverse, real_tokens_first, token_positions, zero_masked
+from fla_layers.layers._common.precision import cast_for_projections
+from fla_layers.layers._common.rotary import Rotation
+from fla_layers.layers._common.sdpa import causal_sdpa, has_fused_kernel
+from fla_layers.ops._common.backend import Backend, check_backend
+from fla_layers.ops.attention import MAX_HEAD_SIZE, attention
+
+
+class CascadeAttention(nn.Module):
+    """Softmax attention with rotary positions. Rows forked from one cache share their past without a copy.
+
+    Args:
+        hidden_size: Size of the input and output vectors.
+        num_heads: Number of query heads.
+        num_kv_heads: Number of key and value heads, a divisor of `num_heads`. None means `num_heads`.
+        head_dim: Size of each head. None means `hidden_size / num_heads`.
+        rope_theta: Base of the rotary wavelengths.
+        rotary_dim: How many channels of each head turn, from the first. None means all, and 0 none.
+        window: How many real tokens a token sees, itself included. None means all before it.
+        qkv_bias, o_bias: Biases on the input projections and on the output projection.
+        backend: "auto", "triton" or "torch". The attribute of that name may be changed at any time.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        *,
+        num_heads: int,
+        num_kv_heads: int | None = None,
+        head_dim: int | None = None,
+        rope_theta: float = 10000.0,
+        rotary_dim: int | None = None,
+        window: int | None = None,
+        qkv_bias: bool = False,
+        o_bias: bool = False,
+        backend: Backend = "auto",
+    ) -> None:
+        super().__init__()
+        num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        check_integers(1, hidden_size=hidden_size, num_heads=num_heads, num_kv_heads=num_kv_heads)
+        check_positive(rope_theta=rope_theta)
+        check_flags(qkv_bias=qkv_bias, o_bias=o_bias)
+        check_backend(backend)
+        if num_heads % num_kv_heads:
+            raise ValueError(f"num_kv_heads is {num_kv_heads}, expected a divisor of num_heads={num_heads}")
+        if window is not None:
+            check_integers(1, window=window)
+        head_dim = _head_size(head_dim, hidden_size, num_heads)
+        rotary_dim = head_dim if rotary_dim is None else rotary_dim
+        check_integers(0, rotary_dim=rotary_dim)
+        if rotary_dim % 2 or rotary_dim > head_dim:
+            raise ValueError(f"rotary_dim is {rotary_dim}, expected an even number up to head_dim={head_dim}")
+
+        self.hidden_size, self.num_heads, self.num_kv_heads = hidden_size, num_heads, num_kv_heads
+        self.head_dim, self.rope_theta, self.rotary_dim, self.window = head_dim, rope_theta, rotary_dim, window
+        self.backend = backend
+        self.q_proj = nn.Linear(hidden_size, num_heads * head_dim, bias=qkv_bias)
+        self.k_proj = nn.Linear(hidden_size, num_kv_heads * head_dim, bias=qkv_bias)
+        self.v_proj = nn.Linear(hidden_size, num_kv_heads * head_dim, bias=qkv_bias)
+        self.o_proj = nn.Linear(num_heads * head_dim, hidden_size, bias=o_bias)
+
+    def new_cache(self, rollback: int = 0) -> LevelCache:
+        """An empty cache that can forget up to `rollback` tokens."""
+        return LevelCache(rollback)
+
+    def forward(
+        self,
+        x: Tensor,
+        attention_mask: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        cache: LevelCache | None = None,
+    ) -> Tensor:
+        """Maps [B, T, D] to [B, T, D].
+
+        Args:
+            attention_mask: [B, T], zero at the tokens of this call to skip. Their output is zero.
+            cu_seqlens: [documents + 1] boundaries of the documents packed in a batch of one row.
+            cache: From `new_cache`. The call continues from it and advances it; document n continues row n.
+        """
+        check_layer_call(x, cu_seqlens, self.hidden_size)
+        if cache is not None and not isinstance(cache, LevelCache):
+            raise TypeError(f"cache is a {type(cache).__name__}, expected the result of this layer's new_cache()")
+        mask = None if attention_mask is None else boolean_mask(attention_mask, x)
+
+        x = zero_masked(cast_for_projections(x), mask)
+        if cache is not None:
+            check_rows_continue(cache, x, cu_seqlens)
+            q, k, v = self._project(x, mask, cu_seqlens, cache.lengths)
+            heads = cache.attend(q, k, v, mask, cu_seqlens, window=self.window, backend=self.backend).flatten(2)
+        elif mask is None:
+            heads = self._attend(x, cu_seqlens)
+        else:
+            # At the end of their document, masked tokens are hidden by the causal mask alone.
+            order = real_tokens_first(mask, cu_seqlens)
+            heads = _reorder(self._attend(_reorder(x, order), cu_seqlens), inverse(order))
+        return zero_masked(self.o_proj(heads), mask)
+
+    def _project(
+        self, x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, past: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        q = self.q_proj(x).unflatten(-1, (self.num_heads, self.head_dim))
+        k = self.k_proj(x).unflatten(-1, (self.num_kv_heads, self.head_dim))
+        v = self.v_proj(x).unflatten(-1, (self.num_kv_heads, self.head_dim))
+        if not self.rotary_dim:
+            return q, k, v
+        rotation = Rotation.at(token_positions(x, mask, cu_seqlens, past), self.rotary_dim, self.rope_theta, q.dtype)
+        return rotation.apply(q), rotation.apply(k), v
+
+    def _attend(self, x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+        q, k, v = self._project(x, None, cu_seqlens, None)
+        if self.backend == "auto" and self.window is None and cu_seqlens is None and has_fused_kernel(q):
+            return causal_sdpa(q, k, v).flatten(2)
+        heads, _ = attention(
+            q,
+            k,
+            v,
+            causal=True,
+            window=self.window,
+            cu_seqlens_q=cu_seqlens,
+            cu_seqlens_k=cu_seqlens,
+            backend=self.backend,
+        )
+        return heads.flatten(2)
+
+
+def _head_size(head_dim: int | None, hidden_size: int, num_heads: int) -> int:
+    if head_dim is None:
+        if hidden_size % num_heads or hidden_size // num_heads > MAX_HEAD_SIZE:
+            raise ValueError(
+                f"hidden_size / num_heads is {hidden_size} / {num_heads}, "
+                f"expected a whole number up to {MAX_HEAD_SIZE}, or a head_dim"
+            )
+        return hidden_size // num_heads
+    check_integers(1, head_dim=head_dim)
+    if head_dim > MAX_HEAD_SIZE:
+        raise ValueError(f"head_dim is {head_dim}, expected at most {MAX_HEAD_SIZE}")
+    return head_dim
+
+
+def _reorder(x: Tensor, order: Tensor) -> Tensor:
+    return x.gather(1, order[..., None].expand_as(x))
