@@ -43,3 +43,11 @@ def check_boundaries(name: str, boundaries: Tensor, packed: Tensor) -> None:
         raise ValueError(f"{name} has {boundaries.shape[0]} entries, expected at least 2: [0, ..., total tokens]")
     if packed.shape[0] != 1:
         raise ValueError(f"{name} needs packed input of batch size 1, got batch size {packed.shape[0]}")
+
+
+def checked_scale(scale: float | None, key_size: int) -> float:
+    if scale is None:
+        return max(key_size, 1) ** -0.5
+    if isinstance(scale, bool) or not isinstance(scale, int | float):
+        raise TypeError(f"scale must be a number or None, got {type(scale).__name__}")
+    return float(scale)

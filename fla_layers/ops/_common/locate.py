@@ -18,16 +18,49 @@ def locate_chunk(
         per_sequence = tl.maximum(tl.cdiv(length, size), 1)
         sequence, chunk = number // per_sequence, number % per_sequence
     else:
-        sequence = _clip(tl.load(table + 2 * number), 0, sequences - 1)
-        chunk = _clip(tl.load(table + 2 * number + 1), 0, length)
+        sequence = clip(tl.load(table + 2 * number), 0, sequences - 1)
+        chunk = clip(tl.load(table + 2 * number + 1), 0, length)
+    begin, end = locate_sequence(sequence, boundaries, length)
+    start = tl.minimum(begin + chunk * size, end)
+    return sequence, chunk, start, end - start
+
+
+@triton.jit
+def locate_sequence(sequence: tl.tensor, boundaries: tl.tensor, length: tl.tensor) -> tl.tuple:
+    """The first token of the int64 `sequence` and the one past its last, inside the batch."""
     if boundaries is None:
         begin = sequence * length
         end = begin + length
     else:
-        begin = _clip(tl.load(boundaries + sequence), 0, length)
-        end = _clip(tl.load(boundaries + sequence + 1), begin, length)
-    start = tl.minimum(begin + chunk * size, end)
-    return sequence, chunk, start, end - start
+        begin = clip(tl.load(boundaries + sequence), 0, length)
+        end = clip(tl.load(boundaries + sequence + 1), begin, length)
+    return begin, end
+
+
+@triton.jit
+def search_chunk(
+    number: tl.tensor, size: tl.constexpr, boundaries: tl.tensor, sequences: tl.tensor, length: tl.tensor,
+    ROWS_PER_TOKEN: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Returns row `number` of the chunk table without the table, for calls too short to pay for building it.
+
+    Chunks hold `size` rows. The sequence is int64, and the chunk within it int32.
+    """
+    if boundaries is None:
+        per_sequence = tl.cdiv(length * ROWS_PER_TOKEN, size)
+        sequence, chunk = number // per_sequence, number % per_sequence
+    else:
+        sequence, candidates = 0, sequences
+        while candidates > 1:
+            step = tl.cdiv(candidates, 256)
+            ahead = tl.arange(0, 256) * step
+            begin = clip(tl.load(boundaries + sequence + ahead, ahead < candidates, 0), 0, length).to(tl.int32)
+            beyond = number - (begin * ROWS_PER_TOKEN // size + sequence + ahead)
+            found = tl.max(tl.where((ahead < candidates) & (beyond >= 0), ahead, 0))
+            sequence, candidates = sequence + found, tl.minimum(step, candidates - found)
+        begin = clip(tl.load(boundaries + sequence), 0, length).to(tl.int32)
+        chunk = tl.maximum(number - (begin * ROWS_PER_TOKEN // size + sequence), 0)
+    return tl.cast(sequence, tl.int64), chunk
 
 
 @triton.jit
@@ -43,5 +76,5 @@ def chunk_number(
 
 
 @triton.jit
-def _clip(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+def clip(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(value.to(tl.int64), low), high)

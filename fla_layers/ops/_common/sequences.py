@@ -24,7 +24,7 @@ class Sequences(NamedTuple):
         """For `x` of shape [batch, time, ...]. Checks the values of `boundaries` where that needs no sync."""
         if boundaries is not None:
             if boundaries.device.type == "cpu":
-                _check_values(name, boundaries.tolist(), x.shape[1])
+                check_boundary_values(name, boundaries.tolist(), x.shape[1])
             boundaries = to_device(boundaries, x.device)
         return cls(x.shape[0], x.shape[1], boundaries)
 
@@ -66,7 +66,7 @@ def to_device(table: Tensor, device: torch.device) -> Tensor:
     return table.to(device).contiguous()
 
 
-def _check_values(name: str, boundaries: list[int], length: int) -> None:
+def check_boundary_values(name: str, boundaries: list[int], length: int) -> None:
     if boundaries[0] != 0 or boundaries[-1] != length:
         raise ValueError(f"{name} runs from {boundaries[0]} to {boundaries[-1]}, expected 0 to the {length} tokens")
     for index, (start, end) in enumerate(pairwise(boundaries)):

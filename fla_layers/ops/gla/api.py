@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops._common.backend import Backend, accumulator_dtype, check_backend
-from fla_layers.ops._common.checks import check_boundaries, check_device, check_dtype, check_shape
+from fla_layers.ops._common.checks import check_boundaries, check_device, check_dtype, check_shape, checked_scale
+from fla_layers.ops._common.precision import follow_autocast
 from fla_layers.ops.gla import autograd
 
 MAX_HEAD_SIZE = 512
@@ -80,7 +81,7 @@ def _arguments(
     for name, x in {"q": q, "k": k, "v": v, **optional}.items():
         check_dtype(name, x)
         check_device(name, x, q.device)
-    q, k, v = _follow_autocast(q), _follow_autocast(k), _follow_autocast(v)
+    q, k, v = follow_autocast(q), follow_autocast(k), follow_autocast(v)
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v have dtypes {q.dtype}, {k.dtype} and {v.dtype}, expected one dtype")
 
@@ -110,15 +111,4 @@ def _arguments(
         initial_state = initial_state.to(accumulator_dtype(q.dtype))
     if g.dtype == torch.float64:
         g = g.to(accumulator_dtype(q.dtype))
-    if scale is None:
-        scale = max(key_size, 1) ** -0.5
-    elif isinstance(scale, bool) or not isinstance(scale, int | float):
-        raise TypeError(f"scale must be a number or None, got {type(scale).__name__}")
-    return q, k, v, g, initial_state, cu_seqlens, float(scale), backend
-
-
-def _follow_autocast(x: Tensor) -> Tensor:
-    device = x.device.type
-    if device != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(device):
-        return x.to(torch.get_autocast_dtype(device))
-    return x
+    return q, k, v, g, initial_state, cu_seqlens, checked_scale(scale, key_size), backend

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from fla_layers.ops._common.card import card_of
+from fla_layers.ops._common.precision import matmul_precision
 from fla_layers.ops.gla.records import Inputs
 from fla_layers.ops.gla.tiles import Tile, Tiles, choose_tiles
 
@@ -27,16 +28,8 @@ def launch_options(inputs: Inputs, tile: Tile) -> dict[str, Any]:
         "H": inputs.q.shape[2],
         "K": inputs.q.shape[3],
         "BK": tile.keys,
-        "PRECISION": _matmul_precision(inputs.q),
+        "PRECISION": matmul_precision(inputs.q),
         "num_warps": tile.warps,
         "num_stages": tile.stages,
         "enable_fp_fusion": True,  # Triton 3.9 warns unless it is told
     }
-
-
-def _matmul_precision(q: torch.Tensor) -> str:
-    if not card_of(q.device).nvidia:
-        return "ieee"
-    if q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32":
-        return "tf32x3"  # three TF32 products make up float32's accuracy, on the tensor cores
-    return "tf32"

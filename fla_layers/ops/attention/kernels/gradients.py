@@ -1,0 +1,150 @@
+"""The backward pass of one level without pages. Each gradient has one writer, so there are no atomics.
+
+A score's gradient is its weight times (d_output . value - baseline). The first kernel leaves each row's baseline and
+base-2 lse in `terms` [2, H, rows], where the second can load them in order.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from fla_layers.ops._common.locate import search_chunk
+from fla_layers.ops.attention.kernels.layout import (
+    LENGTHS,
+    head_of_keys,
+    load_keys,
+    load_vectors,
+    locate_group,
+    row_index,
+    store_vectors,
+)
+from fla_layers.ops.attention.kernels.plan import launch_options, rows_per_head, tile_count, tiles_for
+from fla_layers.ops.attention.kernels.softmax import LOG2_E
+from fla_layers.ops.attention.kernels.visibility import key_range, plan_walk, row_range, tile_start, visible_keys
+from fla_layers.ops.attention.records import Gradients, Inputs, Level, Results
+
+
+@triton.jit
+def _locate_terms(
+    terms: tl.tensor, tokens: tl.tensor, first_query: tl.tensor, head: tl.tensor, H: tl.constexpr, G: tl.constexpr
+) -> tl.tuple:
+    head = head.to(tl.int64)
+    return terms + (head * tokens + first_query) * G, terms + ((H + head) * tokens + first_query) * G
+
+
+@triton.jit(do_not_specialize=[*LENGTHS, "tokens"])
+def query_gradients_kernel(
+    dq: tl.tensor, terms: tl.tensor, tokens: tl.tensor,
+    output: tl.tensor, lse: tl.tensor, d_output: tl.tensor, d_lse: tl.tensor,
+    q: tl.tensor, k: tl.tuple, v: tl.tuple, tables: tl.tuple, later_keys: tl.tensor,
+    groups: tl.tensor, queries: tl.tensor, keys: tl.tensor, pages: tl.tensor, window: tl.tensor, scale: tl.tensor,
+    H: tl.constexpr, G: tl.constexpr, K: tl.constexpr, V: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
+    program = tl.num_programs(0) - 1 - tl.program_id(0)  # late rows see the most keys, so they start first
+    head = program % H
+    group, tile = search_chunk(program // H, BM, tables[0], groups, queries, G)
+    first_query, query_count, first_key, _, key_count = locate_group(group, tables, queries, keys, None)
+    if tile >= tl.cdiv(query_count * G, BM):
+        return
+
+    row = tile * BM + tl.arange(0, BM)
+    present, index = row < query_count * G, row_index(first_query, head, row, H, G)
+    rows, d_rows = load_vectors(q + index * K, present, K, BD), load_vectors(d_output + index * V, present, V, BD)
+    baseline = tl.sum(d_rows.to(tl.float32) * load_vectors(output + index * V, present, V, BD).to(tl.float32), 1)
+    if d_lse is not None:
+        baseline -= tl.load(d_lse + index, present, 0.0)
+    log_total = tl.load(lse + index, present, 0.0) * LOG2_E
+    empty = log_total == -float("inf")
+    baseline, log_total = tl.where(empty, 0.0, baseline), tl.where(empty, 0.0, log_total)
+    baselines, log_totals = _locate_terms(terms, tokens, first_query, head, H, G)
+    tl.store(baselines + row, baseline, present)
+    tl.store(log_totals + row, log_total, present)
+
+    begin, end = visible_keys(row // G, first_query, query_count, key_count, window, later_keys, CAUSAL)
+    seen = key_range(begin, end, present, window)
+    walk = plan_walk(seen, 0, 1, BN)
+    k_head, v_head = head_of_keys(k, group, first_key, head, tables), head_of_keys(v, group, first_key, head, tables)
+    result = tl.zeros([BM, BD], tl.float32)
+    for EDGE in tl.static_range(2):
+        for step in range(walk[2 + EDGE]):
+            start = tile_start(walk, step, EDGE, BN)
+            key = start + tl.arange(0, BN)
+            wanted = (key >= seen[0]) & (key < seen[1]) if EDGE else None
+            key_tile = load_keys(k_head, start, None, wanted, K, None, BN, BD)
+            value_tile = load_keys(v_head, start, None, wanted, V, None, BN, BD)
+            scores = tl.dot(rows, tl.trans(key_tile), input_precision=PRECISION) * (scale * LOG2_E)
+            d_weights = tl.dot(d_rows, tl.trans(value_tile), input_precision=PRECISION)
+            if EDGE:
+                scores = tl.where((key >= begin[:, None]) & (key < end[:, None]), scores, -float("inf"))
+            d_scores = tl.exp2(scores - log_total[:, None]) * (d_weights - baseline[:, None])
+            result = tl.dot(d_scores.to(rows.dtype), key_tile, result, input_precision=PRECISION)
+    store_vectors(dq + index * K, result * scale, present, K)
+
+
+@triton.jit(do_not_specialize=[*LENGTHS, "tokens"])
+def key_gradients_kernel(
+    dk: tl.tensor, dv: tl.tensor, terms: tl.tensor, tokens: tl.tensor, d_output: tl.tensor,
+    q: tl.tensor, k: tl.tuple, v: tl.tuple, tables: tl.tuple, later_keys: tl.tensor,
+    groups: tl.tensor, queries: tl.tensor, keys: tl.tensor, pages: tl.tensor, window: tl.tensor, scale: tl.tensor,
+    H: tl.constexpr, G: tl.constexpr, K: tl.constexpr, V: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
+    head = tl.program_id(0) % H
+    group, tile = search_chunk(tl.program_id(0) // H, BN, tables[1], groups, keys, 1)
+    first_query, query_count, first_key, stored, key_count = locate_group(group, tables, queries, keys, None)
+    if tile >= tl.cdiv(stored, BN):
+        return
+
+    key = tile * BN + tl.arange(0, BN)
+    used = key < key_count
+    key_tile = load_keys(head_of_keys(k, group, first_key, head, tables), tile * BN, None, used, K, None, BN, BD)
+    value_tile = load_keys(head_of_keys(v, group, first_key, head, tables), tile * BN, None, used, V, None, BN, BD)
+    baselines, log_totals = _locate_terms(terms, tokens, first_query, head, H, G)
+    end_key = tl.minimum(tile * BN + BN, key_count)
+    walk = plan_walk(row_range(tile * BN, end_key, query_count, key_count, window, later_keys, G, CAUSAL), 0, 1, BM)
+
+    # Scores are [keys, rows] here, so that no product has to be transposed.
+    key_result, value_result = tl.zeros([BN, BD], tl.float32), tl.zeros([BN, BD], tl.float32)
+    for EDGE in tl.static_range(2):
+        for step in range(walk[2 + EDGE]):
+            row = tile_start(walk, step, EDGE, BM) + tl.arange(0, BM)
+            present = row < query_count * G if EDGE else None
+            index = row_index(first_query, head, row, H, G)
+            rows = load_vectors(q + index * K, present, K, BD)
+            d_rows = load_vectors(d_output + index * V, present, V, BD)
+            log_total = tl.load(log_totals + row, present, 0.0 if EDGE else None)
+            baseline = tl.load(baselines + row, present, 0.0 if EDGE else None)
+            scores = tl.dot(key_tile, tl.trans(rows), input_precision=PRECISION) * (scale * LOG2_E)
+            d_weights = tl.dot(value_tile, tl.trans(d_rows), input_precision=PRECISION)
+            weights = tl.exp2(scores - log_total[None, :])
+            d_scores = weights * (d_weights - baseline[None, :])
+            if EDGE:
+                begin, end = visible_keys(row // G, first_query, query_count, key_count, window, later_keys, CAUSAL)
+                visible = (key[:, None] >= begin) & (key[:, None] < end)
+                weights, d_scores = tl.where(visible, weights, 0.0), tl.where(visible, d_scores, 0.0)
+            value_result = tl.dot(weights.to(rows.dtype), d_rows, value_result, input_precision=PRECISION)
+            key_result = tl.dot(d_scores.to(rows.dtype), rows, key_result, input_precision=PRECISION)
+
+    target = (first_key + key) * H + head
+    store_vectors(dk + target * K, tl.where(used[:, None], key_result * scale, 0.0), key < stored, K)
+    store_vectors(dv + target * V, tl.where(used[:, None], value_result, 0.0), key < stored, V)
+
+
+def backward(inputs: Inputs, level: Level, results: Results) -> Gradients:
+    q, tiles = inputs.q, tiles_for(inputs)
+    tokens, kv_heads = q.shape[0] * q.shape[1], level.k.shape[2]
+    dq = torch.empty_like(q, dtype=torch.float32 if len(inputs.levels) > 1 else q.dtype)
+    dk, dv = q.new_empty(level.k.shape), q.new_empty(level.v.shape)
+    terms = results.lse.new_empty(2, results.lse.numel())
+
+    tile = tiles.query_gradients
+    programs = tile_count(level, rows_per_head(inputs, level), tile.rows) * kv_heads
+    query_gradients_kernel[(programs,)](dq, terms, tokens, *results, **launch_options(inputs, level, tile))
+    if level.k.numel():
+        tile = tiles.key_gradients
+        programs = tile_count(level, level.max_keys, tile.keys) * kv_heads
+        key_gradients_kernel[(programs,)](
+            dk, dv, terms, tokens, results.d_output, **launch_options(inputs, level, tile)
+        )
+    return Gradients(dq, dk, dv)

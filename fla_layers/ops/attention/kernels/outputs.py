@@ -1,0 +1,103 @@
+"""The forward pass. Each level, and each part of a level's keys, gives a state; `merge_states` joins them."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fla_layers.ops._common.card import card_of, ceil_div
+from fla_layers.ops._common.locate import search_chunk
+from fla_layers.ops.attention.kernels.layout import (
+    LENGTHS,
+    head_of_keys,
+    load_keys,
+    load_pages,
+    load_vectors,
+    locate_group,
+    row_index,
+    store_vectors,
+)
+from fla_layers.ops.attention.kernels.plan import launch_options, rows_per_head, tile_count, tiles_for
+from fla_layers.ops.attention.kernels.softmax import LOG2_E, LOWEST, absorb, finish
+from fla_layers.ops.attention.kernels.visibility import key_range, plan_walk, tile_start, visible_keys
+from fla_layers.ops.attention.records import Inputs, Level
+from fla_layers.ops.attention.tiles import Tile, choose_splits
+from fla_layers.ops.merge.kernels import merge_stack
+
+
+@triton.jit(do_not_specialize=[*LENGTHS, "splits", "first_state", "states"])
+def attention_kernel(
+    output: tl.tensor, lse: tl.tensor, sink: tl.tensor, splits: tl.tensor, first_state: tl.tensor, states: tl.tensor,
+    q: tl.tensor, k: tl.tuple, v: tl.tuple, tables: tl.tuple, later_keys: tl.tensor,
+    groups: tl.tensor, queries: tl.tensor, keys: tl.tensor, pages: tl.tensor, window: tl.tensor, scale: tl.tensor,
+    H: tl.constexpr, G: tl.constexpr, K: tl.constexpr, V: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
+    program = tl.num_programs(0) - 1 - tl.program_id(0)  # late rows see the most keys, so they start first
+    head, split = program % H, program // H % splits
+    group, tile = search_chunk(program // H // splits, BM, tables[0], groups, queries, G)
+    first_query, query_count, first_key, _, key_count = locate_group(group, tables, queries, keys, PAGE)
+    if tile >= tl.cdiv(query_count * G, BM):
+        return
+
+    row = tile * BM + tl.arange(0, BM)
+    present = row < query_count * G
+    rows = load_vectors(q + row_index(first_query, head, row, H, G) * K, present, K, BD)
+    begin, end = visible_keys(row // G, first_query, query_count, key_count, window, later_keys, CAUSAL)
+    seen = key_range(begin, end, present, window)
+    walk = plan_walk(seen, split, splits, BN)
+    k_head, v_head = head_of_keys(k, group, first_key, head, tables), head_of_keys(v, group, first_key, head, tables)
+
+    peak, total, result = tl.full([BM], LOWEST, tl.float32), tl.zeros([BM], tl.float32), tl.zeros([BM, BD], tl.float32)
+    if sink is not None:
+        logit = tl.where(first_state + split == 0, tl.load(sink + head * G + row % G) * LOG2_E, -float("inf"))
+        peak = tl.maximum(peak, logit)
+        total = tl.exp2(logit - peak)
+    for EDGE in tl.static_range(2):
+        for step in range(walk[2 + EDGE]):
+            start = tile_start(walk, step, EDGE, BN)
+            key = start + tl.arange(0, BN)
+            wanted = (key >= seen[0]) & (key < seen[1]) if EDGE else None
+            page = None if PAGE is None else load_pages(tables, group, key, wanted, keys, pages, PAGE)
+            key_tile = load_keys(k_head, start, page, wanted, K, PAGE, BN, BD)
+            scores = tl.dot(rows, tl.trans(key_tile), input_precision=PRECISION) * (scale * LOG2_E)
+            if EDGE:
+                scores = tl.where((key >= begin[:, None]) & (key < end[:, None]), scores, -float("inf"))
+            value_tile = load_keys(v_head, start, page, wanted, V, PAGE, BN, BD)
+            peak, total, result = absorb(peak, total, result, scores, value_tile, PRECISION)
+
+    result, result_lse = finish(peak, total, result)
+    target = (((first_query + row // G) * states + first_state + split) * H + head) * G + row % G
+    store_vectors(output + target * V, result, present, V)
+    tl.store(lse + target, result_lse, present)
+
+
+def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
+    batch, time, heads, _ = inputs.q.shape
+    plans = [_plan(inputs, level) for level in inputs.levels]
+    states = sum(splits for _, splits in plans)
+    shape = (batch, time, heads) if states == 1 else (batch, time, states, heads)
+    dtype = inputs.q.dtype if states == 1 else torch.float32
+    output = inputs.q.new_empty((*shape, inputs.levels[0].v.shape[3]), dtype=dtype)
+    lse = inputs.q.new_empty(shape, dtype=torch.float32)
+
+    first_state = 0
+    for level, (tile, splits) in zip(inputs.levels, plans, strict=True):
+        programs = tile_count(level, rows_per_head(inputs, level), tile.rows) * splits * level.k.shape[2]
+        attention_kernel[(programs,)](
+            output, lse, inputs.sink, splits, first_state, states, **launch_options(inputs, level, tile)
+        )
+        first_state += splits
+    return (output, lse) if states == 1 else merge_stack(output, lse, 1.0, inputs.q.dtype)
+
+
+def _plan(inputs: Inputs, level: Level) -> tuple[Tile, int]:
+    """The host cannot read the boundaries, so it plans for groups of equal size."""
+    busy_groups = min(level.groups, inputs.q.shape[0] * inputs.q.shape[1])
+    rows = ceil_div(inputs.q.shape[0] * rows_per_head(inputs, level), busy_groups)
+    keys = level.max_keys if level.page_table is not None else level.k.shape[0] * level.max_keys // level.groups
+    tile = tiles_for(inputs).forward(rows)
+    if inputs.window is not None:
+        keys = min(keys, inputs.window)
+    programs = busy_groups * ceil_div(rows, tile.rows) * level.k.shape[2]
+    return tile, choose_splits(programs, keys, tile, card_of(inputs.q.device))

@@ -1,0 +1,69 @@
+"""The arguments that all attention kernels share."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fla_layers.ops._common.card import card_of, ceil_div
+from fla_layers.ops._common.precision import matmul_precision
+from fla_layers.ops.attention.records import Inputs, Level
+from fla_layers.ops.attention.tiles import Tile, Tiles, choose_channels, choose_tiles
+
+_MAX_KEY_STRIDE = 2**23  # keeps the offsets within one tile in 32 bits
+
+
+def tiles_for(inputs: Inputs) -> Tiles:
+    channels = choose_channels(inputs.q.shape[3], inputs.levels[0].v.shape[3])
+    return choose_tiles(channels, inputs.q.dtype, card_of(inputs.q.device))
+
+
+def rows_per_head(inputs: Inputs, level: Level) -> int:
+    """In one row of the batch."""
+    return inputs.q.shape[1] * inputs.q.shape[2] // level.k.shape[2]
+
+
+def tile_count(level: Level, length: int, size: int) -> int:
+    """As `Sequences` numbers its chunks."""
+    if level.cu_seqlens_q is None:
+        return level.groups * ceil_div(length, size)
+    return length // size + level.groups
+
+
+def launch_options(inputs: Inputs, level: Level, tile: Tile) -> dict[str, Any]:
+    pages, page_size, kv_heads, key_size = level.k.shape
+    paged = level.page_table is not None
+    return {
+        "q": inputs.q,
+        "k": _strided(level.k),
+        "v": _strided(level.v),
+        "tables": (level.cu_seqlens_q, level.cu_seqlens_k, level.used_keys, level.page_table),
+        "later_keys": level.later_keys,
+        "groups": level.groups,
+        "queries": inputs.q.shape[1],
+        "keys": level.max_keys,
+        "pages": pages,
+        "window": inputs.window,
+        "scale": inputs.scale,
+        "H": kv_heads,
+        "G": inputs.q.shape[2] // kv_heads,
+        "K": key_size,
+        "V": level.v.shape[3],
+        "PAGE": page_size if paged else None,
+        "CAUSAL": level.causal,
+        "BM": tile.rows,
+        "BN": tile.keys,
+        "BD": choose_channels(key_size, level.v.shape[3]),
+        "PRECISION": matmul_precision(inputs.q),
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+        "enable_fp_fusion": True,  # Triton 3.9 warns unless it is told
+    }
+
+
+def _strided(x: Tensor) -> tuple[Tensor, int, int, int]:
+    """Keys are read where they lie, since they may be a slice of a large pool."""
+    if x.stride(3) != 1 or x.stride(1) > _MAX_KEY_STRIDE:
+        x = x.contiguous()
+    outer, token, head, _ = x.stride()
+    # The stride of a lone row grows with its length, which must stay out of the compile key.
+    return x, outer if x.shape[0] > 1 else 0, token, head

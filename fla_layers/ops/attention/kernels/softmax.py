@@ -1,0 +1,29 @@
+"""Softmax over tiles of scores that come one after another. Scores are logarithms in base 2."""
+
+import math
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+LN_2 = tl.constexpr(math.log(2))
+# A running peak starts here and not at -inf, which would make NaN of a row whose first tile is hidden.
+LOWEST = tl.constexpr(-3e38)
+
+
+@triton.jit
+def absorb(
+    peak: tl.tensor, total: tl.tensor, output: tl.tensor, scores: tl.tensor, values: tl.tensor, PRECISION: tl.constexpr
+) -> tl.tuple:
+    """Adds a tile to the rows' largest score, sum of weights and sum of weighted values."""
+    next_peak = tl.maximum(peak, tl.max(scores, 1))
+    kept, weights = tl.exp2(peak - next_peak), tl.exp2(scores - next_peak[:, None])
+    output = tl.dot(weights.to(values.dtype), values, output * kept[:, None], input_precision=PRECISION)
+    return next_peak, total * kept + tl.sum(weights, 1), output
+
+
+@triton.jit
+def finish(peak: tl.tensor, total: tl.tensor, output: tl.tensor) -> tl.tuple:
+    """Returns the output and the natural lse."""
+    divisor = tl.where(total == 0, 1.0, total)
+    return output * (1 / divisor)[:, None], tl.where(total == 0, -float("inf"), (peak + tl.log2(divisor)) * LN_2)

@@ -1,0 +1,53 @@
+"""Copies paged keys into one row, for the code that cannot follow a page table."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fla_layers.ops._common.backend import accumulator_dtype
+from fla_layers.ops._common.sequences import owners
+from fla_layers.ops.attention.records import Level
+from fla_layers.ops.attention.tables import packed_boundaries
+
+
+class Slots(NamedTuple):
+    """Where the keys of a level lie in its pages, group after group."""
+
+    page: Tensor
+    offset: Tensor
+
+    @classmethod
+    def of(cls, level: Level, page_table: Tensor) -> "Slots":
+        _, boundaries = packed_boundaries(level)
+        pages, page_size = level.k.shape[:2]
+        # Without a sync, only the table's size bounds the number of keys.
+        count = int(boundaries[-1]) if boundaries.is_cpu else level.groups * level.max_keys
+        group = owners(boundaries, count)
+        position = (torch.arange(count, device=group.device) - boundaries[group]).clamp(0, level.max_keys - 1)
+        page = page_table[group, position // page_size].long().clamp(0, pages - 1)
+        return cls(page.to(level.k.device), (position % page_size).to(level.k.device))
+
+    def gather(self, level: Level) -> Level:
+        """The level without pages. Slots to spare form one more group, which no query sees."""
+        boundaries_q, boundaries_k = packed_boundaries(level)
+        used_keys = boundaries_k.diff() if level.used_keys is None else level.used_keys
+        return level._replace(
+            k=level.k[self.page, self.offset][None],
+            v=level.v[self.page, self.offset][None],
+            cu_seqlens_q=torch.cat([boundaries_q, boundaries_q[-1:]]),
+            cu_seqlens_k=torch.cat([boundaries_k, boundaries_k.new_full((1,), len(self.page))]),
+            used_keys=torch.cat([used_keys, used_keys.new_zeros(1)]),
+            page_table=None,
+        )
+
+    def scatter(self, gradient: Tensor, pages: Tensor) -> Tensor:
+        """Groups may share a page, so their gradients add up."""
+        total = pages.new_zeros(pages.shape, dtype=accumulator_dtype(pages.dtype))
+        slots, gradient = self.page * pages.shape[1] + self.offset, gradient[0].to(total.dtype)
+        # Each of the two adds in a fixed order on one kind of device only.
+        if pages.is_cuda:
+            total.flatten(0, 1).index_put_((slots,), gradient, accumulate=True)
+        else:
+            total.flatten(0, 1).index_add_(0, slots, gradient)
+        return total.to(pages.dtype)

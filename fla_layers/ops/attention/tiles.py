@@ -1,0 +1,70 @@
+"""Tile sizes of the attention kernels, from shape and card.
+
+A row is one query head of one token; a tile's rows all belong to one KV head. Each tiling here is checked on a GPU by
+tests/ops/attention/test_tilings.py.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from fla_layers.ops._common.card import H100, Card, ceil_div, next_power_of_2
+
+MIN_SPLIT_KEYS = 128
+
+
+class Tile(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+class Tiles(NamedTuple):
+    many_rows: Tile  # the forward pass, by the number of rows in a group
+    some_rows: Tile
+    few_rows: Tile
+    query_gradients: Tile
+    key_gradients: Tile
+
+    def forward(self, rows: int) -> Tile:
+        if rows <= self.few_rows.rows:
+            return self.few_rows
+        return self.some_rows if rows <= self.some_rows.rows else self.many_rows
+
+
+# By the width of a tile in channels.
+_HOPPER = {
+    64: Tiles(Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), Tile(16, 64, 4, 3), Tile(128, 64, 8, 3), Tile(64, 64, 4, 3)),
+    128: Tiles(Tile(128, 128, 8, 3), Tile(64, 64, 4, 3), Tile(16, 64, 4, 3), Tile(128, 64, 8, 3), Tile(64, 128, 8, 3)),
+    256: Tiles(Tile(128, 64, 8, 2), Tile(64, 64, 4, 2), Tile(16, 32, 4, 3), Tile(64, 64, 4, 2), Tile(64, 64, 8, 2)),
+}
+_SMALL_CARD = {
+    64: _HOPPER[64],
+    128: Tiles(Tile(128, 32, 8, 3), Tile(64, 64, 4, 2), Tile(16, 64, 4, 2), Tile(64, 64, 4, 2), Tile(64, 64, 8, 1)),
+    256: Tiles(Tile(32, 32, 4, 2), Tile(32, 32, 4, 2), Tile(16, 32, 4, 2), Tile(32, 32, 4, 1), Tile(32, 32, 8, 1)),
+}
+_FLOAT32 = {
+    64: Tiles(Tile(32, 64, 4, 1), Tile(32, 64, 4, 1), Tile(16, 64, 4, 1), Tile(32, 32, 4, 1), Tile(32, 32, 4, 1)),
+    128: Tiles(Tile(32, 32, 4, 1), Tile(32, 32, 4, 1), Tile(16, 32, 4, 1), Tile(32, 32, 4, 1), Tile(32, 32, 4, 1)),
+    256: Tiles(*[Tile(16, 16, 4, 1)] * 5),
+}
+
+
+def choose_channels(key_size: int, value_size: int) -> int:
+    """Triton has built wrong code for Hopper from narrower tiles, so smaller heads are masked up to 64."""
+    return max(next_power_of_2(max(key_size, value_size)), 64)
+
+
+def choose_tiles(channels: int, dtype: torch.dtype, card: Card) -> Tiles:
+    if dtype == torch.float32:
+        return _FLOAT32[channels]
+    return (_HOPPER if card.shared_memory >= H100.shared_memory else _SMALL_CARD)[channels]
+
+
+def choose_splits(programs: int, keys: int, tile: Tile, card: Card) -> int:
+    """Into how many parts to cut the keys, so that all parts run at once and fill the card."""
+    resident = card.multiprocessors * (1 if tile.warps == 8 else 2)
+    splits = max(min(resident // programs, keys // MIN_SPLIT_KEYS), 1)
+    steps = max(ceil_div(keys, tile.keys), 1)
+    return ceil_div(steps, ceil_div(steps, splits))

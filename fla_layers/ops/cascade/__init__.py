@@ -1,0 +1,3 @@
+from fla_layers.ops.cascade.api import KVLevel, cascade_attention
+
+__all__ = ["KVLevel", "cascade_attention"]

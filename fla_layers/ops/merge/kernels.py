@@ -1,0 +1,168 @@
+"""Merging in Triton, with the same functions as the PyTorch path.
+
+A row is one head of one token. Kernels call the head count H and the head size D; BR, BS and BD are tiles of rows,
+states and channels.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fla_layers.ops._common.card import Card, card_of, ceil_div, next_power_of_2
+
+
+class Tile(NamedTuple):
+    rows: int
+    states: int
+    channels: int
+    warps: int = 4
+
+    def options(self) -> dict[str, Any]:
+        return {"BR": self.rows, "BD": self.channels, "num_warps": self.warps, "enable_fp_fusion": True}
+
+
+def choose_tile(rows: int, states: int, head_size: int, card: Card) -> Tile:
+    """Where the rows are too few to keep the card's memory busy, a program loads several states at once."""
+    channels = max(next_power_of_2(head_size), 16)
+    vectors = max(2048 // channels, 1)
+    if states > 2 and rows < 4 * vectors * card.multiprocessors:
+        at_once = min(vectors, 4 if states < 16 else 16)
+        return Tile(vectors // at_once, at_once, channels)
+    return Tile(vectors, 1, channels)
+
+
+@triton.jit
+def _weight(s: tl.tensor, peak: tl.tensor, log2_base: tl.tensor) -> tl.tensor:
+    return tl.exp2((s - tl.where(peak == -float("inf"), 0.0, peak)) * log2_base)
+
+
+@triton.jit
+def _weighted(v: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    return tl.where(weight == 0, 0.0, v.to(tl.float32) * weight)  # an empty state may hold NaN
+
+
+@triton.jit
+def _normalise(total_v: tl.tensor, total: tl.tensor, peak: tl.tensor, log2_base: tl.tensor) -> tl.tuple:
+    total = tl.where(total == 0, 1.0, total)
+    return total_v * (1 / total), peak + tl.log2(total) / log2_base
+
+
+@triton.jit(do_not_specialize=["rows", "states"])
+def merge_stack_kernel(
+    v: tl.tensor, s: tl.tensor, merged_v: tl.tensor, merged_s: tl.tensor,
+    rows: tl.tensor, states: tl.tensor, log2_base: tl.tensor,
+    H: tl.constexpr, D: tl.constexpr, BR: tl.constexpr, BS: tl.constexpr, BD: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR)[None, :, None]
+    lane = tl.arange(0, BS)[:, None, None]
+    channel = tl.arange(0, BD)[None, None, :]
+
+    # Each lane merges every BS-th state by itself, so the loop needs no exchange between threads.
+    peak = tl.full([BS, BR, 1], -float("inf"), tl.float32)
+    total = tl.zeros([BS, BR, 1], tl.float32)
+    total_v = tl.zeros([BS, BR, BD], tl.float32)
+    for first in range(0, states, BS):
+        source = (row // H * states + first + lane) * H + row % H
+        inside = (row < rows) & (first + lane < states)
+        next_s = tl.load(s + source, inside, -float("inf"))
+        next_v = tl.load(v + source * D + channel, inside & (channel < D), 0.0)
+        next_peak = tl.maximum(peak, next_s)
+        kept, weight = _weight(peak, next_peak, log2_base), _weight(next_s, next_peak, log2_base)
+        peak, total, total_v = next_peak, total * kept + weight, total_v * kept + _weighted(next_v, weight)
+
+    if BS > 1:
+        lane_peak, peak = peak, tl.max(peak, 0, keep_dims=True)
+        kept = _weight(lane_peak, peak, log2_base)
+        total, total_v = tl.sum(total * kept, 0, keep_dims=True), tl.sum(total_v * kept, 0, keep_dims=True)
+    result_v, result_s = _normalise(total_v, total, peak, log2_base)
+    tl.store(merged_v + row * D + channel, result_v, (row < rows) & (channel < D))
+    tl.store(merged_s + row, result_s, row < rows)
+
+
+def merge_stack(v: Tensor, s: Tensor, log_base: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    *leading, states, heads, size = v.shape
+    merged_v, merged_s = v.new_empty(*leading, heads, size, dtype=dtype), s.new_empty(*leading, heads)
+    rows = merged_s.numel()
+    tile = choose_tile(rows, states, size, card_of(v.device))
+    merge_stack_kernel[(ceil_div(rows, tile.rows),)](
+        v, s, merged_v, merged_s, rows, states, log_base / math.log(2), heads, size, BS=tile.states, **tile.options()
+    )
+    return merged_v, merged_s
+
+
+@triton.jit(do_not_specialize=["rows"])
+def merge_pair_kernel(
+    v_a: tl.tensor, s_a: tl.tensor, v_b: tl.tensor, s_b: tl.tensor, merged_v: tl.tensor, merged_s: tl.tensor,
+    mask: tl.tensor, rows: tl.tensor, log2_base: tl.tensor,
+    H: tl.constexpr, D: tl.constexpr, BR: tl.constexpr, BD: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR)[:, None]
+    chosen = row < rows
+    if mask is not None:
+        chosen &= tl.load(mask + row // H, chosen, 0) != 0
+    channel = tl.arange(0, BD)[None, :]
+    element, inside = row * D + channel, chosen & (channel < D)
+
+    left, right = tl.load(s_a + row, chosen, 0.0).to(tl.float32), tl.load(s_b + row, chosen, 0.0)
+    left_v, right_v = tl.load(v_a + element, inside, 0.0), tl.load(v_b + element, inside, 0.0)
+    peak = tl.maximum(left, right)
+    left, right = _weight(left, peak, log2_base), _weight(right, peak, log2_base)
+    result_v, result_s = _normalise(_weighted(left_v, left) + _weighted(right_v, right), left + right, peak, log2_base)
+    tl.debug_barrier()  # in place, one thread overwrites the s that all threads of its row read
+    tl.store(merged_v + element, result_v, inside)
+    tl.store(merged_s + row, result_s, chosen)
+
+
+def _launch_pair(*tensors: Tensor, mask: Tensor | None, log_base: float) -> None:
+    heads, size = tensors[0].shape[-2:]
+    rows = tensors[1].numel()
+    tile = choose_tile(rows, 2, size, card_of(tensors[0].device))
+    merge_pair_kernel[(ceil_div(rows, tile.rows),)](
+        *tensors, mask, rows, log_base / math.log(2), heads, size, **tile.options()
+    )
+
+
+def merge_pair(v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor, log_base: float) -> tuple[Tensor, Tensor]:
+    merged = torch.empty_like(v_a), torch.empty_like(s_a)
+    _launch_pair(v_a, s_a, v_b, s_b, *merged, mask=None, log_base=log_base)
+    return merged
+
+
+def merge_in_place(
+    v: Tensor, s: Tensor, v_other: Tensor, s_other: Tensor, mask: Tensor | None, log_base: float
+) -> None:
+    state = v.contiguous(), s.contiguous()
+    mask = None if mask is None else mask.contiguous()
+    _launch_pair(*state, v_other, s_other, *state, mask=mask, log_base=log_base)
+    for target, merged in zip((v, s), state, strict=True):
+        if merged is not target:
+            target.copy_(merged)
+
+
+@triton.jit(do_not_specialize=["rows", "states"])
+def spread_kernel(
+    d_merged: tl.tensor, v: tl.tensor, weights: tl.tensor, dv: tl.tensor, dots: tl.tensor,
+    rows: tl.tensor, states: tl.tensor, H: tl.constexpr, D: tl.constexpr, BR: tl.constexpr, BD: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR)[:, None]
+    channel = tl.arange(0, BD)[None, :]
+    inside = (row < rows) & (channel < D)
+    gradient = tl.load(d_merged + (row // H // states * H + row % H) * D + channel, inside, 0.0).to(tl.float32)
+    values = tl.load(v + row * D + channel, inside, 0.0).to(tl.float32)
+    tl.store(dv + row * D + channel, gradient * tl.load(weights + row, row < rows, 0.0), inside)
+    tl.store(dots + row, tl.sum(gradient * values, 1, keep_dims=True), row < rows)
+
+
+def spread(d_merged: Tensor, v: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    states, heads, size = v.shape[-3:]
+    dv, dots = torch.empty_like(v), torch.empty_like(weights)
+    rows = dots.numel()
+    tile = choose_tile(rows, 1, size, card_of(v.device))
+    spread_kernel[(ceil_div(rows, tile.rows),)](
+        d_merged, v, weights, dv, dots, rows, states, heads, size, **tile.options()
+    )
+    return dv, dots
