@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 from fla_layers._import_hook import import_alongside
 
 if TYPE_CHECKING:
-    from fla_layers.layers import GatedLinearAttention
+    from fla_layers.layers import CascadeAttention, GatedLinearAttention
     from fla_layers.models import FLACache, FLAConfig, FLAForCausalLM, FLAModel
 
-__all__ = ["FLACache", "FLAConfig", "FLAForCausalLM", "FLAModel", "GatedLinearAttention"]
+__all__ = ["CascadeAttention", "FLACache", "FLAConfig", "FLAForCausalLM", "FLAModel", "GatedLinearAttention"]
 
 _SUBPACKAGE_OF = {
+    "CascadeAttention": "layers",
     "GatedLinearAttention": "layers",
     "FLACache": "models",
     "FLAConfig": "models",
