@@ -10,9 +10,17 @@ from fla_layers._import_hook import import_alongside
 
 if TYPE_CHECKING:
     from fla_layers.layers import CascadeAttention, GatedLinearAttention
-    from fla_layers.models import FLACache, FLAConfig, FLAForCausalLM, FLAModel
+    from fla_layers.models import FLACache, FLAConfig, FLAForCausalLM, FLAModel, shared_prefix_generate
 
-__all__ = ["CascadeAttention", "FLACache", "FLAConfig", "FLAForCausalLM", "FLAModel", "GatedLinearAttention"]
+__all__ = [
+    "CascadeAttention",
+    "FLACache",
+    "FLAConfig",
+    "FLAForCausalLM",
+    "FLAModel",
+    "GatedLinearAttention",
+    "shared_prefix_generate",
+]
 
 _SUBPACKAGE_OF = {
     "CascadeAttention": "layers",
@@ -21,6 +29,7 @@ _SUBPACKAGE_OF = {
     "FLAConfig": "models",
     "FLAForCausalLM": "models",
     "FLAModel": "models",
+    "shared_prefix_generate": "models",
 }
 
 

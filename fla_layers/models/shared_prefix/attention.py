@@ -1,0 +1,123 @@
+"""Cascade attention for Llama-style models, through transformers' attention interface."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import Lock
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+
+from fla_layers.layers._common.levels import LevelCache
+from fla_layers.models.shared_prefix.masks import MaskRule, make_mask_rule
+from fla_layers.models.shared_prefix.refusals import refusal
+from fla_layers.models.shared_prefix.walk import TreeWalk
+from fla_layers.ops.attention import MAX_HEAD_SIZE
+
+IMPLEMENTATION = "fla_layers_cascade"
+
+# Arguments that reach an attention function without changing what it computes.
+_BYSTANDERS = ("position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep", "output_router_logits")
+_FEATURES = {
+    "softcap": "logit soft-capping",
+    "s_aux": "attention sinks",
+    "dropout": "attention dropout, which model.eval() turns off",
+    "position_bias": "a position bias",
+}
+_switching = Lock()
+
+
+class Cascade(Protocol):
+    """Goes to the model's forward as `cascade=`. Tensors are [B, T, heads, D]."""
+
+    def attend(
+        self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Any, scale: float | None, extras: dict[str, Any]
+    ) -> Tensor: ...
+
+
+class TreeAttention:
+    """The attention of a pass over a prefix tree. It checks each layer, so that later steps need not."""
+
+    def __init__(self, walk: TreeWalk, longest: int, has_gaps: bool) -> None:
+        """`longest` is the length that a row may reach; `has_gaps`, whether one has padding between its tokens."""
+        self._walk, self.longest, self._has_gaps = walk, longest, has_gaps
+        self.rules: list[MaskRule] = []  # those met so far
+
+    def attend(
+        self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Any, scale: float | None, extras: dict[str, Any]
+    ) -> Tensor:
+        if obstacle := _obstacle_in_arguments(module, rule, extras) or self._obstacle_in_shapes(q, k, v, rule):
+            raise refusal(module, obstacle)
+
+        def attend_level(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, cache: LevelCache) -> Tensor:
+            return cache.attend(q, k, v, cu_seqlens=cu_seqlens, scale=scale, window=rule.window)
+
+        return self._walk.mix(attend_level, LevelCache(), q, k, v)
+
+    def _obstacle_in_shapes(self, q: Tensor, k: Tensor, v: Tensor, rule: MaskRule) -> str | None:
+        if not q.shape[:2] == k.shape[:2] == (1, len(self._walk.tree.tokens)):
+            return "its queries and keys are not one for each token"
+        if k.shape != v.shape or k.shape[3] > MAX_HEAD_SIZE:
+            return f"its keys have size {k.shape[3]} and its values {v.shape[3]}, not one size up to {MAX_HEAD_SIZE}"
+        if self._has_gaps and rule.window is not None and rule.window < self.longest:
+            return "its sliding window would count the zeros between the tokens of attention_mask; pad on the left only"
+        if rule not in self.rules:
+            if not rule.is_causal(q.shape[1], q.device):
+                return "its mask is neither causal nor a causal sliding window"
+            self.rules.append(rule)
+        return None
+
+
+def _obstacle_in_arguments(module: nn.Module, rule: Any, extras: dict[str, Any]) -> str | None:
+    extras = dict(extras)
+    is_causal, window = extras.pop("is_causal", None), extras.pop("sliding_window", None)
+    for name, value in extras.items():
+        is_off = value is None or (isinstance(value, int | float) and not value)
+        if not is_off and name not in _BYSTANDERS:
+            return f"it uses {_FEATURES.get(name, 'an unknown option of attention')} ({name})"
+    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        return "its attention is not causal"
+    if not isinstance(rule, MaskRule):
+        return "its mask does not come from transformers' mask interface"
+    if window and window != rule.window:
+        return f"its sliding_window is {window}, but its mask's is {rule.window}"
+    return None
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    scaling: float | None = None,
+    cascade: Cascade | None = None,
+    **extras: Any,
+) -> tuple[Tensor, None]:
+    if cascade is None:
+        raise refusal(module, "the model does not hand keyword arguments down to it, or has another caller meanwhile")
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    return cascade.attend(module, q, k, v, attention_mask, scaling, extras), None
+
+
+@contextmanager
+def cascade_attention_in(model: nn.Module) -> Iterator[None]:
+    """Within this, the model's attention layers call the `cascade=` argument of its forward."""
+    found = (getattr(module, "config", None) for module in model.modules())
+    configs = {id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values()
+    # Not through the property, which would give a config's parts the same value when it is put back.
+    with _switching:
+        before = [config._attn_implementation for config in configs]
+        if IMPLEMENTATION in before:
+            raise RuntimeError("model is already in a call that shares prefixes, expected one call at a time")
+        for config in configs:
+            config._attn_implementation_internal = IMPLEMENTATION
+    try:
+        yield
+    finally:
+        for config, implementation in zip(configs, before, strict=True):
+            config._attn_implementation_internal = implementation
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, make_mask_rule)

@@ -1,0 +1,96 @@
+"""The cache of a Llama-style model whose rows share prefixes."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from torch import Tensor, nn
+from transformers import Cache
+
+from fla_layers.layers._common.levels import LevelCache
+from fla_layers.models.shared_prefix.refusals import CannotSharePrefixes
+
+
+class SharedPrefixCache(Cache):
+    """Holds each shared key once, so it has no [B, heads, T, D] keys to give to any other kind of attention.
+
+    A model gets it twice: as its cache, whose `update` stores nothing, and as `cascade=`, which stores and attends.
+    """
+
+    is_compileable = False
+    is_croppable = False
+
+    def __init__(self) -> None:
+        super().__init__(layers=[])
+        self.levels: list[LevelCache] = []  # one for each call of attention in a forward pass
+        self.seen_tokens = 0  # masked ones too, like the columns of the attention mask
+        self.is_open = True  # whether its model's attention is the cascade
+        self._turn = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(levels.nbytes for levels in self.levels)
+
+    def reserve(self, tokens: int) -> None:
+        """Makes room for so many one-token steps, which then have static shapes."""
+        for levels in self.levels:
+            levels.reserve(tokens)
+
+    def attend(
+        self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Any, scale: float | None, extras: dict[str, Any]
+    ) -> Tensor:
+        # By turn, since some models have no layer index, and others attend twice in a layer.
+        levels = self.levels[self._turn]
+        self._turn += 1
+        if self._turn == len(self.levels):
+            self._turn = 0
+            self.seen_tokens += q.shape[1]
+        return levels.attend(q, k, v, scale=scale, window=rule.window)
+
+    # The rest is transformers' interface.
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if not self.is_open:
+            self._refuse_reuse()
+        return key_states, value_states
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        if self.is_open and not self.levels:
+            raise CannotSharePrefixes("cannot share prefixes in a model that takes positions from its cache's length")
+        return self.seen_tokens
+
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        return self.seen_tokens
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int = 0) -> tuple[int, int]:
+        if not self.is_open:
+            self._refuse_reuse()
+        return self.seen_tokens + query_length, 0
+
+    def get_max_length(self, layer_idx: int | None = None) -> int:
+        return -1
+
+    @property
+    def batch_size(self) -> int:
+        return (self.levels[0].batch_size or 0) if self.levels else -1
+
+    def __len__(self) -> int:
+        return len(self.levels)
+
+    def reorder_cache(self, beam_idx: Tensor | Sequence[int]) -> None:
+        if not self.is_open:
+            self._refuse_reuse()
+        rows = beam_idx.cpu() if isinstance(beam_idx, Tensor) else beam_idx  # one wait, not one for each layer
+        self.levels = [levels.fork(rows) for levels in self.levels]
+
+    def _refuse_reuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError(
+            "a cache from shared_prefix_generate cannot be continued or changed: only its attention can read it. "
+            "Pass the whole text without it"
+        )
+
+    def _refuse_state(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise CannotSharePrefixes("cannot share prefixes in a model with recurrent or convolution layers of its own")
+
+    crop = reset = batch_repeat_interleave = batch_select_indices = _refuse_reuse
+    has_previous_state = get_conv_state = get_recurrent_state = _refuse_state
+    update_conv_state = update_recurrent_state = _refuse_state

@@ -1,0 +1,42 @@
+"""Stands in for transformers' attention masks, with the rule that a mask would spell out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from fla_layers.models.shared_prefix.refusals import CannotSharePrefixes
+
+
+class _NotATensor(CannotSharePrefixes, AttributeError):
+    """Also an AttributeError, so that `hasattr` still answers."""
+
+
+@dataclass(frozen=True)
+class MaskRule:
+    """Models hand this to their attention layers in place of a mask. Some name a layer's window nowhere else."""
+
+    sees: Callable[..., Tensor]  # (row, head, query, key) -> bool
+    window: int | None
+    has_overlay: bool
+
+    def is_causal(self, length: int, device: torch.device) -> bool:
+        """Whether a query sees just itself and the keys before it, within the window. Tried on a few queries."""
+        if self.has_overlay:
+            return False
+        keys = torch.arange(length, device=device)
+        queries = keys[[0, length // 2, max(length - 2, 0), length - 1], None]
+        expected = (keys <= queries) & (keys > queries - (self.window or length))
+        first = keys.new_zeros(1, 1)
+        return bool((self.sees(first, first, queries, keys[None]) == expected).all())
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _NotATensor(f"cannot share prefixes in a model that computes with its attention mask (it reads .{name})")
+
+
+def make_mask_rule(
+    mask_function: Callable[..., Tensor], local_size: int | None = None, use_vmap: bool = False, **_: Any
+) -> MaskRule:
+    return MaskRule(mask_function, local_size, use_vmap)

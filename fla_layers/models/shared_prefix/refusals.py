@@ -1,0 +1,78 @@
+"""What is known to stand in the way of sharing prefixes before the model has run."""
+
+import inspect
+from typing import Any
+
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers.generation import GenerationMode
+
+_MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
+# The arguments of `generate` that neither reach the model nor call it.
+_LOOP_ARGUMENTS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer", "tokenizer")
+
+_NO_GUESSES = "guessed tokens are not checked against a shared cache"
+_NO_ROWS = "the prompt is not computed row by row"
+_CALLS_THE_MODEL = "it calls the model on other text"
+# Each option's harmless values, and what is wrong with the others.
+_OPTIONS: dict[str, tuple[tuple[Any, ...], str]] = {
+    "use_cache": ((True,), "the cache is what the rows share"),
+    "cache_implementation": ((None, "dynamic"), "shared prefixes need their own cache"),
+    "prefill_chunk_size": ((None,), "the prompt is read in one pass"),
+    "output_attentions": ((None, False), "no attention matrix is formed"),
+    "output_hidden_states": ((None, False), _NO_ROWS),
+    "prompt_lookup_num_tokens": ((None,), _NO_GUESSES),
+    "assistant_early_exit": ((None,), _NO_GUESSES),
+    "use_mtp": ((None, False), _NO_GUESSES),
+    "guidance_scale": ((None, 1), _CALLS_THE_MODEL),
+    "token_healing": ((None, False), _CALLS_THE_MODEL),
+}
+
+
+class CannotSharePrefixes(ValueError):
+    """A model or an option for which sharing prefixes would change the result, or is not implemented."""
+
+
+def refusal(model: object, obstacle: str) -> CannotSharePrefixes:
+    return CannotSharePrefixes(f"cannot share prefixes in {type(model).__name__}: {obstacle}")
+
+
+def language_model(model: Any) -> Any:
+    """`model` itself, or the one inside a wrapper such as PEFT's."""
+    for module in model.modules() if hasattr(model, "modules") and hasattr(model, "generate") else ():
+        if isinstance(module, PreTrainedModel) and isinstance(module, GenerationMixin):
+            return module
+    raise TypeError(f"model is a {type(model).__name__}, expected a transformers model that can generate")
+
+
+def checked_options(model: Any, generate_kwargs: dict[str, Any]) -> GenerationConfig:
+    """The options in force, whether they come as arguments, in `generation_config` or from the model."""
+    arguments = {name: value for name, value in generate_kwargs.items() if name not in _LOOP_ARGUMENTS}
+    options, others = model._prepare_generation_config(arguments.pop("generation_config", None), **arguments)
+    for name, (harmless, reason) in _OPTIONS.items():
+        if (value := getattr(options, name, None)) not in harmless:
+            raise CannotSharePrefixes(f"{name} is {value!r}, expected {harmless[-1]!r}: {reason}")
+    for name, value in others.items():
+        if value is not None and value is not False:
+            raise CannotSharePrefixes(f"got {name}, expected only input_ids, attention_mask and options of decoding")
+    if (mode := options.get_generation_mode()) not in _MODES:
+        raise CannotSharePrefixes(f"the options ask for {mode.value}, expected greedy search, sampling or beam search")
+    return options
+
+
+def check_llama_style(model: Any) -> None:
+    """Tokens must meet only in causal softmax attention. What only a forward pass shows is refused there."""
+    if model.config.is_encoder_decoder:
+        raise refusal(model, "it is an encoder-decoder")
+    config = model.config.get_text_config(decoder=True)
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise refusal(model, f"it has layers of type {', '.join(sorted(others))}")
+    if getattr(model, "_is_stateful", False):
+        raise refusal(model, "it has recurrent layers of its own")
+    if getattr(config, "alibi", False):
+        raise refusal(model, "it uses ALiBi")
+    if not model.base_model._can_set_attn_implementation():
+        raise refusal(model, "its layers do not call transformers' attention interface")
+    arguments = inspect.signature(model.forward).parameters
+    for name in ("position_ids", "logits_to_keep"):
+        if name not in arguments:
+            raise refusal(model, f"its forward takes no {name}")

@@ -1,0 +1,81 @@
+"""How each kind of model is given a prefix tree, and then the tokens that follow it."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from fla_layers.models.cache import FLACache
+from fla_layers.models.causal_lm import FLAForCausalLM
+from fla_layers.models.compat import CACHE_NAME
+from fla_layers.models.shared_prefix.attention import TreeAttention, cascade_attention_in
+from fla_layers.models.shared_prefix.cache import SharedPrefixCache
+from fla_layers.models.shared_prefix.refusals import check_llama_style, refusal
+from fla_layers.models.shared_prefix.walk import TreeWalk
+
+
+class FLARoute:
+    """The blocks walk the tree themselves, and leave an ordinary `FLACache`."""
+
+    def installed(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def tree_arguments(self, walk: TreeWalk, mask: Tensor, longest: int) -> dict[str, Any]:
+        return {"tree_walk": walk, "use_cache": False}
+
+    def cache_after(self, walk: TreeWalk, mask: Tensor) -> FLACache:
+        cache = FLACache(walk.caches)
+        cache.count(mask.shape[1], mask)
+        return cache
+
+    def step_arguments(self) -> dict[str, Any]:
+        return {"attention_mask": None}
+
+
+class LlamaRoute:
+    """The attention function walks the tree."""
+
+    def __init__(self, model: Any) -> None:
+        check_llama_style(model)
+        self._model = model
+        self._cache = SharedPrefixCache()
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        try:
+            with cascade_attention_in(self._model):
+                yield
+        finally:
+            self._cache.is_open = False
+
+    def tree_arguments(self, walk: TreeWalk, mask: Tensor, longest: int) -> dict[str, Any]:
+        has_gaps = bool((mask[:, :-1] & ~mask[:, 1:]).any())
+        self._attention = TreeAttention(walk, longest, has_gaps)
+        return {
+            "position_ids": walk.tree.positions[None].to(mask.device),
+            "cascade": self._attention,
+            # Without a cache, transformers would take each step back in position for a new document.
+            CACHE_NAME: self._cache,
+            "use_cache": True,
+        }
+
+    def cache_after(self, walk: TreeWalk, mask: Tensor) -> SharedPrefixCache:
+        config = self._model.config.get_text_config(decoder=True)
+        layers = getattr(config, "num_hidden_layers", 1)
+        if len(walk.caches) < layers:
+            raise refusal(self._model, f"only {len(walk.caches)} of its {layers} layers call the attention interface")
+        # Without layer types, transformers' own cache keeps only so many keys, whatever the masks say.
+        windows = {rule.window for rule in self._attention.rules}
+        for name in () if getattr(config, "layer_types", None) else ("sliding_window", "attention_chunk_size"):
+            if (size := getattr(config, name, None)) and size < self._attention.longest and windows != {size}:
+                raise refusal(self._model, f"its {name} of {size} limits its cache but not its masks")
+        self._cache.levels, self._cache.seen_tokens = walk.caches, mask.shape[1]
+        return self._cache
+
+    def step_arguments(self) -> dict[str, Any]:
+        return {"attention_mask": None, "cascade": self._cache}
+
+
+def route_for(model: Any) -> FLARoute | LlamaRoute:
+    return FLARoute() if isinstance(model, FLAForCausalLM) else LlamaRoute(model)
