@@ -64,4 +64,14 @@ PRESETS = {
     ),
 }
 
+
+def _hybrid(name: str, gla_blocks: int, attention_heads: int) -> Preset:
+    """Preset `name`, with softmax attention after every `gla_blocks` blocks."""
+    mixers = [*["gla"] * gla_blocks, {"type": "cascade", "num_heads": attention_heads}]
+    return Preset(PRESETS[name].config | {"mixers": mixers}, PRESETS[name].recipe)
+
+
+PRESETS["tiny-hybrid"] = _hybrid("tiny", gla_blocks=1, attention_heads=4)
+PRESETS["340M-hybrid"] = _hybrid("340M", gla_blocks=3, attention_heads=16)
+
 SAVED_MODEL_RECIPE = Recipe(max_steps=1000, batch_size=8, sequence_length=512, learning_rate=1e-4)

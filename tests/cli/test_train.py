@@ -159,9 +159,23 @@ def test_an_interrupted_run_keeps_the_old_model(old_model, trained, text_file):
 
 def test_presets_grow_and_the_largest_have_the_published_sizes():
     with torch.device("meta"):
-        sizes = [build_preset(preset)[0].num_parameters() for preset in PRESETS.values()]
+        sizes = [build_preset(preset)[0].num_parameters() for name, preset in PRESETS.items() if "hybrid" not in name]
     assert sizes == sorted(sizes)
     assert sizes[-2:] == [341_707_776, 1_365_514_240]
+
+
+def test_the_large_hybrid_has_attention_heads_of_size_64_in_every_fourth_block():
+    with torch.device("meta"):
+        model, _ = build_preset(PRESETS["340M-hybrid"])
+    assert model.config.layer_types == (["linear_attention"] * 3 + ["full_attention"]) * 6
+    assert {block.attn.head_dim for block in model.model.layers[3::4]} == {64}
+
+
+def test_the_tiny_hybrid_learns_a_text_and_recites_it(train):
+    folder = train("--model", "tiny-hybrid", "--max-steps", "60", "--precision", "float32")
+    model, tokens = AutoModelForCausalLM.from_pretrained(folder), torch.tensor([list(TEXT.encode()[:40])])
+    assert model.config.layer_types == ["linear_attention", "full_attention"]
+    assert torch.equal(model.generate(tokens[:, :12], max_new_tokens=28), tokens)
 
 
 def test_a_tilde_means_the_home_folder(tmp_path, monkeypatch, refusal):

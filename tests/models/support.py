@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from fla_layers import FLAConfig, FLAForCausalLM
@@ -20,6 +21,10 @@ TINY = {
     "use_short_conv": True,
     "pad_token_id": 0,
 }
+HYBRID = ["gla", "cascade"]
+SOFTMAX = [{"type": "cascade", "window": 4, "num_kv_heads": 2, "qkv_bias": True}, "cascade"]
+with_and_without_softmax = pytest.mark.parametrize("mixers", [["gla"], HYBRID], ids=["gla", "hybrid"])
+every_model = pytest.mark.parametrize("mixers", [["gla"], HYBRID, SOFTMAX], ids=["gla", "hybrid", "softmax"])
 
 
 def make_model(dtype=torch.float64, **options):

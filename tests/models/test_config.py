@@ -52,6 +52,16 @@ def test_a_new_mixer_takes_one_line_and_its_defaults_are_saved(tmp_path, monkeyp
     assert FLAForCausalLM(AutoConfig.from_pretrained(tmp_path)).model.layers[1].attn.options == (4, 2.0, 1.0)
 
 
+def test_a_cascade_mixer_inherits_its_heads_and_saves_its_other_options(tmp_path):
+    mixers = ["gla", "cascade", {"type": "cascade", "num_heads": 4, "window": 8}]
+    config = FLAConfig(**TINY | {"num_hidden_layers": 3}, num_heads=8, num_kv_heads=2, mixers=mixers)
+    assert config.layer_types == ["linear_attention", "full_attention", "sliding_attention"]
+    defaults = {"head_dim": None, "rope_theta": 1e4, "rotary_dim": None, "qkv_bias": False, "o_bias": False}
+    assert saved_json(config, tmp_path)["mixers"][1] == {"type": "cascade", "window": None, **defaults}
+    layers = [block.attn for block in FLAForCausalLM(AutoConfig.from_pretrained(tmp_path)).model.layers[1:]]
+    assert [(layer.num_heads, layer.num_kv_heads, layer.window) for layer in layers] == [(8, 2, None), (4, 2, 8)]
+
+
 def test_a_newer_format_is_refused_before_its_contents(tmp_path):
     save_edited(tmp_path, format_version=2, mixers=["future"])
     with pytest.raises(ValueError, match=r"format_version is 2.*upgrade"):

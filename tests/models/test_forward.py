@@ -6,7 +6,7 @@ from fla_layers import FLAConfig, FLAForCausalLM, FLAModel
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.layers.oracle import float64_weights
 from tests.models.oracle import document_logits, next_token_loss
-from tests.models.support import EXACT, TINY, gradients, make_model, make_tokens
+from tests.models.support import EXACT, TINY, every_model, gradients, make_model, make_tokens, with_and_without_softmax
 
 # transformers computes the loss in float32, whatever the model's dtype.
 LOSS = TOLERANCE[torch.float32]
@@ -30,8 +30,13 @@ LOSS = TOLERANCE[torch.float32]
                 {"use_short_conv": True, "clamp_min": -0.05},
             ],
         ),
+        (
+            torch.float64,
+            {"num_hidden_layers": 4, "num_heads": 2, "num_kv_heads": 1, "mixers": ["gla", "gla", "gla", "cascade"]},
+            [{"use_short_conv": True, "num_heads": 2, "num_kv_heads": 1}] * 3 + [{"num_heads": 2}],
+        ),
     ],
-    ids=["tied", "triton", "mixers"],
+    ids=["tied", "triton", "mixers", "hybrid"],
 )
 def test_logits_loss_and_gradients_match_the_oracle(dtype, options, layer_options):
     model, tokens = make_model(dtype, **options).train(), make_tokens(2, 14)
@@ -54,8 +59,9 @@ def test_logits_loss_and_gradients_match_the_oracle(dtype, options, layer_option
 
 @pytest.mark.parametrize("batch", [1, 3])
 @pytest.mark.parametrize("real", [slice(4, None), slice(None, 7), slice(1, None, 2)], ids=["left", "right", "holes"])
-def test_padding_equals_the_unpadded_row(batch, real):
-    model, tokens = make_model(), make_tokens(batch, 12)
+@every_model
+def test_padding_equals_the_unpadded_row(mixers, batch, real):
+    model, tokens = make_model(mixers=mixers), make_tokens(batch, 12)
     mask = torch.ones_like(tokens)
     mask[0] = 0
     mask[0, real] = 1
@@ -65,16 +71,18 @@ def test_padding_equals_the_unpadded_row(batch, real):
         assert_close(logits[row, kept], model(tokens[row, kept][None]).logits[0], EXACT)
 
 
-def test_nan_in_padded_embeddings_reaches_no_gradient():
-    model, tokens = make_model(), make_tokens(1, 9)
+@every_model
+def test_nan_in_padded_embeddings_reaches_no_gradient(mixers):
+    model, tokens = make_model(mixers=mixers), make_tokens(1, 9)
     mask = torch.arange(9, device=DEVICE)[None] < 6
     embeddings = model.get_input_embeddings()(tokens).masked_fill(~mask[..., None], torch.nan)
     padded = model(inputs_embeds=embeddings, attention_mask=mask, labels=tokens.masked_fill(~mask, -100)).loss
     assert_close(gradients(model, padded), gradients(model, model(tokens[:, :6], labels=tokens[:, :6]).loss), LOSS)
 
 
-def test_micro_batches_add_up_to_the_joint_batch():
-    model, tokens = make_model().train(), make_tokens(2, 30)
+@with_and_without_softmax
+def test_micro_batches_add_up_to_the_joint_batch(mixers):
+    model, tokens = make_model(mixers=mixers).train(), make_tokens(2, 30)
     labels = tokens.clone()
     labels[0, 4:] = -100
     parts = sum(model(tokens[[row]], labels=labels[[row]], num_items_in_batch=3 + 29).loss for row in range(2))
@@ -89,8 +97,9 @@ def test_shift_labels_are_used_as_they_are(with_labels):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_gradient_checkpointing_recomputes_the_same_gradients(reentrant):
-    model, tokens, calls = make_model().train(), make_tokens(2, 10), []
+@with_and_without_softmax
+def test_gradient_checkpointing_recomputes_the_same_gradients(mixers, reentrant):
+    model, tokens, calls = make_model(mixers=mixers).train(), make_tokens(2, 10), []
     mask = tokens % 5 != 0
     expected = gradients(model, model(tokens, mask, labels=tokens).loss)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
@@ -109,9 +118,10 @@ def test_gradient_checkpointing_recomputes_the_same_gradients(reentrant):
         pytest.param("positions", "inductor", marks=pytest.mark.gpu),
     ],
 )
-def test_trains_as_one_compiled_graph(case, compiler):
+@pytest.mark.parametrize("mixer", ["gla", "cascade"])
+def test_trains_as_one_compiled_graph(mixer, case, compiler):
     torch.compiler.reset()
-    model, tokens = make_model(torch.float32, num_hidden_layers=1).train(), make_tokens(1, 20)
+    model, tokens = make_model(torch.float32, num_hidden_layers=1, mixers=[mixer]).train(), make_tokens(1, 20)
     call = {
         "dense": {},
         "masked": {"attention_mask": (tokens % 3 != 0).long()},
@@ -155,9 +165,10 @@ def test_auto_model_builds_the_decoder():
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_initialising_after_meta_leaves_nothing_unset(tied):
+@every_model
+def test_initialising_after_meta_leaves_nothing_unset(mixers, tied):
     with torch.device("meta"):
-        model = FLAForCausalLM(FLAConfig(**TINY, conv_bias=True, tie_word_embeddings=tied))
+        model = FLAForCausalLM(FLAConfig(**TINY, mixers=mixers, conv_bias=True, tie_word_embeddings=tied))
     model.to_empty(device=DEVICE)
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data.fill_(torch.nan)
@@ -166,8 +177,9 @@ def test_initialising_after_meta_leaves_nothing_unset(tied):
     assert (model.lm_head.weight is model.model.embeddings.weight) == tied
 
 
-def test_set_backend_reaches_every_block():
-    model = make_model()
+@with_and_without_softmax
+def test_set_backend_reaches_every_block(mixers):
+    model = make_model(mixers=mixers)
     model.set_backend("triton")
     assert [block.attn.backend for block in model.model.layers] == ["triton"] * 2
     with pytest.raises(ValueError, match="backend is 'gpu'"):

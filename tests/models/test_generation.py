@@ -3,7 +3,7 @@ import torch
 
 from tests.helpers import TOLERANCE, assert_close
 from tests.layers.support import bytes_held
-from tests.models.support import EXACT, make_model, make_tokens
+from tests.models.support import EXACT, HYBRID, every_model, make_model, make_tokens, with_and_without_softmax
 
 
 @torch.no_grad()
@@ -20,13 +20,15 @@ def left_padded(batch, time):
 
 
 @pytest.mark.parametrize("use_short_conv", [False, True])
-def test_greedy_equals_full_passes(use_short_conv):
-    model, prompt = make_model(use_short_conv=use_short_conv), make_tokens(2, 6)
+@every_model
+def test_greedy_equals_full_passes(mixers, use_short_conv):
+    model, prompt = make_model(use_short_conv=use_short_conv, mixers=mixers), make_tokens(2, 6)
     assert torch.equal(model.generate(prompt, max_new_tokens=8), greedy_by_full_passes(model, prompt, 8))
 
 
-def test_decoding_on_triton_gives_the_logits_of_one_pass():
-    model = make_model(torch.float32, backend="triton")
+@with_and_without_softmax
+def test_decoding_on_triton_gives_the_logits_of_one_pass(mixers):
+    model = make_model(torch.float32, backend="triton", mixers=mixers)
     output = model.generate(make_tokens(1, 6), max_new_tokens=4, return_dict_in_generate=True, output_logits=True)
     model.set_backend("torch")
     assert_close(torch.stack(output.logits, 1), model(output.sequences).logits[:, 5:-1], TOLERANCE[torch.float32])
@@ -37,8 +39,9 @@ def test_decoding_on_triton_gives_the_logits_of_one_pass():
     [{"do_sample": True, "num_return_sequences": 2}, {"num_beams": 3, "num_return_sequences": 3}],
     ids=["sampled", "beams"],
 )
-def test_the_cache_changes_no_token(options):
-    model, batch, results = make_model(), left_padded(2, 7), []
+@every_model
+def test_the_cache_changes_no_token(mixers, options):
+    model, batch, results = make_model(mixers=mixers), left_padded(2, 7), []
     for use_cache in (True, False):
         torch.manual_seed(1)
         results.append(model.generate(**batch, max_new_tokens=8, use_cache=use_cache, **options))
@@ -48,8 +51,9 @@ def test_the_cache_changes_no_token(options):
 
 @pytest.mark.parametrize("batch_size", [1, 2])
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"prefill_chunk_size": 3}], ids=str)
-def test_a_padded_row_continues_like_the_row_alone(batch_size, options):
-    model, batch = make_model(), left_padded(batch_size, 9)
+@every_model
+def test_a_padded_row_continues_like_the_row_alone(mixers, batch_size, options):
+    model, batch = make_model(mixers=mixers), left_padded(batch_size, 9)
     padded = model.generate(**batch, max_new_tokens=6, **options)
     alone = model.generate(batch["input_ids"][:1, 4:], max_new_tokens=6, num_beams=options.get("num_beams", 1))
     assert torch.equal(padded[:1, 4:], alone)
@@ -57,8 +61,9 @@ def test_a_padded_row_continues_like_the_row_alone(batch_size, options):
 
 @pytest.mark.parametrize("name", ["cache", "past_key_values"])
 @pytest.mark.parametrize("padded", [False, True])
-def test_a_second_turn_on_the_returned_cache(name, padded):
-    model, prompt = make_model(), left_padded(2, 7)["input_ids"] if padded else make_tokens(2, 7)
+@every_model
+def test_a_second_turn_on_the_returned_cache(mixers, name, padded):
+    model, prompt = make_model(mixers=mixers), left_padded(2, 7)["input_ids"] if padded else make_tokens(2, 7)
     options = {"max_new_tokens": 5, "suppress_tokens": [0]}
     first = model.generate(prompt, attention_mask=(prompt != 0).long(), return_dict_in_generate=True, **options)
     tokens, cache = torch.cat([first.sequences, make_tokens(2, 3)], 1), first["past_key_values"]
@@ -100,9 +105,12 @@ def test_a_second_turn_cannot_hide_the_padding_read_after_an_early_end():
 
 
 @pytest.mark.parametrize("guesser", ["assistant", "prompt lookup"])
-def test_wrong_guesses_are_taken_back(guesser):
-    model, prompt = make_model(), make_tokens(1, 5).repeat(1, 3)
-    options = {"assistant_model": make_model()} if guesser == "assistant" else {"prompt_lookup_num_tokens": 3}
+@every_model
+def test_wrong_guesses_are_taken_back(mixers, guesser):
+    model, prompt = make_model(mixers=mixers), make_tokens(1, 5).repeat(1, 3)
+    options = (
+        {"assistant_model": make_model(mixers=mixers)} if guesser == "assistant" else {"prompt_lookup_num_tokens": 3}
+    )
     assert torch.equal(model.generate(prompt, max_new_tokens=6, **options), greedy_by_full_passes(model, prompt, 6))
 
 
@@ -124,8 +132,9 @@ def test_work_and_memory_per_token_do_not_grow_with_the_context():
     assert len(sizes) == 1
 
 
-def test_the_cache_forks_drops_and_resets():
-    model, tokens, rows = make_model(), make_tokens(2, 10), [1, 1, 0]
+@every_model
+def test_the_cache_forks_drops_and_resets(mixers):
+    model, tokens, rows = make_model(mixers=mixers), make_tokens(2, 10), [1, 1, 0]
     expected, cache = model(tokens).logits, model.new_cache(rollback=3)
     model(tokens[:, :8], cache=cache)
     model(torch.cat([tokens[:, 8:9], make_tokens(2, 3)], 1), past_key_values=cache)
@@ -138,6 +147,36 @@ def test_the_cache_forks_drops_and_resets():
     cache.reset()
     assert_close(model(tokens, cache=cache).logits, expected, EXACT)
     assert cache.get_seq_length() == 10
+
+
+@every_model
+def test_dropped_padding_is_no_longer_counted(mixers):
+    model, tokens = make_model(mixers=mixers), make_tokens(2, 9)
+    mask, cache = torch.ones_like(tokens), model.new_cache(rollback=4)
+    mask[0, 1] = mask[1, 5:7] = mask[0, 4] = 0
+    model(tokens[:, :7], mask[:, :7], cache=cache)
+    model(tokens[:, 7:8], cache=cache)
+    cache.batch_select_indices([1, 0])
+    cache.drop(2)
+    assert cache.masked_tokens.tolist() == [1, 2]
+    cache.drop(1)
+    assert cache.masked_tokens.tolist() == [0, 2]
+    mask[:, 5:] = 1
+    call = {"input_ids": tokens.flip(0), "attention_mask": mask.flip(0), "max_new_tokens": 3}
+    assert torch.equal(model.generate(**call, cache=cache), model.generate(**call, use_cache=False))
+
+
+@torch.no_grad()
+def test_forks_of_a_hybrid_store_the_prompts_keys_once():
+    model, key_bytes = make_model(mixers=HYBRID), 2 * 64 * 8
+    cache = model(make_tokens(1, 100))["past_key_values"]
+    state_bytes = bytes_held(cache.layers[0])
+    cache = cache.fork([0] * 8)
+    assert cache.nbytes == 8 * state_bytes + 100 * key_bytes
+    cache.reserve(3)
+    for _ in range(3):
+        model(make_tokens(8, 1), cache=cache)
+        assert cache.nbytes == 8 * state_bytes + (100 + 8 * 3) * key_bytes
 
 
 def test_generate_refuses_what_it_would_get_wrong():

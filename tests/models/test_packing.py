@@ -3,7 +3,7 @@ import torch
 from transformers import DataCollatorWithFlattening
 
 from tests.helpers import DEVICE, TOLERANCE, assert_close
-from tests.models.support import EXACT, gradients, make_model, make_tokens
+from tests.models.support import EXACT, every_model, gradients, make_model, make_tokens, with_and_without_softmax
 
 LENGTHS = [5, 1, 1, 9]
 
@@ -22,8 +22,9 @@ def separate_logits(model, tokens, lengths):
     ],
     ids=["position_ids", "seq_idx", "cu_seq_lens_q", "all"],
 )
-def test_a_flattened_batch_equals_separate_runs(marks):
-    model, tokens = make_model(), make_tokens(1, sum(LENGTHS))
+@every_model
+def test_a_flattened_batch_equals_separate_runs(mixers, marks):
+    model, tokens = make_model(mixers=mixers), make_tokens(1, sum(LENGTHS))
     batch = DataCollatorWithFlattening(**marks)([{"input_ids": part.tolist()} for part in tokens[0].split(LENGTHS)])
     output = model(**{name: x.to(DEVICE) if torch.is_tensor(x) else x for name, x in batch.items()})
     assert_close(output.logits, separate_logits(model, tokens, LENGTHS), EXACT)
@@ -33,16 +34,18 @@ def test_a_flattened_batch_equals_separate_runs(marks):
     assert_close(gradients(model, output.loss), gradients(model, loss), TOLERANCE[torch.float32])
 
 
-def test_cu_seqlens_equals_separate_runs():
-    model, tokens = make_model(), make_tokens(1, 16)
+@every_model
+def test_cu_seqlens_equals_separate_runs(mixers):
+    model, tokens = make_model(mixers=mixers), make_tokens(1, 16)
     logits = model(tokens, cu_seqlens=torch.tensor([0, 5, 6, 7, 16])).logits
     assert_close(logits, separate_logits(model, tokens, LENGTHS), EXACT)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_several_packed_rows_with_padding_and_positions_from_two(compiled):
+@pytest.mark.parametrize("mixer", ["gla", "cascade"])
+def test_several_packed_rows_with_padding_and_positions_from_two(mixer, compiled):
     torch.compiler.reset()
-    model, tokens = make_model(num_hidden_layers=1).train(), make_tokens(2, 7)
+    model, tokens = make_model(num_hidden_layers=1, mixers=[mixer]).train(), make_tokens(2, 7)
     positions = torch.tensor([[2, 3, 4, 2, 3, 0, 0], [0, 2, 2, 3, 4, 5, 6]], device=DEVICE)
     run = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
     logits = run(tokens, positions > 0, positions).logits
@@ -67,8 +70,9 @@ def test_positions_of_padded_rows_mark_no_documents(positions):
 @pytest.mark.parametrize(
     ("name", "marks"), [("position_ids", [[0, 1, 0, 1]]), ("seq_idx", [[0, 0, 1, 1]]), ("cu_seqlens", [0, 2, 4])]
 )
-def test_packing_with_a_cache_is_refused(name, marks):
-    model, marks = make_model(), torch.tensor(marks, device=DEVICE)
+@with_and_without_softmax
+def test_packing_with_a_cache_is_refused(mixers, name, marks):
+    model, marks = make_model(mixers=mixers), torch.tensor(marks, device=DEVICE)
     for call in ({"use_cache": True}, {"cache": model.new_cache()}):
         with pytest.raises(ValueError, match="packed documents came with a cache"):
             model(make_tokens(1, 4), **{name: marks}, **call)

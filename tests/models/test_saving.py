@@ -4,6 +4,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 from tests.helpers import assert_close
 from tests.models.support import EXACT, make_model, make_tokens, run_python
 
+MIXERS = ["gla", {"type": "cascade", "window": 4, "rotary_dim": 8, "qkv_bias": True}]
 LOAD_WITHOUT_IMPORT = """
 import sys
 import torch
@@ -28,7 +29,7 @@ def test_a_fresh_process_loads_identical_models_without_an_import(tmp_path):
     models = {}
     for tied in (False, True):
         for constant in (False, True):
-            model = make_model(torch.float32, tie_word_embeddings=tied, conv_bias=True).cpu()
+            model = make_model(torch.float32, tie_word_embeddings=tied, conv_bias=True, mixers=MIXERS).cpu()
             # Initialisation gives neither value, so a weight that loading overwrites shows.
             for parameter in model.parameters():
                 parameter.fill_(0.5) if constant else parameter.uniform_(-0.3, 0.3)

@@ -162,7 +162,9 @@ class LevelCache:
         before = vars(self).copy()
         try:
             self._adapt_to(k, rows, window)
-            needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v, *self.levels))
+            needs_gradients = torch.is_grad_enabled() and (
+                any(x.requires_grad for x in (q, k, v)) or any(level.requires_grad for level in self.levels)
+            )
             if q.shape[1] == 1 and rows and cu_seqlens is None and not needs_gradients:
                 output = self._step(q, k, v, mask, options)
             else:

@@ -21,8 +21,7 @@ class Rotation(NamedTuple):
         exact = positions.cpu() if positions.is_mps else positions
         rates = torch.logspace(0, 2 / size - 1, size // 2, theta, dtype=torch.float64, device=exact.device)
         angles = exact[..., None, None] * torch.cat([-rates, rates])
-        dtype = accumulator_dtype(dtype)
-        return cls(angles.cos().to(positions.device, dtype), angles.sin().to(positions.device, dtype))
+        return cls(*(x.to(accumulator_dtype(dtype)).to(positions.device) for x in (angles.cos(), angles.sin())))
 
     def apply(self, x: Tensor) -> Tensor:
         """Turns the first `size` channels of [B, T, H, D]."""
