@@ -45,7 +45,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 
 def installed_versions() -> dict[str, str]:
     versions = {}
-    for package in ("torch", "triton", "fla-core"):
+    for package in ("torch", "triton", "fla-core", "flashinfer-python"):
         try:
             versions[package] = version(package)
         except PackageNotFoundError:

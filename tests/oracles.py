@@ -42,3 +42,30 @@ def running_sums(x, chunk_size=None, reverse=False, boundaries=None):
             for previous, current in pairwise(reversed(tokens) if reverse else tokens):
                 rows[current] = rows[current] + rows[previous]
     return torch.stack(rows, 1)
+
+
+def softmax_attention(q, k, v, visible, scale=None, sink=None):
+    """(output, lse) in float64 of q [T, H, K] over k and v [S, Hkv, ...], from the whole score matrix."""
+    q, k, v = q.double(), *(x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("thd,shd->ths", q, k) * (q.shape[2] ** -0.5 if scale is None else scale)
+    visible = visible.to(q.device)[:, None].expand_as(scores)
+    if sink is not None:
+        scores = torch.cat([scores, sink.double()[:, None].expand(len(q), -1, 1)], 2)
+        visible = torch.cat([visible, visible.new_ones(*q.shape[:2], 1)], 2)
+    sees = visible.any(2)
+    scores = scores.masked_fill(~visible, -torch.inf).masked_fill(~sees[..., None], 0)
+    output = torch.einsum("ths,shd->thd", scores.softmax(2)[..., : len(k)], v)
+    return output * sees[..., None], scores.logsumexp(2).masked_fill(~sees, -torch.inf)
+
+
+def visible_in_groups(boundaries_q, boundaries_k, causal):
+    """[queries, keys]: query group i sees key group i."""
+    visible = torch.zeros(boundaries_q[-1], boundaries_k[-1], dtype=torch.bool)
+    for (top, bottom), (left, right) in zip(pairwise(boundaries_q), pairwise(boundaries_k), strict=True):
+        block = torch.ones(bottom - top, right - left, dtype=torch.bool)
+        visible[top:bottom, left:right] = block.tril(block.shape[1] - block.shape[0]) if causal else block
+    return visible
+
+
+def keep_last(visible, window):
+    return visible if window is None else visible & (visible.flip(1).cumsum(1).flip(1) <= window)

@@ -18,8 +18,10 @@ def test_table_and_json_hold_the_same_figures(monkeypatch, tmp_path, capsys):
     run_one(monkeypatch, case, "--json", str(tmp_path / "run.json"))
     (result,) = json.loads((tmp_path / "run.json").read_text())["results"]
     assert result["difference"] < 1e-5
-    figures = f"{result['ours']['ms']:.3f} | loop {result['peer']['ms']:.3f}"
-    assert f"| 1x70x2x8x8 | forward + backward | {figures} |" in capsys.readouterr().out
+    case, work, ours, peer = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")[:4]
+    assert (case, work) == ("1x70x2x8x8", "forward + backward")
+    assert float(ours) == pytest.approx(result["ours"]["ms"], abs=5e-4)
+    assert float(peer.removeprefix("loop ")) == pytest.approx(result["peer"]["ms"], abs=5e-4)
 
 
 @pytest.mark.parametrize("wrong", [0.0, torch.nan])

@@ -1,6 +1,6 @@
 """To benchmark another op, add a file of cases and list it here."""
 
-from scripts.benchmark_cases import gla, scans
+from scripts.benchmark_cases import attention, cascade, gla, merge, scans
 from scripts.benchmark_cases.case import Suite
 
 SUITES = {
@@ -8,5 +8,8 @@ SUITES = {
     "gla-variants": Suite("cuda", "fla", gla.VARIANT_CASES),
     "gla-decode": Suite("cuda", "fla", gla.DECODE_CASES),
     "scans": Suite("cuda", "fla", scans.CASES),
+    "merge": Suite("cuda", "flashinfer", merge.CASES),
+    "cascade": Suite("cuda", "flashinfer", cascade.CASES),
+    "attention": Suite("cuda", None, attention.CASES),
     "gla-cpu": Suite("cpu", None, gla.CPU_CASES),
 }

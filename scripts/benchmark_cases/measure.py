@@ -5,7 +5,7 @@ import os
 import statistics
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -45,11 +45,12 @@ def measure_case(case: Case, ceilings: Ceilings | None, with_peer: bool) -> dict
     contest = case.build()
     result: dict[str, Any] = {"case": case.name, "work": case.work}
     started = time.perf_counter()
-    contest.ours()[-1].flatten()[0].item()
+    first = contest.ours()
+    first[-1].flatten()[0].item()
     result["first_call_s"] = time.perf_counter() - started
     measure = _measure_on_gpu if ceilings else _measure_on_cpu
     if with_peer:
-        result["difference"] = _difference(contest.ours, contest.peer)
+        result["difference"] = _difference(first, contest.peer())
         if not result["difference"] < AGREEMENT:
             raise SystemExit(f"{case.name}: ours and {case.peer} differ by {result['difference']:.1e}; not timing them")
         result["peer"] = {"name": case.peer, **measure(contest.peer)}
@@ -61,8 +62,8 @@ def measure_case(case: Case, ceilings: Ceilings | None, with_peer: bool) -> dict
     return result
 
 
-def _difference(ours: Call, peer: Call) -> float:
-    errors = [(a.double() - b).norm() / b.double().norm() for a, b in zip(ours(), peer(), strict=True)]
+def _difference(ours: Sequence[torch.Tensor], peer: Sequence[torch.Tensor]) -> float:
+    errors = [(a.double() - b).norm() / b.double().norm() for a, b in zip(ours, peer, strict=True)]
     return torch.stack(errors).max().item()
 
 

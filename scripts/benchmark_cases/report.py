@@ -23,11 +23,15 @@ def _row(result: dict[str, Any]) -> list[str]:
     return [
         result["case"],
         result["work"],
-        f"{ours['ms']:.3f}",
-        f"{peer['name']} {peer['ms']:.3f}" if peer else "",
+        _time(ours["ms"]),
+        f"{peer['name']} {_time(peer['ms'])}" if peer else "",
         f"{peer['ms'] / ours['ms']:.2f}" if peer else "",
-        f"{result['floor_ms']:.3f}" if "floor_ms" in result else "",
+        _time(result["floor_ms"]) if "floor_ms" in result else "",
         both("eager_ms", ".2f"),
         both("peak_mib", ".0f"),
         f"{result['first_call_s']:.1f}",
     ]
+
+
+def _time(ms: float) -> str:
+    return f"{ms:.3f}" if ms >= 0.1 else f"{ms:.4f}"

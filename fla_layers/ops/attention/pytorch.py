@@ -32,7 +32,8 @@ def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
             total = weights.sum(-1, keepdim=True)
             part = (weights @ _rows(block.keys, v, heads)).div_(total)
             part, part_lse = _by_token(block.queries, part), _by_token(block.queries, total.log_().add_(peak))
-            merged = merge_pair(*map(block.queries.read, state), part, part_lse[..., 0], 1.0)
+            so_far, lse_so_far = map(block.queries.read, state)
+            merged = merge_pair(so_far, lse_so_far, part, part_lse[..., 0], 1.0)
             for whole, piece in zip(state, merged, strict=True):
                 block.queries.write(whole, piece)
     return output.to(inputs.q.dtype), lse
@@ -80,7 +81,7 @@ def _scores(block: Block, queries: Tensor, keys: Tensor) -> Tensor:
 
 
 def _rows(tokens: Tokens, x: Tensor, kv_heads: int) -> Tensor:
-    """[groups, kv_heads, rows, D] of x [tokens, heads, D]: all query heads of a KV head meet its keys in one product."""
+    """[groups, kv_heads, rows, D] of x [tokens, heads, D]: a KV head meets all its query heads in one product."""
     x = tokens.read(x).to(accumulator_dtype(x.dtype))
     return x.unflatten(2, (kv_heads, x.shape[2] // kv_heads)).transpose(1, 2).flatten(2, 3)
 

@@ -1,0 +1,80 @@
+"""cascade_attention against attention over the concatenated keys in float64."""
+
+import random
+
+import pytest
+import torch
+
+from fla_layers.ops import KVLevel, attention, cascade_attention
+from tests.helpers import assert_close
+from tests.ops.attention.harness import assert_matches, assert_same_bits, differentiate, draw, table
+from tests.ops.cascade.harness import Cascade, Layout, random_layouts
+
+
+@pytest.mark.parametrize("levels", [1, 2, 3, 4])
+def test_random_cascades_in_float64(levels):
+    generator = random.Random(levels)
+    for _ in range(40):
+        window = generator.choice([None, None, 2, 30, 100])
+        Cascade(random_layouts(generator, levels), dtype=torch.float64, window=window).check("torch")
+
+
+@pytest.mark.parametrize("levels", [1, 2, 3, 4])
+@pytest.mark.parametrize("window", [None, 6, 50])
+def test_random_cascades_on_the_kernels(levels, window):
+    generator = random.Random(f"{levels} {window}")
+    Cascade(random_layouts(generator, levels), 2, 1, window=window).check("triton")
+
+
+@pytest.mark.parametrize("size", [32, 72, 96, 136])
+def test_groups_with_no_prefix_or_no_suffix_and_one_kv_head(backend, size):
+    layouts = [Layout([2, 3], [70, 0]), Layout([1, 1, 2, 1], [0, 5, 9, 0], causal=True)]
+    Cascade(layouts, heads=4, kv_heads=1, size=size, dtype=torch.float16).check(backend)
+
+
+@pytest.mark.parametrize("page_size", [1, 16, 24, 256])
+def test_decoding_from_pages_with_the_prefix_split(backend, page_size):
+    layouts = [Layout([3], [600], page_size=page_size), Layout([1, 1, 1], [1, 17, 64], page_size=page_size)]
+    cascade = Cascade(layouts, 2, 1)
+    results = cascade.solve(backend=backend)
+    assert_matches(results, cascade.truth(), torch.float32)
+    assert_same_bits(results, cascade.solve(backend=backend))
+
+
+def test_gradients_add_up_where_groups_share_a_page(backend):
+    tensors = {"q": draw(2, 2, 24), "k": draw(3, 8, 1, 24), "v": draw(3, 8, 1, 24)}
+    pages = table([[2, 0], [2, 1]])
+
+    def paged(q, k, v):
+        return cascade_attention(
+            q, [KVLevel(k, v, table([0, 1, 2]), table([0, 16, 32]), False, pages)], backend=backend
+        )
+
+    def copied(q, k, v):
+        return [x[:, 0] for x in attention(q[:, None], k[pages].flatten(1, 2), v[pages].flatten(1, 2))]
+
+    assert_matches(differentiate(paged, tensors), differentiate(copied, tensors, wide=True), torch.float32)
+
+
+def test_keys_and_values_in_one_pool(backend):
+    q, pool = draw(2, 4, 24), draw(5, 2, 16, 2, 24)
+    tables = table([0, 2]), table([0, 40]), False, table([[4, 0, 2]])
+    output, _ = cascade_attention(q, [KVLevel(pool[:, 0], pool[:, 1], *tables)], backend=backend)
+    k, v = pool[[4, 0, 2]].double().transpose(0, 1).flatten(1, 2)[:, None, :40]
+    assert_close(output, attention(q[None].double(), k, v)[0][0], 1e-4)
+
+
+def test_levels_may_differ_in_kv_heads(backend):
+    q, k, v = draw(3, 4, 24), draw(30, 1, 24), draw(30, 1, 24)
+    own = KVLevel(k[20:].expand(-1, 2, -1), v[20:].expand(-1, 2, -1), table([0, 3]), table([0, 10]))
+    output, _ = cascade_attention(q, [KVLevel(k[:20], v[:20], table([0, 3]), table([0, 20])), own], backend=backend)
+    assert_close(output, attention(*(x[None].double() for x in (q, k, v)))[0][0], 1e-4)
+
+
+@pytest.mark.parametrize("page_size", [None, 4])
+@pytest.mark.parametrize("queries", [0, 3])
+def test_no_keys_at_all(backend, page_size, queries):
+    results = Cascade([Layout([queries], [0], page_size=page_size)] * 2).solve(backend=backend)
+    assert results["output"].shape == (queries, 4, 24)
+    assert (results.pop("lse") == -torch.inf).all()
+    assert not any(x.any() for x in results.values())
