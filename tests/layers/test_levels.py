@@ -236,6 +236,27 @@ def test_a_cache_from_inference_mode_continues_outside_it(copied_inside, time):
     mirror.check_gradients()
 
 
+def test_room_reserved_in_inference_mode_serves_outside_it():
+    mirror = Mirror(2)
+    with torch.inference_mode():
+        mirror.feed(5)
+        mirror.cache.reserve(3)
+    mirror.feed(1)
+    assert mirror.cache.nbytes == 2 * 8 * BYTES_PER_TOKEN
+
+
+def test_replaying_a_step_cannot_reach_a_fork():
+    mirror, step = Mirror(2), make_qkv(2, 1, torch.float64)
+    mirror.feed(5)
+    mirror.cache.reserve(3)
+    tail = mirror.cache._tail
+    forked = mirror.fork([0, 1, 1])
+    # What a graph captured before the fork would do.
+    tail.write(step[1][:, 0], step[2][:, 0])
+    tail.used.add_(1)
+    forked.feed(1)
+
+
 def test_a_deep_copy_is_independent():
     mirror = Mirror(2)
     mirror.feed(5)

@@ -124,4 +124,5 @@ class Tail:
         self.free -= max(sizes)
 
     def sealed(self) -> Level:
+        # A graph captured earlier may go on counting in `used`.
         return replace(self.level, used=self.used.clone())
