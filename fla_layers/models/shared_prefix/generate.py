@@ -88,10 +88,7 @@ class _Takeover:
             raise refusal(model, "it was called without its cache, as by a longrope model whose text grows too long")
         # Beams fork at every step, which would leave the room unused.
         if self._steps == self._reserved and self._options.num_beams == 1:
-            room = max(self._steps, FIRST_RESERVE)
-            room = min(room, self._max_steps - self._steps) if self._steps < self._max_steps else room
-            self.cache.reserve(room)
-            self._reserved += room
+            self._reserve()
         self._steps += 1
         return args, inputs | self.route.step_arguments()
 
@@ -102,6 +99,11 @@ class _Takeover:
         self._prompt = None
         self.cache = output[CACHE_NAME] = self.route.cache_after(walk, mask)
         output["logits"] = output.logits[0, last_of_row.to(output.logits.device), None]
+
+    def _reserve(self) -> None:
+        room = max(min(max(self._steps, FIRST_RESERVE), self._max_steps - self._steps), 1)
+        self.cache.reserve(room)
+        self._reserved += room
 
     def _tree_inputs(self, model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
         for name, value in inputs.items():
@@ -120,7 +122,7 @@ class _Takeover:
 
         tree = find_tree(input_ids, mask)
         walk = TreeWalk(tree, input_ids.device, keep_caches=True)
-        last_tokens, last_of_row = tree.index[:, -1].unique(return_inverse=True)
+        last_tokens, last_of_row = tree.places[:, -1].unique(return_inverse=True)
         self._prompt = walk, mask, last_of_row
         new_tokens = _max_new_tokens(self._options, mask.shape[1])
         self._max_steps = new_tokens - 1  # the last token is never fed back

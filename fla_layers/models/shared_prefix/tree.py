@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 # Each level is one more call of every mixer, and one more part of every later attention step. So a prefix gets its
-# own place only if that spares the mixers enough tokens, and the bar rises until few enough levels remain.
+# own place only if that spares the mixers enough tokens, and only so many of them lie on top of one another.
 MIN_SAVED_TOKENS = 64
 MAX_SHARED_LEVELS = 4
 
@@ -25,7 +25,7 @@ class PrefixTree(NamedTuple):
 
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens] how many tokens come before each in its rows
-    index: Tensor  # [B, T] where each token of the batch is in `tokens`; -1 at padding
+    places: Tensor  # [B, T] where each token of the batch is in `tokens`; -1 at padding
     levels: list[Level]
     leaves: Tensor  # [B] the sequence of the last level that each row ends in
     # If a prefix has no place of its own, the levels repeat it for each branch. Otherwise these two are None.
@@ -41,11 +41,18 @@ class _Branching(NamedTuple):
     length: int
 
 
+class _Plan(NamedTuple):
+    kept: list[tuple[int, _Branching]]  # each with its level
+    saved: int  # tokens that the mixers are spared
+    levels: int
+
+
 def find_tree(input_ids: Tensor, mask: Tensor) -> PrefixTree:
     """Takes ids that are not negative where the boolean `mask` is true, both [B, T]."""
     input_ids, mask = input_ids.cpu().long(), mask.cpu()
     columns = torch.arange(mask.shape[1], device="cpu")
-    aligned = torch.full_like(input_ids, -1).masked_scatter_(columns < mask.sum(1, keepdim=True), input_ids[mask])
+    filled = columns < mask.sum(1, keepdim=True)
+    aligned = torch.full_like(input_ids, -1).masked_scatter_(filled, input_ids.masked_select(mask))
     # Sorted, the rows below any prefix are neighbours.
     rows, leaves = aligned.unique(dim=0, return_inverse=True)
     lengths = (rows >= 0).sum(1)
@@ -61,10 +68,11 @@ def find_tree(input_ids: Tensor, mask: Tensor) -> PrefixTree:
     first_slot = slots.new_empty(int(is_new.sum())).scatter_reduce_(0, spread, slots, "amin", include_self=False)
     collect, order = first_slot.sort()
     renumbered = order.argsort()
-    in_rows = numbers[leaves][columns < lengths[leaves, None]]
-    index = torch.full_like(input_ids, -1).masked_scatter_(mask, renumbered[in_rows])
+    in_rows = numbers.index_select(0, leaves).masked_select(filled)
+    places = torch.full_like(input_ids, -1).masked_scatter_(mask, renumbered.index_select(0, in_rows))
     repeats = (renumbered[spread], collect) if len(spread) > len(collect) else (None, None)
-    return PrefixTree(rows[is_new][order], is_new.nonzero()[order, 1], index, levels, leaves, *repeats)
+    row, position = is_new.nonzero()[order].unbind(1)
+    return PrefixTree(rows[row, position], position.contiguous(), places, levels, leaves, *repeats)
 
 
 def _branchings(common: list[int]) -> list[_Branching]:
@@ -80,29 +88,31 @@ def _branchings(common: list[int]) -> list[_Branching]:
     return found[::-1]
 
 
-def _worth_sharing(branchings: list[_Branching], min_saved: int) -> list[tuple[int, _Branching]]:
-    """The branchings that save enough, with their levels. The tokens of the others pass to those below them."""
-    kept = []
+def _worth_sharing(branchings: list[_Branching], bar: int) -> _Plan:
+    """Keeps the branchings that save `bar` for each level still free. The others' tokens pass to those below them."""
+    kept, saved, levels = [], 0, 0
     path: list[_Branching] = []
     for branching in branchings:
         while path and path[-1].first >= branching.stop:
             path.pop()
-        own_tokens = branching.length - (path[-1].length if path else 0)
-        if own_tokens * (branching.stop - branching.first - 1) >= min_saved:
+        saves = (branching.length - (path[-1].length if path else 0)) * (branching.stop - branching.first - 1)
+        free = MAX_SHARED_LEVELS - len(path)
+        if free and saves >= max(bar * free, MIN_SAVED_TOKENS):
             kept.append((len(path), branching))
             path.append(branching)
-    return kept
+            saved, levels = saved + saves, max(levels, len(path))
+    return _Plan(kept, saved, levels)
 
 
 def _level_ends(common: Tensor, lengths: Tensor) -> Tensor:
     """[levels, rows]: how many of its tokens a row has had by the end of each level. The last holds what is left."""
-    branchings, min_saved = _branchings(common.tolist()), MIN_SAVED_TOKENS
-    while True:
-        kept = _worth_sharing(branchings, min_saved)
-        shared_levels = max((level + 1 for level, _ in kept), default=0)
-        if shared_levels <= MAX_SHARED_LEVELS:
-            break
-        min_saved += min_saved // 4 + 1
+    branchings, bar = _branchings(common.tolist()), 0
+    plans = [_worth_sharing(branchings, bar)]
+    # Where the levels run out, a higher bar may spend them on longer prefixes.
+    while plans[-1].levels == MAX_SHARED_LEVELS:
+        bar += bar // 4 + MIN_SAVED_TOKENS
+        plans.append(_worth_sharing(branchings, bar))
+    kept, _, shared_levels = max(plans, key=lambda plan: plan.saved)
     ends = lengths.new_zeros(shared_levels, len(lengths))
     for level, (first, stop, length) in kept:
         ends[level:, first:stop] = length

@@ -1,0 +1,25 @@
+import json
+from functools import partial
+
+import pytest
+
+from scripts import benchmark_shared_prefix as benchmark
+from tests.helpers import DEVICE
+
+SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+
+
+def test_the_llama_case_runs_at_a_small_size(monkeypatch, tmp_path, capsys):
+    shape = benchmark.LLAMA_1B | SHAPE | {"head_dim": 16, "intermediate_size": 32, "vocab_size": 5000}
+    small = partial(benchmark.llama_case, shape, rows=4, shared=100, new_tokens=3, device=DEVICE)
+    monkeypatch.setitem(benchmark.CASES, "small", small)
+    benchmark.main(["--case", "small", "--json", str(tmp_path / "run.json")])
+    run = json.loads((tmp_path / "run.json").read_text())
+    token_bytes = 2 * 2 * 32 * 2  # layers, key and value, numbers, bytes
+    assert run["plain"]["cache_bytes"] == 4 * 110 * token_bytes
+    assert run["ours"]["cache_bytes"] == pytest.approx((100 + 4 * 10) * token_bytes, rel=0.05)  # and small tables
+    assert run["first_scores_difference"] < 0.02
+    assert (
+        f"| Cache, bytes | {run['plain']['cache_bytes']:,} | {run['ours']['cache_bytes']:,} |"
+        in capsys.readouterr().out
+    )
