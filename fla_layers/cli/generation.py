@@ -1,4 +1,4 @@
-"""Run `generate` on each prompt in turn."""
+"""Run `generate` on each prompt in turn, or on all at once behind a shared prefix."""
 
 import argparse
 import io
@@ -11,16 +11,24 @@ from transformers import PreTrainedTokenizerBase
 
 from fla_layers.cli.console import CommandError, report
 from fla_layers.cli.loading import load_saved
-from fla_layers.cli.streaming import ContinuationStreamer
+from fla_layers.cli.streaming import BatchStreamer, ContinuationStreamer
+from fla_layers.models.shared_prefix import CannotSharePrefixes, shared_prefix_generate
 
 
-def continue_prompts(options: argparse.Namespace) -> None:
+def continue_prompts(options: argparse.Namespace, prefix: str | None) -> None:
     model, tokenizer = load_saved(options.model)
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    model.to(device)
-    prompts = [_encode(prompt, tokenizer) for prompt in options.prompt]
+    model.to(torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu"))
+    # Joined before they are encoded, since a token may span the joint.
+    prompts = [_encode((prefix or "") + prompt, tokenizer) for prompt in options.prompt]
     # A model may have more ids than its tokenizer, and those have no text.
     unknown_ids = list(range(len(tokenizer), model.config.vocab_size))
+    arguments = {
+        "max_new_tokens": options.max_new_tokens,
+        "num_beams": 1,
+        "num_return_sequences": 1,
+        "suppress_tokens": [*(model.generation_config.suppress_tokens or []), *unknown_ids] or None,
+        **_sampling_arguments(options),
+    }
     if options.seed is None:
         torch.seed()
     else:
@@ -28,21 +36,53 @@ def continue_prompts(options: argparse.Namespace) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a legacy code page cannot hold all that a model may write
 
+    if prefix is None:
+        _continue_in_turn(model, tokenizer, prompts, arguments)
+    else:
+        _check_length(model, max(map(len, prompts)), options)
+        _continue_together(model, tokenizer, prompts, arguments)
+
+
+def _continue_in_turn(
+    model: Any, tokenizer: PreTrainedTokenizerBase, prompts: list[list[int]], arguments: dict[str, Any]
+) -> None:
     for prompt in prompts:
-        input_ids = torch.tensor([prompt], device=device)
+        input_ids = torch.tensor([prompt], device=model.device)
+        streamer = ContinuationStreamer(tokenizer, sys.stdout)
         started = time.perf_counter()
-        output = model.generate(
-            input_ids,
-            attention_mask=torch.ones_like(input_ids),
-            max_new_tokens=options.max_new_tokens,
-            num_beams=1,
-            suppress_tokens=[*(model.generation_config.suppress_tokens or []), *unknown_ids] or None,
-            streamer=ContinuationStreamer(tokenizer, sys.stdout),
-            **_sampling_arguments(options),
+        output = model.generate(input_ids, attention_mask=torch.ones_like(input_ids), streamer=streamer, **arguments)
+        _report_speed(len(prompt), output.shape[1] - len(prompt), started, model.device)
+
+
+def _continue_together(
+    model: Any, tokenizer: PreTrainedTokenizerBase, prompts: list[list[int]], arguments: dict[str, Any]
+) -> None:
+    width = max(map(len, prompts))
+    # A repetition penalty reads the padding too, so it is a token that the row has anyway.
+    input_ids = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
+    mask = torch.arange(width, 0, -1) <= torch.tensor([[len(prompt)] for prompt in prompts])
+    streamer = BatchStreamer(tokenizer, sys.stdout, model.generation_config.eos_token_id)
+    own_cache = {"use_cache": True, "cache_implementation": None}  # whatever the model was saved with
+    started = time.perf_counter()
+    try:
+        shared_prefix_generate(model, input_ids, mask.to(input_ids), streamer=streamer, **own_cache, **arguments)
+    except CannotSharePrefixes as error:
+        raise CommandError(f"--prefix-file: {error}") from error
+    _report_speed(sum(map(len, prompts)), streamer.new_tokens, started, model.device)
+
+
+def _check_length(model: Any, tokens: int, options: argparse.Namespace) -> None:
+    limit = getattr(model.config, "max_position_embeddings", None)
+    if limit is not None and tokens + options.max_new_tokens > limit:
+        raise CommandError(
+            f"{options.prefix_file} and the longest prompt make {tokens:,} tokens, and --max-new-tokens adds "
+            f"{options.max_new_tokens:,}; the model's limit is {limit:,} in all"
         )
-        seconds = time.perf_counter() - started
-        new_tokens = output.shape[1] - len(prompt)
-        report(f"{len(prompt):,} prompt tokens, {new_tokens:,} new, {new_tokens / seconds:,.1f} tokens/s on {device}")
+
+
+def _report_speed(prompt_tokens: int, new_tokens: int, started: float, device: torch.device) -> None:
+    speed = new_tokens / (time.perf_counter() - started)
+    report(f"{prompt_tokens:,} prompt tokens, {new_tokens:,} new, {speed:,.1f} tokens/s on {device}")
 
 
 def _encode(prompt: str, tokenizer: PreTrainedTokenizerBase) -> list[int]:

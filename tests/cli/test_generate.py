@@ -7,10 +7,13 @@ import pytest
 from safetensors.torch import load_file, save_file
 from transformers import GenerationConfig
 
+from fla_layers.cli.data.byte_tokenizer import byte_tokenizer
+from fla_layers.cli.generate import MAX_PREFIX_BYTES
 from fla_layers.cli.loading import build_preset
 from fla_layers.cli.main import main
 from fla_layers.cli.presets import PRESETS
-from tests.cli.support import CHECKOUT, offline_environment, python_command, run_python
+from tests.cli.support import CHECKOUT, LINE, offline_environment, python_command, run_python
+from tests.models.shared_prefix.support import llama_style
 
 SCRIPT = CHECKOUT / "scripts" / "generate.py"
 
@@ -100,3 +103,77 @@ def test_text_streams_as_utf8_and_a_closed_pipe_ends_it_quietly(trained):
     assert start == expected
     assert process.returncode == 1  # it was still writing
     assert "Error" not in err and "error" not in err
+
+
+def save_llama_style(folder, model_type="llama", **generation_options):
+    model = llama_style(model_type, vocab_size=257, max_position_embeddings=200)
+    model.generation_config = GenerationConfig(**generation_options)
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("content", "flags"),
+    [
+        ((LINE * 2).encode(), []),
+        ((LINE * 2).replace("\n", "\r\n").encode("utf-8-sig"), []),
+        ((LINE * 2).encode("utf-16"), []),
+        ((LINE * 2).encode("utf-16-be"), ["--encoding", "utf-16-be"]),
+    ],
+    ids=["plain", "mark and CRLF", "UTF-16", "named encoding"],
+)
+def test_a_prefix_file_comes_before_each_prompt(generate, trained, tmp_path, content, flags):
+    (tmp_path / "prefix.txt").write_bytes(content)
+    prompts = ["--prompt", "The naïve fox", "--prompt", "", "--prompt", "The", "--max-new-tokens", "11"]
+    out, err = generate(trained, "--prefix-file", str(tmp_path / "prefix.txt"), *prompts, *flags)
+    assert out == " paid 5 €\nThe naïve \n naïve fox\n"
+    assert f"{6 * len(LINE.encode()) + 17} prompt tokens, 33 new" in err
+
+
+def test_a_prefix_file_gives_a_llama_model_the_text_of_whole_prompts(generate, tmp_path):
+    saved_options = {
+        "eos_token_id": [*range(97, 110)],
+        "pad_token_id": 33,
+        "repetition_penalty": 1.5,
+        "use_cache": False,
+    }
+    folder = save_llama_style(tmp_path / "model", suppress_tokens=[*range(32), *range(127, 257)], **saved_options)
+    prefix, prompts = "<|endoftext|> is text. " * 4, ["a", "a longer one", "", "b", "cd"]
+    (tmp_path / "prefix.txt").write_text(prefix)
+    whole = generate(folder, "--max-new-tokens", "9", *(f"--prompt={prefix}{prompt}" for prompt in prompts)).out
+    flags = ["--max-new-tokens", "9", "--prefix-file", str(tmp_path / "prefix.txt")]
+    assert generate(folder, *flags, *(f"--prompt={prompt}" for prompt in prompts)).out == whole
+    lengths = [len(line) for line in whole.splitlines()]
+    assert lengths != sorted(lengths)  # a row ended before its turn to be written
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda path: None, "does not exist"),
+        (lambda path: path.mkdir(), "takes one text file"),
+        (lambda path: path.touch(), "is empty"),
+        (lambda path: path.write_bytes(b"PK\3\4\0\0"), "binary"),
+        (lambda path: path.write_bytes(b"caf\xe9"), "--encoding cp1252"),
+        (lambda path: path.write_bytes(b"a" * (MAX_PREFIX_BYTES + 1)), "limit for --prefix-file is 4,000,000"),
+        (lambda path: path.write_text("a" * 195), "196 tokens, and --max-new-tokens adds 5; the model's limit is 200"),
+    ],
+)
+def test_a_bad_prefix_file_is_refused(refusal, tmp_path, make, words):
+    make(file := tmp_path / "prefix.txt")
+    folder = save_llama_style(tmp_path / "model")
+    line = refusal("generate", "--model", folder, "--prefix-file", file, "--prompt", "a", "--max-new-tokens", "5")
+    assert str(file) in line and words in line
+
+
+def test_a_model_that_cannot_share_a_prefix_is_refused(refusal, tmp_path):
+    (tmp_path / "prefix.txt").write_text("text")
+    flags = ["--prefix-file", tmp_path / "prefix.txt", "--prompt", "a", "--max-new-tokens", "5"]
+    assert "logit soft-capping" in refusal("generate", "--model", save_llama_style(tmp_path / "m", "gemma2"), *flags)
+
+
+def test_an_encoding_without_a_file_is_refused(refusal, trained):
+    assert "applies to --prefix-file" in refusal(
+        "generate", "--model", trained, "--prompt", "a", "--encoding", "cp1252"
+    )
