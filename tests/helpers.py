@@ -1,3 +1,5 @@
+from contextlib import contextmanager
+
 import torch
 
 # Kernel tests run on the GPU where there is one, and in Triton's interpreter otherwise.
@@ -16,3 +18,12 @@ def assert_close(actual, expected, tolerance, name="result"):
     assert actual.shape == expected.shape, f"{name}: shape {tuple(actual.shape)}, expected {tuple(expected.shape)}"
     error = relative_error(actual, expected)
     assert error < tolerance, f"{name}: relative error {error:.2e}, allowed {tolerance:.0e}"
+
+
+@contextmanager
+def no_waiting_for_the_gpu():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -1,5 +1,3 @@
-from contextlib import contextmanager
-
 import torch
 
 from fla_layers import CascadeAttention, GatedLinearAttention
@@ -34,15 +32,6 @@ def layer_tolerance(dtype):
 def feed(layer, cache, x, sizes, attention_mask=None):
     masks = [None] * len(sizes) if attention_mask is None else attention_mask.split(sizes, 1)
     return torch.cat([layer(part, mask, cache=cache) for part, mask in zip(x.split(sizes, 1), masks, strict=True)], 1)
-
-
-@contextmanager
-def no_waiting_for_the_gpu():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 def make_input(batch, time, dtype=torch.float64):

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fla_layers import CascadeAttention
 from fla_layers.layers import RecurrentCache
 from fla_layers.layers._common.rotary import Rotation
-from tests.helpers import DEVICE, TOLERANCE, assert_close
+from tests.helpers import DEVICE, TOLERANCE, assert_close, no_waiting_for_the_gpu
 from tests.layers.oracle import rotate
 from tests.layers.support import (
     assert_matches_oracle,
@@ -20,7 +20,6 @@ from tests.layers.support import (
     make_case,
     make_input,
     make_mask,
-    no_waiting_for_the_gpu,
 )
 
 EXACT = TOLERANCE[torch.float64]

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from fla_layers import GatedLinearAttention
-from tests.helpers import DEVICE, TOLERANCE, assert_close
+from tests.helpers import DEVICE, TOLERANCE, assert_close, no_waiting_for_the_gpu
 from tests.layers.oracle import FEATURE_MAPS
 from tests.layers.support import (
     CONVOLUTION,
@@ -16,7 +16,6 @@ from tests.layers.support import (
     make_input,
     make_layer,
     make_mask,
-    no_waiting_for_the_gpu,
 )
 
 EXACT = TOLERANCE[torch.float64]

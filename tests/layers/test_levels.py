@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from fla_layers.layers import LevelCache
-from tests.helpers import DEVICE, TOLERANCE, assert_close
+from tests.helpers import DEVICE, TOLERANCE, assert_close, no_waiting_for_the_gpu
 from tests.layers.oracle import last_query_attention
-from tests.layers.support import no_waiting_for_the_gpu
 
 EXACT = TOLERANCE[torch.float64]
 HEADS, KV_HEADS, HEAD_SIZE = 4, 2, 16

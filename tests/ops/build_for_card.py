@@ -1,12 +1,13 @@
 """Compiles kernels for a card that need not be there, and prints what they use as JSON lines.
 
-Usage: python -m tests.ops.build_for_card sm_86 bfloat16:128:256 ...   (dtype:K:V)
+Usage: python -m tests.ops.build_for_card sm_86 gla:bfloat16:128:256 ...   (family:dtype:K:V)
 It runs in its own process because Triton cannot both interpret and compile in one.
 """
 
 import json
 import os
 import sys
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -18,9 +19,12 @@ from triton.backends.compiler import GPUTarget
 
 from fla_layers.ops._common import card
 from fla_layers.ops._common.sequences import Sequences
+from fla_layers.ops.attention import kernels as attention_kernels
+from fla_layers.ops.attention import records
 from fla_layers.ops.cumsum import kernel as cumsum_kernel
 from fla_layers.ops.gla import kernels
 from fla_layers.ops.gla.records import Inputs
+from fla_layers.ops.merge import kernels as merge_kernels
 
 CARDS = {
     "sm_86": (GPUTarget("cuda", 86, 32), card.Card(multiprocessors=84, shared_memory=99 * 1024)),
@@ -28,7 +32,7 @@ CARDS = {
 }
 
 
-def launch_everything(dtype, key_size, value_size):
+def launch_gla(dtype, key_size, value_size):
     """Packed, split into segments and with both states: the form of each kernel that does the most."""
     q, v = (torch.empty(1, 4096, 2, size, dtype=dtype) for size in (key_size, value_size))
     state = torch.empty(2, 2, key_size, value_size)
@@ -38,6 +42,24 @@ def launch_everything(dtype, key_size, value_size):
     kernels.backward(inputs, prepared, v, state)
     kernels.recurrent(inputs, keep_state=True)
     cumsum_kernel.scan(q.flatten(2), inputs.sequences, None, True, torch.float32, None)
+
+
+def launch_attention(dtype, key_size, value_size):
+    """Each tile of the forward pass with and without pages, the backward pass and the merges."""
+    q, k, v = (torch.empty(1, 256, 2, size, dtype=dtype) for size in (key_size, key_size, value_size))
+    levels = []
+    for groups in (1, 8, 256):
+        boundaries = torch.arange(groups + 1)
+        level = records.Level(k, v, boundaries, boundaries, None, boundaries, True, boundaries)
+        levels += [level, level._replace(k=k[:, :16], v=v[:, :16], page_table=torch.zeros(groups, 4).int())]
+    inputs = records.Inputs(q, levels, torch.empty(2), 100, 1.0)
+    output, lse = attention_kernels.forward(inputs)
+    attention_kernels.backward(inputs, levels[0], records.Results(output, lse, output, lse))
+    merge_kernels.merge_in_place(output, lse, output, lse, lse[..., 0].bool(), 1.0)
+    merge_kernels.spread(output, output, lse)
+
+
+LAUNCHES = {"gla": launch_gla, "attention": launch_attention}
 
 
 def build(card_name, launch):
@@ -58,9 +80,9 @@ def build(card_name, launch):
 
 def main(card_name, *cases):
     for case in cases:
-        dtype, key_size, value_size = case.split(":")
-        shape = (getattr(torch, dtype), int(key_size), int(value_size))
-        for kernel in build(card_name, lambda shape=shape: launch_everything(*shape)):
+        family, dtype, key_size, value_size = case.split(":")
+        launch = partial(LAUNCHES[family], getattr(torch, dtype), int(key_size), int(value_size))
+        for kernel in build(card_name, launch):
             print(json.dumps({"case": case, "kernel": kernel.name, "shared_memory": kernel.metadata.shared}))
 
 

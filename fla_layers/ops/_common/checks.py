@@ -16,9 +16,11 @@ def check_dtype(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...] = FLOAT_DT
 
 def check_shape(name: str, x: Tensor, **axes: int | None) -> None:
     """`axes` names each axis in order, with its size or None for any."""
-    if x.ndim != len(axes) or any(
-        size is not None and size != actual for size, actual in zip(axes.values(), x.shape, strict=True)
-    ):
+    shape = x.shape
+    fits = len(shape) == len(axes)
+    for size, actual in zip(axes.values(), shape, strict=False):
+        fits = fits and (size is None or size == actual)
+    if not fits:
         expected = ", ".join(axis if size is None else f"{axis}={size}" for axis, size in axes.items())
         raise ValueError(f"{name} has shape {list(x.shape)}, expected [{expected}]")
 
@@ -32,7 +34,7 @@ def check_index_table(name: str, table: Tensor, device: torch.device, **axes: in
     """Index tables may stay on the CPU whatever `device` is."""
     check_dtype(name, table, INDEX_DTYPES)
     check_shape(name, table, **axes)
-    if table.device.type != "cpu":
+    if not table.is_cpu:
         check_device(name, table, device)
 
 

@@ -25,7 +25,8 @@ def checked_keys(prefix: str, k: Tensor, v: Tensor, q: Tensor, **leading: int | 
     for name, x in ((prefix + "k", k), (prefix + "v", v)):
         check_dtype(name, x)
         check_device(name, x, q.device)
-    k, v = follow_autocast(k), follow_autocast(v)
+    if not q.dtype == k.dtype == v.dtype:
+        k, v = follow_autocast(k), follow_autocast(v)
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(
             f"q, {prefix}k and {prefix}v have dtypes {q.dtype}, {k.dtype} and {v.dtype}, expected one dtype"

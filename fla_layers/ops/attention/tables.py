@@ -11,7 +11,7 @@ def place_tables(levels: list[Level], queries: int, windowed: bool, device: torc
     """Moves the tables to `device`, and checks the values of those that pass through the CPU."""
     placed = []
     for index, level in enumerate(levels):
-        if level.cu_seqlens_q is not None:
+        if not _is_ready(level, device):
             moved = _with_tables_on(level, device)
             prefix = f"levels[{index}]." if len(levels) > 1 else ""
             _check_values(prefix, moved if device.type == "cpu" else level, queries)
@@ -21,6 +21,14 @@ def place_tables(levels: list[Level], queries: int, windowed: bool, device: torc
         for index in reversed(range(len(placed) - 1)):
             placed[index] = placed[index]._replace(later_keys=_keys_from(placed[index + 1], queries))
     return placed
+
+
+def _is_ready(level: Level, device: torch.device) -> bool:
+    """The usual case in decoding, where host time counts: no table is on the CPU, or has to be."""
+    for table in (level.cu_seqlens_q, level.cu_seqlens_k, level.page_table, level.used_keys):
+        if table is not None and (table.is_cpu or table.device != device or not table.is_contiguous()):
+            return False
+    return True
 
 
 def _with_tables_on(level: Level, device: torch.device) -> Level:

@@ -27,21 +27,24 @@ class Tiles(NamedTuple):
     query_gradients: Tile
     key_gradients: Tile
 
-    def forward(self, rows: int) -> Tile:
+    def forward(self, rows: int, paged: bool) -> Tile:
         if rows <= self.few_rows.rows:
-            return self.few_rows
-        return self.some_rows if rows <= self.some_rows.rows else self.many_rows
+            # Small programs hide each other's waits, so it pays to fit more of them.
+            return self.few_rows._replace(stages=min(self.few_rows.stages, 2)) if paged else self.few_rows
+        tile = self.some_rows if rows <= self.some_rows.rows else self.many_rows
+        # Triton shares the stages between the load of a page number and the load that depends on it.
+        return tile._replace(stages=2 * tile.stages - 1) if paged else tile
 
 
 # By the width of a tile in channels.
 _HOPPER = {
-    64: Tiles(Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), Tile(16, 64, 4, 3), Tile(128, 64, 8, 3), Tile(64, 64, 4, 3)),
-    128: Tiles(Tile(128, 128, 8, 3), Tile(64, 64, 4, 3), Tile(16, 64, 4, 3), Tile(128, 64, 8, 3), Tile(64, 128, 8, 3)),
-    256: Tiles(Tile(128, 64, 8, 2), Tile(64, 64, 4, 2), Tile(16, 32, 4, 3), Tile(64, 64, 4, 2), Tile(64, 64, 8, 2)),
+    64: Tiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(16, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)),
+    128: Tiles(Tile(128, 128, 8, 3), Tile(64, 64, 4, 3), Tile(16, 64, 4, 3), Tile(128, 64, 8, 3), Tile(32, 64, 4, 3)),
+    256: Tiles(Tile(128, 32, 8, 3), Tile(64, 64, 4, 2), Tile(16, 32, 4, 3), Tile(128, 32, 8, 3), Tile(64, 64, 8, 2)),
 }
 _SMALL_CARD = {
     64: _HOPPER[64],
-    128: Tiles(Tile(128, 32, 8, 3), Tile(64, 64, 4, 2), Tile(16, 64, 4, 2), Tile(64, 64, 4, 2), Tile(64, 64, 8, 1)),
+    128: Tiles(Tile(128, 32, 8, 3), Tile(64, 64, 4, 2), Tile(16, 64, 4, 2), Tile(64, 64, 4, 2), Tile(32, 64, 4, 2)),
     256: Tiles(Tile(32, 32, 4, 2), Tile(32, 32, 4, 2), Tile(16, 32, 4, 2), Tile(32, 32, 4, 1), Tile(32, 32, 8, 1)),
 }
 _FLOAT32 = {
@@ -52,7 +55,7 @@ _FLOAT32 = {
 
 
 def choose_channels(key_size: int, value_size: int) -> int:
-    """Triton has built wrong code for Hopper from narrower tiles, so smaller heads are masked up to 64."""
+    """Smaller heads are masked up to 64, which leaves few tilings to check."""
     return max(next_power_of_2(max(key_size, value_size)), 64)
 
 

@@ -26,13 +26,13 @@ class Tile(NamedTuple):
 
 
 def choose_tile(rows: int, states: int, head_size: int, card: Card) -> Tile:
-    """Where the rows are too few to keep the card's memory busy, a program loads several states at once."""
+    """Where the rows are too few to keep the card's memory busy, a program loads more states at once."""
     channels = max(next_power_of_2(head_size), 16)
-    vectors = max(2048 // channels, 1)
-    if states > 2 and rows < 4 * vectors * card.multiprocessors:
-        at_once = min(vectors, 4 if states < 16 else 16)
-        return Tile(vectors // at_once, at_once, channels)
-    return Tile(vectors, 1, channels)
+    if states <= 2 or channels > 512:
+        return Tile(max(2048 // channels, 1), 2, channels)
+    if rows * channels < 4 * 2048 * card.multiprocessors:
+        return Tile(512 // channels, 16, channels)
+    return Tile(2048 // channels, 4, channels)
 
 
 @triton.jit
@@ -42,7 +42,7 @@ def _weight(s: tl.tensor, peak: tl.tensor, log2_base: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _weighted(v: tl.tensor, weight: tl.tensor) -> tl.tensor:
-    return tl.where(weight == 0, 0.0, v.to(tl.float32) * weight)  # an empty state may hold NaN
+    return tl.where(weight == 0, 0.0, v).to(tl.float32) * weight  # an empty state may hold NaN
 
 
 @triton.jit
@@ -57,27 +57,29 @@ def merge_stack_kernel(
     rows: tl.tensor, states: tl.tensor, log2_base: tl.tensor,
     H: tl.constexpr, D: tl.constexpr, BR: tl.constexpr, BS: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR)[None, :, None]
-    lane = tl.arange(0, BS)[:, None, None]
-    channel = tl.arange(0, BD)[None, None, :]
-
-    # Each lane merges every BS-th state by itself, so the loop needs no exchange between threads.
-    peak = tl.full([BS, BR, 1], -float("inf"), tl.float32)
-    total = tl.zeros([BS, BR, 1], tl.float32)
-    total_v = tl.zeros([BS, BR, BD], tl.float32)
+    row = tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR)[:, None]
+    channel = tl.arange(0, BD)[None, :]
+    source = row // H * states * H + row % H
+    peak, total = tl.full([BR, 1], -float("inf"), tl.float32), tl.zeros([BR, 1], tl.float32)
+    total_v = tl.zeros([BR, BD], tl.float32)
     for first in range(0, states, BS):
-        source = (row // H * states + first + lane) * H + row % H
-        inside = (row < rows) & (first + lane < states)
-        next_s = tl.load(s + source, inside, -float("inf"))
-        next_v = tl.load(v + source * D + channel, inside & (channel < D), 0.0)
-        next_peak = tl.maximum(peak, next_s)
-        kept, weight = _weight(peak, next_peak, log2_base), _weight(next_s, next_peak, log2_base)
-        peak, total, total_v = next_peak, total * kept + weight, total_v * kept + _weighted(next_v, weight)
+        # BS states are on their way before any is used.
+        parts_v: tl.tuple = ()
+        parts_s: tl.tuple = ()
+        for part in tl.static_range(BS):
+            inside = row < tl.where(first + part < states, rows, 0)
+            parts_v += (tl.load(v + source * D + channel + part * H * D, inside & (channel < D), 0.0),)
+            parts_s += (tl.load(s + source + part * H, inside, -float("inf")),)
+        next_peak = peak
+        for part in tl.static_range(BS):
+            next_peak = tl.maximum(next_peak, parts_s[part])
+        kept = _weight(peak, next_peak, log2_base)
+        peak, total, total_v = next_peak, total * kept, total_v * kept
+        for part in tl.static_range(BS):
+            weight = _weight(parts_s[part], peak, log2_base)
+            total, total_v = total + weight, total_v + _weighted(parts_v[part], weight)
+        source += BS * H
 
-    if BS > 1:
-        lane_peak, peak = peak, tl.max(peak, 0, keep_dims=True)
-        kept = _weight(lane_peak, peak, log2_base)
-        total, total_v = tl.sum(total * kept, 0, keep_dims=True), tl.sum(total_v * kept, 0, keep_dims=True)
     result_v, result_s = _normalise(total_v, total, peak, log2_base)
     tl.store(merged_v + row * D + channel, result_v, (row < rows) & (channel < D))
     tl.store(merged_s + row, result_s, row < rows)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fla_layers.ops import chunk_gla, chunk_global_cumsum, chunk_local_cumsum, fused_recurrent_gla
-from tests.helpers import assert_close, relative_error
+from tests.helpers import assert_close, no_waiting_for_the_gpu, relative_error
 from tests.ops.gla.harness import Problem, assert_matches, random_problem
 
 pytestmark = pytest.mark.gpu
@@ -50,11 +50,8 @@ def test_no_host_sync(backend, device):
     problem = random_problem(boundaries=[0, 3, 70])
     problem.cu_seqlens = problem.cu_seqlens.cpu().pin_memory() if device == "pinned" else problem.cu_seqlens.to(device)
     problem.solve(backend=backend)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_waiting_for_the_gpu():
         results = problem.solve(backend=backend)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert_matches(results, problem.truth(), torch.float32)
 
 

@@ -1,10 +1,5 @@
 """Every tiling that ships, at the head sizes that it serves. Triton has built wrong code without an error."""
 
-import json
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -128,14 +123,3 @@ def test_with_the_card_full(shape):
             assert_every_chunk_matches(
                 {name: x[:, :, head, None] for name, x in results.items()}, truth, torch.bfloat16
             )
-
-
-@pytest.mark.parametrize(("card_name", "limit"), [("sm_86", 99 * 1024), ("sm_90", 227 * 1024)])
-@pytest.mark.parametrize("case", ["bfloat16:128:128", "bfloat16:512:512", "float16:128:128", "float32:128:128"])
-def test_tiles_fit_shared_memory(card_name, limit, case):
-    command = [sys.executable, "-m", "tests.ops.build_for_card", card_name, case]
-    done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    built = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len({kernel["kernel"] for kernel in built}) == 5
-    assert [kernel for kernel in built if kernel["shared_memory"] > limit] == []

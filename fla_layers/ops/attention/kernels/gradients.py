@@ -18,7 +18,7 @@ from fla_layers.ops.attention.kernels.layout import (
     row_index,
     store_vectors,
 )
-from fla_layers.ops.attention.kernels.plan import launch_options, rows_per_head, tile_count, tiles_for
+from fla_layers.ops.attention.kernels.plan import launch_options, tile_count, tiles_for
 from fla_layers.ops.attention.kernels.softmax import LOG2_E
 from fla_layers.ops.attention.kernels.visibility import key_range, plan_walk, row_range, tile_start, visible_keys
 from fla_layers.ops.attention.records import Gradients, Inputs, Level, Results
@@ -139,7 +139,7 @@ def backward(inputs: Inputs, level: Level, results: Results) -> Gradients:
     terms = results.lse.new_empty(2, results.lse.numel())
 
     tile = tiles.query_gradients
-    programs = tile_count(level, rows_per_head(inputs, level), tile.rows) * kv_heads
+    programs = tile_count(level, q.shape[1] * q.shape[2] // kv_heads, tile.rows) * kv_heads
     query_gradients_kernel[(programs,)](dq, terms, tokens, *results, **launch_options(inputs, level, tile))
     if level.k.numel():
         tile = tiles.key_gradients

@@ -17,11 +17,11 @@ from fla_layers.ops.attention.kernels.layout import (
     row_index,
     store_vectors,
 )
-from fla_layers.ops.attention.kernels.plan import launch_options, rows_per_head, tile_count, tiles_for
+from fla_layers.ops.attention.kernels.plan import launch_options, tile_count, tiles_for
 from fla_layers.ops.attention.kernels.softmax import LOG2_E, LOWEST, absorb, finish
 from fla_layers.ops.attention.kernels.visibility import key_range, plan_walk, tile_start, visible_keys
 from fla_layers.ops.attention.records import Inputs, Level
-from fla_layers.ops.attention.tiles import Tile, choose_splits
+from fla_layers.ops.attention.tiles import Tile, Tiles, choose_splits
 from fla_layers.ops.merge.kernels import merge_stack
 
 
@@ -73,31 +73,34 @@ def attention_kernel(
 
 
 def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
-    batch, time, heads, _ = inputs.q.shape
-    plans = [_plan(inputs, level) for level in inputs.levels]
-    states = sum(splits for _, splits in plans)
-    shape = (batch, time, heads) if states == 1 else (batch, time, states, heads)
-    dtype = inputs.q.dtype if states == 1 else torch.float32
-    output = inputs.q.new_empty((*shape, inputs.levels[0].v.shape[3]), dtype=dtype)
-    lse = inputs.q.new_empty(shape, dtype=torch.float32)
+    q, tiles = inputs.q, tiles_for(inputs)
+    batch, time, heads, _ = q.shape
+    plans = [_plan(inputs, level, tiles) for level in inputs.levels]
+    states = sum(splits for _, splits, _ in plans)
+    shape, dtype = ((batch, time, heads), q.dtype) if states == 1 else ((batch, time, states, heads), torch.float32)
+    output = q.new_empty((*shape, inputs.levels[0].v.shape[3]), dtype=dtype)
+    lse = q.new_empty(shape, dtype=torch.float32)
 
     first_state = 0
-    for level, (tile, splits) in zip(inputs.levels, plans, strict=True):
-        programs = tile_count(level, rows_per_head(inputs, level), tile.rows) * splits * level.k.shape[2]
+    for level, (tile, splits, programs) in zip(inputs.levels, plans, strict=True):
         attention_kernel[(programs,)](
             output, lse, inputs.sink, splits, first_state, states, **launch_options(inputs, level, tile)
         )
         first_state += splits
-    return (output, lse) if states == 1 else merge_stack(output, lse, 1.0, inputs.q.dtype)
+    return (output, lse) if states == 1 else merge_stack(output, lse, 1.0, q.dtype)
 
 
-def _plan(inputs: Inputs, level: Level) -> tuple[Tile, int]:
-    """The host cannot read the boundaries, so it plans for groups of equal size."""
-    busy_groups = min(level.groups, inputs.q.shape[0] * inputs.q.shape[1])
-    rows = ceil_div(inputs.q.shape[0] * rows_per_head(inputs, level), busy_groups)
-    keys = level.max_keys if level.page_table is not None else level.k.shape[0] * level.max_keys // level.groups
-    tile = tiles_for(inputs).forward(rows)
+def _plan(inputs: Inputs, level: Level, tiles: Tiles) -> tuple[Tile, int, int]:
+    """The tile, splits and programs. The host cannot read the boundaries, so it assumes equal groups."""
+    batch, time, heads, _ = inputs.q.shape
+    kv_heads, groups, keys = level.k.shape[2], level.groups, level.max_keys
+    rows, busy_groups = time * heads // kv_heads, min(groups, batch * time)
+    rows_per_group = ceil_div(batch * rows, busy_groups)
+    tile = tiles.forward(rows_per_group, paged=level.page_table is not None)
+    if level.page_table is None:
+        keys = batch * keys // groups
     if inputs.window is not None:
         keys = min(keys, inputs.window)
-    programs = busy_groups * ceil_div(rows, tile.rows) * level.k.shape[2]
-    return tile, choose_splits(programs, keys, tile, card_of(inputs.q.device))
+    busy_programs = busy_groups * ceil_div(rows_per_group, tile.rows) * kv_heads
+    splits = choose_splits(busy_programs, keys, tile, card_of(inputs.q.device))
+    return tile, splits, tile_count(level, rows, tile.rows) * splits * kv_heads

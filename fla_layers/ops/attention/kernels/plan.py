@@ -17,11 +17,6 @@ def tiles_for(inputs: Inputs) -> Tiles:
     return choose_tiles(channels, inputs.q.dtype, card_of(inputs.q.device))
 
 
-def rows_per_head(inputs: Inputs, level: Level) -> int:
-    """In one row of the batch."""
-    return inputs.q.shape[1] * inputs.q.shape[2] // level.k.shape[2]
-
-
 def tile_count(level: Level, length: int, size: int) -> int:
     """As `Sequences` numbers its chunks."""
     if level.cu_seqlens_q is None:
@@ -62,8 +57,9 @@ def launch_options(inputs: Inputs, level: Level, tile: Tile) -> dict[str, Any]:
 
 def _strided(x: Tensor) -> tuple[Tensor, int, int, int]:
     """Keys are read where they lie, since they may be a slice of a large pool."""
-    if x.stride(3) != 1 or x.stride(1) > _MAX_KEY_STRIDE:
+    outer, token, head, channel = x.stride()
+    if channel != 1 or token > _MAX_KEY_STRIDE:
         x = x.contiguous()
-    outer, token, head, _ = x.stride()
+        outer, token, head, _ = x.stride()
     # The stride of a lone row grows with its length, which must stay out of the compile key.
     return x, outer if x.shape[0] > 1 else 0, token, head

@@ -1,0 +1,56 @@
+"""Every tiling that ships, those of smaller cards too: a compiler can get any one of them wrong."""
+
+import pytest
+import torch
+
+from fla_layers.ops._common import card
+from tests.helpers import TOLERANCE, assert_close
+from tests.ops.attention.harness import assert_same_bits, check, random_inputs, solve
+from tests.ops.cascade.harness import Cascade, Layout
+
+SMALL_CARD = card.Card(multiprocessors=84, shared_memory=99 * 1024)
+every_tiling = pytest.mark.parametrize(
+    ("dtype", "small_card"),
+    [
+        (torch.float32, False),
+        (torch.float16, False),
+        (torch.float16, True),
+        pytest.param(torch.bfloat16, False, marks=pytest.mark.gpu),
+        pytest.param(torch.bfloat16, True, marks=pytest.mark.gpu),
+    ],
+)
+
+
+@pytest.fixture
+def chosen_card(monkeypatch, small_card):
+    if small_card:
+        monkeypatch.setattr(card, "_query", lambda _: SMALL_CARD)
+
+
+@every_tiling
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_causal(chosen_card, dtype, size):
+    check(random_inputs(1, 140, 270, 1, 1, size, dtype=dtype), "triton", causal=True)
+
+
+@every_tiling
+@pytest.mark.parametrize(("size", "page_size"), [(64, 16), (128, 16), (256, 16), (40, None), (96, None), (136, None)])
+def test_many_some_and_few_rows(chosen_card, dtype, size, page_size):
+    groups = [([24], [290]), ([9, 15], [70, 130]), ([3, 5, 4, 4, 5, 3], [3, 70, 5, 20, 9, 4])]
+    layouts = [Layout(queries, keys, len(keys) > 2, page_size) for queries, keys in groups]
+    Cascade(layouts, heads=3, kv_heads=1, size=size, dtype=dtype).check("triton")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize(("kv_heads", "window"), [(8, None), (2, 700)])
+def test_with_the_card_full(size, kv_heads, window):
+    """Races need load. The float64 PyTorch path, checked against the oracle elsewhere, is lean enough here."""
+    tensors = random_inputs(3, 3000, 3000, 8, kv_heads, size, dtype=torch.bfloat16)
+    options = {"causal": True, "window": window}
+    results = solve(tensors, **options, backend="triton")
+    assert_same_bits(results, solve(tensors, **options, backend="triton"))
+    truth = solve({name: x.double() for name, x in tensors.items()}, **options, backend="torch")
+    for name, x in results.items():
+        for piece, true_piece in zip(x.split(200, 1), truth[name].split(200, 1), strict=True):
+            assert_close(piece, true_piece, TOLERANCE[torch.bfloat16], name)

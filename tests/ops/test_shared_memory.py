@@ -1,0 +1,25 @@
+"""Each tiling, compiled for the cards that it is chosen for."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+KERNELS = {"gla": 5, "attention": 6}
+CASES = [
+    *(f"gla:{case}" for case in ["bfloat16:128:128", "bfloat16:512:512", "float16:128:128", "float32:128:128"]),
+    *(f"attention:{dtype}:{size}:{size}" for dtype in ("bfloat16", "float32") for size in (64, 128, 256)),
+]
+
+
+@pytest.mark.parametrize(("card_name", "limit"), [("sm_86", 99 * 1024), ("sm_90", 227 * 1024)])
+@pytest.mark.parametrize("case", CASES)
+def test_tiles_fit_shared_memory(card_name, limit, case):
+    command = [sys.executable, "-m", "tests.ops.build_for_card", card_name, case]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    built = [json.loads(line) for line in done.stdout.splitlines()]
+    assert len({kernel["kernel"] for kernel in built}) == KERNELS[case.split(":")[0]]
+    assert [kernel for kernel in built if kernel["shared_memory"] > limit] == []
