@@ -1,5 +1,6 @@
 """`generate`, with its first forward call turned into a pass over the tree of shared prefixes."""
 
+from contextlib import nullcontext
 from threading import get_ident
 from typing import Any
 
@@ -7,9 +8,11 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from fla_layers.layers._common.checks import MASK_DTYPES, boolean_mask
+from fla_layers.layers._common.checks import MASK_DTYPES, boolean_mask, check_flags
+from fla_layers.models.causal_lm import FLAForCausalLM
 from fla_layers.models.compat import CACHE_NAME
 from fla_layers.models.shared_prefix.refusals import checked_options, language_model, refusal
+from fla_layers.models.shared_prefix.replay import StepReplay, obstacle_to_replay
 from fla_layers.models.shared_prefix.routes import route_for
 from fla_layers.models.shared_prefix.tree import find_tree
 from fla_layers.models.shared_prefix.walk import TreeWalk
@@ -21,7 +24,12 @@ _EXPECTED_INPUTS = ("input_ids", "attention_mask", "position_ids", "use_cache", 
 
 
 def shared_prefix_generate(
-    model: nn.Module, input_ids: Tensor, attention_mask: Tensor | None = None, **generate_kwargs: Any
+    model: nn.Module,
+    input_ids: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    cuda_graph: bool | None = None,
+    **generate_kwargs: Any,
 ) -> Any:
     """Returns what `model.generate` returns, but computes and stores once what rows have in common at their start.
 
@@ -30,6 +38,8 @@ def shared_prefix_generate(
             model can serve no other caller until this returns.
         input_ids: [B, T], in any order. The shared prefixes are found here.
         attention_mask: [B, T], zero at padding, which must not end a row.
+        cuda_graph: Whether to replay a Llama-style model's decoding steps as a CUDA graph. None does so where it can
+            and where it pays; True raises where it cannot.
         generate_kwargs: The options of greedy search, sampling and beam search.
 
     Raises:
@@ -37,10 +47,12 @@ def shared_prefix_generate(
     """
     inner = language_model(model)
     _check_batch(input_ids, attention_mask)
-    takeover = _Takeover(inner, checked_options(inner, generate_kwargs))
+    options = checked_options(inner, generate_kwargs)
+    takeover = _Takeover(inner, options, _choose_replay(inner, options, cuda_graph))
     generate: Any = model.generate
     with (
         takeover.route.installed(),
+        nullcontext() if takeover.replay is None else takeover.replay.installed(inner),
         inner.register_forward_pre_hook(takeover.before_forward, with_kwargs=True),
         inner.register_forward_hook(takeover.after_forward, prepend=True),
     ):
@@ -48,6 +60,16 @@ def shared_prefix_generate(
     if takeover.cache is None:
         raise refusal(model, f"its generate never called {type(inner).__name__}")
     return output
+
+
+def _choose_replay(model: nn.Module, options: Any, cuda_graph: bool | None) -> StepReplay | None:
+    if cuda_graph is not None:
+        check_flags(cuda_graph=cuda_graph)
+    is_ours = isinstance(model, FLAForCausalLM)
+    obstacle = "an FLACache is not updated in place" if is_ours else obstacle_to_replay(model, options.num_beams)
+    if cuda_graph and obstacle:
+        raise ValueError(f"cuda_graph is True, but {obstacle}")
+    return None if obstacle or cuda_graph is False else StepReplay(required=bool(cuda_graph))
 
 
 def _check_batch(input_ids: Tensor, attention_mask: Tensor | None) -> None:
@@ -71,8 +93,8 @@ def _check_rows_end_in_tokens(mask: Tensor) -> None:
 class _Takeover:
     """Hooks around the model's forward. The first call comes with the rows repeated for beams and for samples."""
 
-    def __init__(self, model: Any, options: GenerationConfig) -> None:
-        self.route = route_for(model)
+    def __init__(self, model: Any, options: GenerationConfig, replay: StepReplay | None) -> None:
+        self.route, self.replay = route_for(model), replay
         self.cache: Any = None
         self._options = options
         self._thread = get_ident()
@@ -104,6 +126,8 @@ class _Takeover:
         room = max(min(max(self._steps, FIRST_RESERVE), self._max_steps - self._steps), 1)
         self.cache.reserve(room)
         self._reserved += room
+        if self.replay is not None:
+            self.replay.start_room(room)
 
     def _tree_inputs(self, model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
         for name, value in inputs.items():

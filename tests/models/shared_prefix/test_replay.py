@@ -1,0 +1,86 @@
+"""Decoding steps replayed as a CUDA graph."""
+
+import pytest
+import torch
+
+from fla_layers import shared_prefix_generate
+from fla_layers.models.compat import CACHE_NAME
+from fla_layers.models.shared_prefix import generate
+from tests.models.shared_prefix.support import (
+    assert_same_as_generate,
+    counting_tokens,
+    left_padded,
+    llama_style,
+    ours,
+    random_rows,
+)
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    graphs, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (graphs.append(graph), replay(graph)))
+    return graphs
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [
+        ({}, {}),
+        ({}, {"do_sample": True, "num_return_sequences": 2}),
+        ({"model_type": "mistral", "sliding_window": 12}, {}),
+    ],
+    ids=["greedy", "sampled", "window"],
+)
+def test_replayed_steps_equal_generate(monkeypatch, every_prefix_a_level, replays, architecture, options):
+    monkeypatch.setattr(generate, "FIRST_RESERVE", 10)
+    model, batch = llama_style(**architecture), left_padded(random_rows(0, longest_piece=40))
+    actual, _ = assert_same_as_generate(model, *batch, max_new_tokens=24, **options)
+    assert (len(replays), len(set(replays))) == (18, 2), "rooms of 10, 10 and 3 steps, of which the last is too short"
+    assert actual[CACHE_NAME].get_seq_length() == actual.sequences.shape[1] - 1
+    assert "forward" not in vars(model)
+
+
+@pytest.mark.gpu
+def test_under_autocast_and_inference_mode(replays):
+    model, batch = llama_style(), left_padded(random_rows(0))
+    with torch.inference_mode(), torch.autocast("cuda", torch.bfloat16):
+        tokens = [shared_prefix_generate(model, *batch, max_new_tokens=6, cuda_graph=flag) for flag in (True, False)]
+    assert len(replays) == 4
+    assert torch.equal(*tokens)
+
+
+@pytest.mark.gpu
+def test_hooks_see_every_step(replays):
+    model, batch = llama_style(), left_padded(random_rows(0))
+    with counting_tokens(model.model.embed_tokens) as calls:
+        shared_prefix_generate(model, *batch, max_new_tokens=12)
+        with pytest.raises(ValueError, match=r"cuda_graph is True, but model\.embed_tokens has a hook"):
+            shared_prefix_generate(model, *batch, max_new_tokens=12, cuda_graph=True)
+    assert (len(calls), replays) == (12, [])
+
+
+@pytest.mark.gpu
+def test_a_model_that_waits_for_the_gpu_is_not_captured(replays):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
+    model, batch = llama_style(rope_parameters=rope), left_padded(random_rows(0))
+    assert_same_as_generate(model, *batch, max_new_tokens=12)
+    with pytest.raises(ValueError, match=r"cuda_graph is True, but .* waits for the GPU at .*rope"):
+        shared_prefix_generate(model, *batch, max_new_tokens=12, cuda_graph=True)
+    assert replays == []
+    assert torch.cuda.get_sync_debug_mode() == 0
+    assert "forward" not in vars(model)
+
+
+@pytest.mark.parametrize(
+    ("make", "flag", "error", "message"),
+    [
+        (llama_style, True, ValueError, "cuda_graph is True, but the model is not on one GPU"),
+        (ours, True, ValueError, "cuda_graph is True, but an FLACache"),
+        (llama_style, "yes", TypeError, "cuda_graph is 'yes'"),
+    ],
+)
+def test_a_graph_that_cannot_be_had_is_refused(make, flag, error, message):
+    with pytest.raises(error, match=message):
+        shared_prefix_generate(make().cpu(), torch.ones(2, 3).long(), max_new_tokens=2, cuda_graph=flag)
