@@ -90,6 +90,12 @@ def decode_contest(shape: tuple[int, int, int, int, int], peer: str) -> Contest:
 
 CASES = [
     Case(shape_name(shape), "decode step", peer, partial(decode_contest, shape, peer))
-    for shape in [(256, 32768, 256, 32, 32), (256, 32768, 256, 32, 8), (64, 8192, 256, 32, 8), (16, 2048, 128, 32, 8)]
+    for shape in [
+        (256, 32768, 256, 32, 32),
+        (256, 32768, 256, 32, 8),
+        (64, 8192, 256, 32, 8),
+        (16, 2048, 128, 32, 8),
+        (2, 128, 32, 32, 8),
+    ]
     for peer in PEERS
 ]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fla_layers.ops._common.backend import accumulator_dtype, check_interpretable, uses_triton
 from fla_layers.ops.attention import pytorch
+from fla_layers.ops.attention.checks import check_lengths
 from fla_layers.ops.attention.pages import Slots
 from fla_layers.ops.attention.records import Gradients, Inputs, Level, Results
 from fla_layers.ops.attention.tables import place_tables
@@ -42,16 +43,11 @@ def attend(
 
 
 def _levels(keys: list[Tensor], tables: list[Tensor], kinds: list[int]) -> list[Level]:
-    remaining = iter(tables)
-    return [
-        Level(
-            k,
-            v,
-            causal=kind >= _CAUSAL,
-            **{name: next(remaining) for bit, name in enumerate(_TABLES) if kind >> bit & 1},
-        )
-        for k, v, kind in zip(keys[::2], keys[1::2], kinds, strict=True)
-    ]
+    remaining, levels = iter(tables), []
+    for k, v, kind in zip(keys[::2], keys[1::2], kinds, strict=True):
+        present: dict[str, Any] = {name: next(remaining) for bit, name in enumerate(_TABLES) if kind >> bit & 1}
+        levels.append(Level(k, v, causal=kind >= _CAUSAL, **present))
+    return levels
 
 
 @contextmanager
@@ -69,7 +65,10 @@ def _running(
     # Empty input leaves a kernel nothing to compute.
     triton = uses_triton(backend, q) and q.numel() > 0 and keys[1].shape[3] > 0
     device = q.device if triton else torch.device("cpu")
-    levels = place_tables(_levels(keys, tables, kinds), q.shape[1], window is not None, device)
+    levels = _levels(keys, tables, kinds)
+    for level in levels:
+        check_lengths(q, level)
+    levels = place_tables(levels, q.shape[1], window is not None, device)
     inputs = Inputs(q.contiguous(), levels, None if sink is None else sink.contiguous(), window, scale)
     if triton:
         from fla_layers.ops.attention import kernels

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from fla_layers.ops._common.checks import check_device, check_dtype, check_shape
 from fla_layers.ops._common.precision import follow_autocast
+from fla_layers.ops.attention.records import Level
 
 MAX_HEAD_SIZE = 256
 MAX_HEADS = 4096  # keeps the offsets within one tile in 32 bits
@@ -41,12 +42,15 @@ def checked_keys(prefix: str, k: Tensor, v: Tensor, q: Tensor, **leading: int | 
     heads, kv_heads = q.shape[-2], k.shape[-2]
     if heads != kv_heads and (kv_heads == 0 or heads % kv_heads):
         raise ValueError(f"{prefix}k has {kv_heads} heads, expected a divisor of the {heads} heads of q")
-    if k.shape[-3] > MAX_LENGTH or q.shape[-3] * heads > MAX_LENGTH * kv_heads:
-        raise ValueError(
-            f"q and {prefix}k have shapes {list(q.shape)} and {list(k.shape)}, "
-            f"expected at most {MAX_LENGTH} keys, and as many queries for each head of k"
-        )
     return k, v
+
+
+def check_lengths(q: Tensor, level: Level) -> None:
+    """For use inside the op: while tracing, a limit on a length would become a constraint on dynamic shapes."""
+    if level.max_keys > MAX_LENGTH:
+        raise ValueError(f"k has room for {level.max_keys} keys in a sequence, expected at most {MAX_LENGTH}")
+    if q.shape[1] * q.shape[2] > MAX_LENGTH * level.k.shape[2]:
+        raise ValueError(f"q has shape {list(q.shape)}, expected at most {MAX_LENGTH} queries for each head of k")
 
 
 def checked_window(window: int | None) -> int | None:

@@ -1,4 +1,4 @@
-"""Copies paged keys into one row, for the code that cannot follow a page table."""
+"""Copies paged keys into one row for the backward pass, which needs a place for each group's own gradients."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops._common.backend import accumulator_dtype
-from fla_layers.ops._common.sequences import owners
+from fla_layers.ops._common.sequences import owners, to_device
 from fla_layers.ops.attention.records import Level
 from fla_layers.ops.attention.tables import packed_boundaries
 
@@ -22,11 +22,11 @@ class Slots(NamedTuple):
         _, boundaries = packed_boundaries(level)
         pages, page_size = level.k.shape[:2]
         # Without a sync, only the table's size bounds the number of keys.
-        count = int(boundaries[-1]) if boundaries.is_cpu else level.groups * level.max_keys
+        count = level.groups * level.max_keys if level.total_keys is None else level.total_keys
         group = owners(boundaries, count)
         position = (torch.arange(count, device=group.device) - boundaries[group]).clamp(0, level.max_keys - 1)
         page = page_table[group, position // page_size].long().clamp(0, pages - 1)
-        return cls(page.to(level.k.device), (position % page_size).to(level.k.device))
+        return cls(to_device(page, level.k.device), to_device(position % page_size, level.k.device))
 
     def gather(self, level: Level) -> Level:
         """The level without pages. Slots to spare form one more group, which no query sees."""

@@ -1,4 +1,7 @@
-"""Softmax attention in plain PyTorch, one block of scores at a time. The index tables are on the CPU."""
+"""Softmax attention in plain PyTorch, one block of scores at a time. The index tables are on the CPU.
+
+Scores are logarithms in base 2, since a CPU's `exp` is many times slower than its `exp2` where results underflow.
+"""
 
 import math
 
@@ -6,10 +9,12 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops._common.backend import accumulator_dtype
-from fla_layers.ops.attention.blocks import Block, Tokens, blocks
-from fla_layers.ops.attention.pages import Slots
+from fla_layers.ops.attention.blocks import Block, blocks
 from fla_layers.ops.attention.records import Gradients, Inputs, Level, Results
+from fla_layers.ops.attention.spans import Tokens
 from fla_layers.ops.merge.pytorch import merge_pair
+
+LN_2 = math.log(2)
 
 
 def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
@@ -18,44 +23,43 @@ def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
     lse = inputs.q.new_full(inputs.q.shape[:3], -math.inf, dtype=dtype)
     if inputs.sink is not None:
         lse.copy_(inputs.sink)
-    state = output.flatten(0, 1), lse.flatten(0, 1)
+    q, state = inputs.q.flatten(0, 1), (output.flatten(0, 1), lse.flatten(0, 1))
 
     for level in inputs.levels if lse.numel() else ():
-        if level.page_table is not None:
-            level = Slots.of(level, level.page_table).gather(level)
-        q, k, v = (x.flatten(0, 1) for x in (inputs.q, level.k, level.v))
-        heads = k.shape[1]
+        heads, table = level.k.shape[2], level.page_table
+        sources = [x.flatten(0, 1) if table is None else x for x in (level.k, level.v)]
         for block in blocks(inputs, level):
-            scores = _scores(block, _rows(block.queries, q, heads) * inputs.scale, _rows(block.keys, k, heads))
+            k, v = (block.keys.read(x) if table is None else block.keys.read_pages(x, table) for x in sources)
+            scores = _scores(block, _rows(block.queries.read(q), heads) * (inputs.scale / LN_2), _rows(k, heads))
             peak = scores.amax(-1, keepdim=True).clamp_min_(torch.finfo(dtype).min)
-            weights = scores.sub_(peak).exp_()
+            weights = scores.sub_(peak).exp2_()
             total = weights.sum(-1, keepdim=True)
-            part = (weights @ _rows(block.keys, v, heads)).div_(total)
-            part, part_lse = _by_token(block.queries, part), _by_token(block.queries, total.log_().add_(peak))
+            part = _by_token(block.queries, (weights @ _rows(v, heads)).div_(total))
+            part_lse = _by_token(block.queries, total.log2_().add_(peak).mul_(LN_2))[..., 0]
             so_far, lse_so_far = map(block.queries.read, state)
-            merged = merge_pair(so_far, lse_so_far, part, part_lse[..., 0], 1.0)
-            for whole, piece in zip(state, merged, strict=True):
-                block.queries.write(whole, piece)
+            for whole, merged in zip(state, merge_pair(so_far, lse_so_far, part, part_lse, 1.0), strict=True):
+                block.queries.write(whole, merged)
     return output.to(inputs.q.dtype), lse
 
 
 def backward(inputs: Inputs, level: Level, results: Results) -> Gradients:
+    """For a level without pages."""
     gradients = [x.new_zeros(x.shape, dtype=results.lse.dtype) for x in (inputs.q, level.k, level.v)]
-    q, k, v, d_output, dq, dk, dv = (
-        x.flatten(0, 1) for x in (inputs.q, level.k, level.v, results.d_output, *gradients)
-    )
-    lse, baseline = (x.flatten(0, 1)[..., None] for x in _row_terms(results))
-    heads = k.shape[1]
+    dq, dk, dv = (x.flatten(0, 1) for x in gradients)
+    lse, baseline = _row_terms(results)
+    of_queries = [x.flatten(0, 1) for x in (inputs.q, results.d_output, lse[..., None] / LN_2, baseline[..., None])]
+    of_keys = [x.flatten(0, 1) for x in (level.k, level.v)]
+    heads = level.k.shape[2]
 
     for block in blocks(inputs, level) if lse.numel() else ():
-        queries, keys = _rows(block.queries, q, heads) * inputs.scale, _rows(block.keys, k, heads)
-        d_rows = _rows(block.queries, d_output, heads)
-        weights = _scores(block, queries, keys).sub_(_rows(block.queries, lse, heads)).exp_()
-        d_scores = (d_rows @ _rows(block.keys, v, heads).mT).sub_(_rows(block.queries, baseline, heads)).mul_(weights)
-        _add(block.queries, dq, (d_scores @ keys).mul_(inputs.scale))
-        _add(block.keys, dk, d_scores.mT @ queries)
-        _add(block.keys, dv, weights.mT @ d_rows)
-    return Gradients(gradients[0], gradients[1].to(k.dtype), gradients[2].to(v.dtype))
+        q, d_output, log_total, baseline = (_rows(block.queries.read(x), heads) for x in of_queries)
+        k, v = (_rows(block.keys.read(x), heads) for x in of_keys)
+        weights = _scores(block, q * (inputs.scale / LN_2), k).sub_(log_total).exp2_()
+        d_scores = (d_output @ v.mT).sub_(baseline).mul_(weights)
+        _add(block.queries, dq, d_scores @ k, inputs.scale)
+        _add(block.keys, dk, d_scores.mT @ q, inputs.scale)
+        _add(block.keys, dv, weights.mT @ d_output, 1)
+    return Gradients(gradients[0], gradients[1].to(level.k.dtype), gradients[2].to(level.v.dtype))
 
 
 def sink_gradient(sink: Tensor, results: Results) -> Tensor:
@@ -72,17 +76,16 @@ def _row_terms(results: Results) -> tuple[Tensor, Tensor]:
     return results.lse.masked_fill(empty, 0), baseline.masked_fill(empty, 0)
 
 
-def _scores(block: Block, queries: Tensor, keys: Tensor) -> Tensor:
-    scores = queries @ keys.mT
+def _scores(block: Block, q: Tensor, k: Tensor) -> Tensor:
+    scores = q @ k.mT
     if block.hidden is not None:
-        hidden = block.hidden.to(scores.device)[:, None, :, None]
-        scores.unflatten(2, (block.queries.width, -1)).masked_fill_(hidden, -math.inf)
+        scores.unflatten(2, (block.queries.width, -1)).masked_fill_(block.hidden[:, None, :, None], -math.inf)
     return scores
 
 
-def _rows(tokens: Tokens, x: Tensor, kv_heads: int) -> Tensor:
-    """[groups, kv_heads, rows, D] of x [tokens, heads, D]: a KV head meets all its query heads in one product."""
-    x = tokens.read(x).to(accumulator_dtype(x.dtype))
+def _rows(x: Tensor, kv_heads: int) -> Tensor:
+    """From [groups, tokens, heads, D] to [groups, kv_heads, rows, D]: a KV head meets all its query heads at once."""
+    x = x.to(accumulator_dtype(x.dtype))
     return x.unflatten(2, (kv_heads, x.shape[2] // kv_heads)).transpose(1, 2).flatten(2, 3)
 
 
@@ -90,5 +93,5 @@ def _by_token(tokens: Tokens, rows: Tensor) -> Tensor:
     return rows.unflatten(2, (tokens.width, rows.shape[2] // tokens.width)).transpose(1, 2).flatten(2, 3)
 
 
-def _add(tokens: Tokens, total: Tensor, rows: Tensor) -> None:
-    tokens.write(total, tokens.read(total) + _by_token(tokens, rows))
+def _add(tokens: Tokens, total: Tensor, rows: Tensor, factor: float) -> None:
+    tokens.write(total, tokens.read(total).add_(_by_token(tokens, rows), alpha=factor))

@@ -16,6 +16,7 @@ class Level(NamedTuple):
     used_keys: Tensor | None = None  # [groups]
     causal: bool = False
     later_keys: Tensor | None = None  # [tokens]: how much of each query's window the later levels take
+    total_keys: int | None = None  # the last of cu_seqlens_k, where the host has seen it
 
     @property
     def groups(self) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor
 from fla_layers.ops._common.backend import Backend, check_backend
 from fla_layers.ops._common.checks import check_boundaries, check_index_table, checked_scale
 from fla_layers.ops.attention.autograd import attend
-from fla_layers.ops.attention.checks import MAX_LENGTH, check_causal, checked_keys, checked_queries, checked_window
+from fla_layers.ops.attention.checks import check_causal, checked_keys, checked_queries, checked_window
 from fla_layers.ops.attention.records import Level
 
 
@@ -86,10 +86,7 @@ def _checked_level(name: str, level: KVLevel, q: Tensor) -> Level:
     else:
         k, v = checked_keys(f"{name}.", level.k, level.v, q, pages=None, page_size=None)
         check_index_table(f"{name}.page_table", level.page_table, q.device, groups=groups, max_pages=None)
-        capacity = k.shape[1] * level.page_table.shape[1]
-        if capacity > MAX_LENGTH:
-            raise ValueError(f"{name}.page_table has room for {capacity} keys a group, expected at most {MAX_LENGTH}")
-        if capacity == 0 or k.shape[0] == 0:  # there is no page to point at, so it is a plain level of no keys
+        if 0 in (*k.shape[:2], level.page_table.shape[1]):  # with no page to point at, it is a plain level of no keys
             k, v = k.flatten(0, 1)[None, :0], v.flatten(0, 1)[None, :0]
             level = level._replace(page_table=None)
     return Level(k, v, level.cu_seqlens_q, level.cu_seqlens_k, level.page_table, level.used_keys, level.causal)

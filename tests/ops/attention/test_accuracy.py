@@ -140,8 +140,8 @@ def test_the_same_input_gives_the_same_bits(backend):
 
 @pytest.mark.parametrize("mask", MASKS, ids=str)
 def test_small_blocks_of_the_pytorch_path(monkeypatch, mask):
-    monkeypatch.setattr(blocks, "choose_limits", lambda _: blocks.Limits(elements=2**15, queries=7, min_keys=9))
-    boundaries = {"cu_seqlens_q": table([0, 30, 55, 56, 150]), "cu_seqlens_k": table([0, 900, 1400, 1600, 1650])}
+    monkeypatch.setattr(blocks, "choose_limits", lambda _: blocks.Limits(2**13, queries=7, copied=2**13, padding=2**12))
+    boundaries = {"cu_seqlens_q": table([0, 30, 55, 56, 66, 150]), "cu_seqlens_k": table([0, 900, 930, 955, 975, 1650])}
     check(random_inputs(1, 150, 1650, 4, 2, 24, 40, torch.float64), "torch", **mask, **boundaries)
 
 

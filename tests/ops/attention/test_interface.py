@@ -17,7 +17,7 @@ ENDS = torch.tensor([0, 5, 16])
         ({"q": torch.zeros(1, 16, 3, 8)}, ValueError, "k has 2 heads, expected a divisor of the 3 heads of q"),
         ({"q": torch.zeros(1, 16, 4, 257)}, ValueError, "q has head size 257, expected at most 256"),
         ({"q": torch.zeros(1, 1, 4098, 8)}, ValueError, "q has 4098 heads, expected at most 4096"),
-        ({"q": torch.zeros(1, 1, 4, 8).expand(1, 2**29, 4, 8)}, ValueError, "expected at most 536870912 keys"),
+        ({"q": torch.zeros(1, 1, 4, 8).expand(1, 2**29, 4, 8)}, ValueError, "expected at most 536870912 queries"),
         ({"k": torch.zeros(2, 16, 2, 8)}, ValueError, "k has shape .* expected .batch=1"),
         ({"k": torch.zeros(1, 16, 2, 7)}, ValueError, "k has shape .* key_size=8"),
         ({"v": torch.zeros(1, 15, 2, 8)}, ValueError, "v has shape .* expected that of k"),
@@ -70,3 +70,13 @@ def test_results_may_be_changed_in_place(backend, keys):
     for result in attention(**tensors, backend=backend):
         doubled = 2 * result
         assert torch.equal(result.mul_(2), doubled)
+
+
+def test_exports_with_any_length():
+    class Causal(torch.nn.Module):
+        def forward(self, x):
+            return attention(x, x, x, causal=True)[0]
+
+    short, long = (random_inputs(1, time, 0, 2, 1, 24)["q"] for time in (5, 9))
+    exported = torch.export.export(Causal(), (short,), dynamic_shapes=[{1: torch.export.Dim("time")}])
+    assert torch.equal(exported.module()(long), Causal()(long))

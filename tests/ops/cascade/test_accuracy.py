@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fla_layers.ops import KVLevel, attention, cascade_attention
+from fla_layers.ops.attention.pages import Slots
 from tests.helpers import assert_close
 from tests.ops.attention.harness import assert_matches, assert_same_bits, differentiate, draw, table
 from tests.ops.cascade.harness import Cascade, Layout, random_layouts
@@ -78,3 +79,23 @@ def test_no_keys_at_all(backend, page_size, queries):
     assert results["output"].shape == (queries, 4, 24)
     assert (results.pop("lse") == -torch.inf).all()
     assert not any(x.any() for x in results.values())
+
+
+@pytest.mark.parametrize("page_size", [None, 4])
+def test_keys_that_have_left_the_window_are_not_read(backend, page_size):
+    layouts = [Layout([2], [30], page_size=page_size), Layout([1, 1], [20, 50], True, page_size)]
+    cascade = Cascade(layouts, window=4)
+    expected = cascade.truth()
+    for name in "kv":
+        cascade.tensors[f"{name}0"].fill_(torch.nan)
+        cascade.tensors[f"{name}1"].flatten(0, -3)[layouts[1].slots[[*range(16), *range(20, 66)]]] = torch.nan
+    assert_matches(cascade.solve(backend=backend), expected, torch.float32)
+
+
+def test_the_backward_pass_copies_only_the_keys_that_host_boundaries_name(monkeypatch, backend):
+    cascade, copied, gather = Cascade([Layout([1, 1], [20, 5], page_size=4)]), [], Slots.gather
+    level = cascade.layouts[0].tables
+    level |= {"cu_seqlens_k": level["cu_seqlens_k"].cpu(), "page_table": level["page_table"].repeat(1, 50)}
+    monkeypatch.setattr(Slots, "gather", lambda slots, level: copied.append(len(slots.page)) or gather(slots, level))
+    cascade.check(backend)
+    assert copied == [25]

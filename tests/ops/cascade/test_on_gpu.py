@@ -51,6 +51,18 @@ def test_decoding_with_the_card_full(shape):
     assert_matches(results, cascade.solve(backend="torch"), torch.bfloat16)
 
 
+def test_a_small_step_costs_a_launch_for_each_level_and_one_merge():
+    """Its time is all launches, so this bounds it against attention without sharing."""
+    cascade = Cascade([Layout([2], [128], page_size=16), Layout([1, 1], [32, 32], page_size=16)], dtype=torch.bfloat16)
+    cascade.call(**cascade.tensors)
+    torch.use_deterministic_algorithms(False)  # it fills each new buffer
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        cascade.call(**cascade.tensors)
+        torch.cuda.synchronize()
+    launched = [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    assert sorted(launched) == ["attention_kernel", "attention_kernel", "merge_stack_kernel"]
+
+
 def test_graph_replay_follows_changed_boundaries():
     boundaries, tensors = table([0, 3, 70]), random_inputs(1, 70, 70, 2, 1, 24, 40)
     options = {"causal": True, "cu_seqlens_q": boundaries, "cu_seqlens_k": boundaries}

@@ -124,6 +124,7 @@ def test_empty_input(backend, shape):
     results = differentiate(lambda v, s: merge_states(v, s, backend=backend), states)
     for name, expected in zip(("output", "lse"), oracle(**states), strict=True):
         torch.testing.assert_close(results[name], expected.float())
+    torch.testing.assert_close(results["ds"], differentiate(oracle, states)["ds"])
 
 
 def test_split_attention_has_the_gradients_of_the_whole(backend):

@@ -20,7 +20,15 @@ from fla_layers.ops.attention.kernels.layout import (
 )
 from fla_layers.ops.attention.kernels.plan import launch_options, tile_count, tiles_for
 from fla_layers.ops.attention.kernels.softmax import LOG2_E
-from fla_layers.ops.attention.kernels.visibility import key_range, plan_walk, row_range, tile_start, visible_keys
+from fla_layers.ops.attention.kernels.visibility import (
+    key_range,
+    plan_walk,
+    row_range,
+    seen_by_any,
+    steps_of,
+    tile_start,
+    visible_keys,
+)
 from fla_layers.ops.attention.records import Gradients, Inputs, Level, Results
 
 
@@ -43,7 +51,7 @@ def query_gradients_kernel(
 ) -> None:  # fmt: skip
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # late rows see the most keys, so they start first
     head = program % H
-    group, tile = search_chunk(program // H, BM, tables[0], groups, queries, G)
+    group, tile = search_chunk(program // H, BM, tables.query_boundaries, groups, queries, G)
     first_query, query_count, first_key, _, key_count = locate_group(group, tables, queries, keys, None)
     if tile >= tl.cdiv(query_count * G, BM):
         return
@@ -67,10 +75,10 @@ def query_gradients_kernel(
     k_head, v_head = head_of_keys(k, group, first_key, head, tables), head_of_keys(v, group, first_key, head, tables)
     result = tl.zeros([BM, BD], tl.float32)
     for EDGE in tl.static_range(2):
-        for step in range(walk[2 + EDGE]):
+        for step in range(steps_of(walk, EDGE)):
             start = tile_start(walk, step, EDGE, BN)
             key = start + tl.arange(0, BN)
-            wanted = (key >= seen[0]) & (key < seen[1]) if EDGE else None
+            wanted = seen_by_any(key, seen) if EDGE else None
             key_tile = load_keys(k_head, start, None, wanted, K, None, BN, BD)
             value_tile = load_keys(v_head, start, None, wanted, V, None, BN, BD)
             scores = tl.dot(rows, tl.trans(key_tile), input_precision=PRECISION) * (scale * LOG2_E)
@@ -91,7 +99,7 @@ def key_gradients_kernel(
     BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.program_id(0) % H
-    group, tile = search_chunk(tl.program_id(0) // H, BN, tables[1], groups, keys, 1)
+    group, tile = search_chunk(tl.program_id(0) // H, BN, tables.key_boundaries, groups, keys, 1)
     first_query, query_count, first_key, stored, key_count = locate_group(group, tables, queries, keys, None)
     if tile >= tl.cdiv(stored, BN):
         return
@@ -107,7 +115,7 @@ def key_gradients_kernel(
     # Scores are [keys, rows] here, so that no product has to be transposed.
     key_result, value_result = tl.zeros([BN, BD], tl.float32), tl.zeros([BN, BD], tl.float32)
     for EDGE in tl.static_range(2):
-        for step in range(walk[2 + EDGE]):
+        for step in range(steps_of(walk, EDGE)):
             row = tile_start(walk, step, EDGE, BM) + tl.arange(0, BM)
             present = row < query_count * G if EDGE else None
             index = row_index(first_query, head, row, H, G)

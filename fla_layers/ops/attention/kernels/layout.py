@@ -1,7 +1,7 @@
 """Where a group's queries and keys lie in memory.
 
-`tables` is (cu_seqlens_q, cu_seqlens_k, used_keys, page_table), each maybe None. `k` and `v` are a pointer and the
-strides of its first three axes. Whatever the tables hold, every address lies inside its tensor.
+`tables` is a `plan.Tables`. `k` and `v` are each a pointer and the strides of its first three axes.
+Whatever the tables hold, every address lies inside its tensor.
 """
 
 import triton
@@ -17,16 +17,16 @@ def locate_group(
     group: tl.tensor, tables: tl.tuple, queries: tl.tensor, keys: tl.tensor, PAGE: tl.constexpr
 ) -> tl.tuple:
     """Returns the first query, the number of queries, the first key, and the numbers of keys stored and used."""
-    first_query, end_query = locate_sequence(group, tables[0], queries)
+    first_query, end_query = locate_sequence(group, tables.query_boundaries, queries)
     if PAGE is None:
-        first_key, end_key = locate_sequence(group, tables[1], keys)
+        first_key, end_key = locate_sequence(group, tables.key_boundaries, keys)
     else:
         first_key = group * 0
-        end_key = clip(tl.load(tables[1] + group + 1) - tl.load(tables[1] + group), 0, keys)
+        end_key = clip(tl.load(tables.key_boundaries + group + 1) - tl.load(tables.key_boundaries + group), 0, keys)
     stored = end_key - first_key
     used = stored
-    if tables[2] is not None:
-        used = clip(tl.load(tables[2] + group), 0, stored)
+    if tables.used_keys is not None:
+        used = clip(tl.load(tables.used_keys + group), 0, stored)
     return first_query, (end_query - first_query).to(tl.int32), first_key, stored.to(tl.int32), used.to(tl.int32)
 
 
@@ -35,7 +35,7 @@ def head_of_keys(x: tl.tuple, group: tl.tensor, first_key: tl.tensor, head: tl.t
     """Narrows k or v to one head of one group: a pointer, and the strides of pages and of keys."""
     pointer, outer_stride, key_stride, head_stride = x
     pointer += head.to(tl.int64) * head_stride
-    if tables[1] is None:
+    if tables.key_boundaries is None:
         pointer += group * outer_stride
     else:
         pointer += first_key * key_stride
@@ -48,7 +48,7 @@ def load_pages(
     PAGE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The page of each key. `present` is None where all keys are."""
-    entry = tables[3] + group * (keys // PAGE) + key // PAGE
+    entry = tables.pages + group * (keys // PAGE) + key // PAGE
     page = tl.load(entry) if present is None else tl.load(entry, present, 0)
     return tl.minimum(tl.maximum(page, 0), pages - 1)
 

@@ -19,7 +19,14 @@ from fla_layers.ops.attention.kernels.layout import (
 )
 from fla_layers.ops.attention.kernels.plan import launch_options, tile_count, tiles_for
 from fla_layers.ops.attention.kernels.softmax import LOG2_E, LOWEST, absorb, finish
-from fla_layers.ops.attention.kernels.visibility import key_range, plan_walk, tile_start, visible_keys
+from fla_layers.ops.attention.kernels.visibility import (
+    key_range,
+    plan_walk,
+    seen_by_any,
+    steps_of,
+    tile_start,
+    visible_keys,
+)
 from fla_layers.ops.attention.records import Inputs, Level
 from fla_layers.ops.attention.tiles import Tile, Tiles, choose_splits
 from fla_layers.ops.merge.kernels import merge_stack
@@ -35,7 +42,7 @@ def attention_kernel(
 ) -> None:  # fmt: skip
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # late rows see the most keys, so they start first
     head, split = program % H, program // H % splits
-    group, tile = search_chunk(program // H // splits, BM, tables[0], groups, queries, G)
+    group, tile = search_chunk(program // H // splits, BM, tables.query_boundaries, groups, queries, G)
     first_query, query_count, first_key, _, key_count = locate_group(group, tables, queries, keys, PAGE)
     if tile >= tl.cdiv(query_count * G, BM):
         return
@@ -54,10 +61,10 @@ def attention_kernel(
         peak = tl.maximum(peak, logit)
         total = tl.exp2(logit - peak)
     for EDGE in tl.static_range(2):
-        for step in range(walk[2 + EDGE]):
+        for step in range(steps_of(walk, EDGE)):
             start = tile_start(walk, step, EDGE, BN)
             key = start + tl.arange(0, BN)
-            wanted = (key >= seen[0]) & (key < seen[1]) if EDGE else None
+            wanted = seen_by_any(key, seen) if EDGE else None
             page = None if PAGE is None else load_pages(tables, group, key, wanted, keys, pages, PAGE)
             key_tile = load_keys(k_head, start, page, wanted, K, PAGE, BN, BD)
             scores = tl.dot(rows, tl.trans(key_tile), input_precision=PRECISION) * (scale * LOG2_E)

@@ -1,6 +1,6 @@
 """The arguments that all attention kernels share."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -10,6 +10,13 @@ from fla_layers.ops.attention.records import Inputs, Level
 from fla_layers.ops.attention.tiles import Tile, Tiles, choose_channels, choose_tiles
 
 _MAX_KEY_STRIDE = 2**23  # keeps the offsets within one tile in 32 bits
+
+
+class Tables(NamedTuple):
+    query_boundaries: Tensor | None
+    key_boundaries: Tensor | None
+    used_keys: Tensor | None
+    pages: Tensor | None
 
 
 def tiles_for(inputs: Inputs) -> Tiles:
@@ -31,7 +38,7 @@ def launch_options(inputs: Inputs, level: Level, tile: Tile) -> dict[str, Any]:
         "q": inputs.q,
         "k": _strided(level.k),
         "v": _strided(level.v),
-        "tables": (level.cu_seqlens_q, level.cu_seqlens_k, level.used_keys, level.page_table),
+        "tables": Tables(level.cu_seqlens_q, level.cu_seqlens_k, level.used_keys, level.page_table),
         "later_keys": level.later_keys,
         "groups": level.groups,
         "queries": inputs.q.shape[1],

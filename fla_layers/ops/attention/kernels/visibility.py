@@ -38,6 +38,12 @@ def key_range(begin: tl.tensor, end: tl.tensor, present: tl.tensor, window: tl.t
 
 
 @triton.jit
+def seen_by_any(key: tl.tensor, ranges: tl.tuple) -> tl.tensor:
+    any_begin, any_end, _, _ = ranges
+    return (key >= any_begin) & (key < any_end)
+
+
+@triton.jit
 def row_range(
     first_key: tl.tensor, end_key: tl.tensor, query_count: tl.tensor, key_count: tl.tensor,
     window: tl.tensor, later_keys: tl.tensor, G: tl.constexpr, CAUSAL: tl.constexpr,
@@ -70,8 +76,13 @@ def plan_walk(ranges: tl.tuple, split: tl.tensor, splits: tl.tensor, SIZE: tl.co
 
 
 @triton.jit
+def steps_of(walk: tl.tuple, EDGE: tl.constexpr) -> tl.tensor:
+    _, _, inner, edges = walk
+    return edges if EDGE else inner
+
+
+@triton.jit
 def tile_start(walk: tl.tuple, step: tl.tensor, EDGE: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
-    """For `step` in range(walk[2 + EDGE])."""
     first, first_inner, inner, _ = walk
     tile = first + step + tl.where(first + step < first_inner, 0, inner) if EDGE else first_inner + step
     return tile * SIZE

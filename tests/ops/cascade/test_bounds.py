@@ -1,0 +1,68 @@
+"""Tables on a GPU are never checked. Here the interpreter checks each address that the kernels make of bad ones."""
+
+import random
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from fla_layers.ops import KVLevel, cascade_attention
+from fla_layers.ops.attention import tables
+
+pytestmark = [
+    pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter, which is off beside a GPU"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),
+]
+
+
+@pytest.fixture
+def accesses(monkeypatch):
+    """For each load and store, whether it lay within one argument of its kernel."""
+    from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
+
+    launch, extents, inside = GridExecutor.__call__, [], []
+
+    def noting_extents(executor, *args, **kwargs):
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        extents[:] = [(x.data_ptr(), x.data_ptr() + x.nbytes) for x in tensors]
+        return launch(executor, *args, **kwargs)
+
+    def guard(name, mask_position):
+        access = getattr(InterpreterBuilder, name)
+
+        def guarded(builder, *args, **kwargs):
+            addresses = args[0].data[args[mask_position].data.astype(bool)]
+            if addresses.size:
+                inside.append(any(start <= addresses.min() and addresses.max() < end for start, end in extents))
+                assert inside[-1], f"{name} outside every tensor"
+            return access(builder, *args, **kwargs)
+
+        monkeypatch.setattr(InterpreterBuilder, name, guarded)
+
+    monkeypatch.setattr(GridExecutor, "__call__", noting_extents)
+    guard("create_masked_load", 1)
+    guard("create_masked_store", 2)
+    return inside
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_kernels_stay_inside_the_tensors(monkeypatch, accesses, seed):
+    monkeypatch.setattr(tables, "_is_ready", lambda *_: True)  # as for tables on a GPU
+    generator = random.Random(seed)
+
+    def garbage(shape, plausible):
+        dtype = generator.choice([torch.int32, torch.int64])
+        wild = torch.tensor([torch.iinfo(dtype).min, -1, 2**30, torch.iinfo(dtype).max], dtype=dtype)
+        tame = torch.randint(plausible + 3, shape, dtype=dtype)
+        return torch.where(torch.rand(shape) < 0.25, wild[torch.randint(4, shape)], tame)
+
+    torch.manual_seed(seed)
+    levels = []
+    for storage in ((5, generator.choice([3, 16])), (generator.choice([1, 70]),)):
+        groups, keys = generator.randint(1, 4), torch.randn(*storage, 1, 8, requires_grad=True)
+        pages = garbage((groups, 4), 5) if len(storage) == 2 else None
+        boundaries = garbage((groups + 1,), 20), garbage((groups + 1,), 70)
+        levels.append(KVLevel(keys, keys, *boundaries, seed % 2 == 0, pages, garbage((groups,), 40)))
+    output, _ = cascade_attention(torch.randn(20, 3, 8), levels, window=[None, 5, 10**12][seed % 3], backend="triton")
+    output.sum().backward()
+    assert len(accesses) > 20
