@@ -7,6 +7,8 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 # The name under which `generate` passes the cache in, and looks for it in the output.
 CACHE_NAME = "cache" if "cache" in {field.name for field in fields(CausalLMOutputWithPast)} else "past_key_values"
+# generate takes these for stop strings and assistants, and then hands them on to the model.
+TOKENIZER_ARGUMENTS = ("tokenizer", "assistant_tokenizer")
 
 
 def either_cache(cache: Any, past_key_values: Any) -> Any:

@@ -7,7 +7,7 @@ from transformers import GenerationConfig, GenerationMixin
 from transformers.generation import GenerationMode
 
 from fla_layers.models.cache import FLACache
-from fla_layers.models.compat import CACHE_NAME, either_cache
+from fla_layers.models.compat import CACHE_NAME, TOKENIZER_ARGUMENTS, either_cache
 
 
 class FLAGenerationMixin(GenerationMixin):
@@ -54,6 +54,8 @@ class FLAGenerationMixin(GenerationMixin):
         **kwargs: Any,
     ) -> dict[str, Any]:
         """Refuses to feed tokens that the cache holds already: a recurrent state would count them twice."""
+        for name in TOKENIZER_ARGUMENTS:
+            kwargs.pop(name, None)
         prepare: Any = super().prepare_inputs_for_generation  # type: ignore[misc]
         inputs = prepare(input_ids, next_sequence_length=next_sequence_length, inputs_embeds=inputs_embeds, **kwargs)
         cache, mask = inputs.get(CACHE_NAME), inputs.get("attention_mask")

@@ -1,4 +1,5 @@
 import copy
+import pickle
 import random
 from itertools import accumulate
 
@@ -256,11 +257,12 @@ def test_replaying_a_step_cannot_reach_a_fork():
     forked.feed(1)
 
 
-def test_a_deep_copy_is_independent():
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["deepcopy", "pickle"])
+def test_a_copy_is_whole_and_independent(clone):
     mirror = Mirror(2)
     mirror.feed(5)
     mirror.feed(1)
-    twin = mirror.branch(copy.deepcopy(mirror.cache), [list(row) for row in mirror.rows])
+    twin = mirror.branch(clone(mirror.cache), [list(row) for row in mirror.rows])
     for branch in (mirror, twin, mirror, twin):
         branch.feed(1)
 

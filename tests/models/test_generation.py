@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from fla_layers.cli.data.byte_tokenizer import byte_tokenizer
 from tests.helpers import TOLERANCE, assert_close
 from tests.layers.support import bytes_held
 from tests.models.support import EXACT, HYBRID, every_model, make_model, make_tokens, with_and_without_softmax
@@ -189,3 +190,11 @@ def test_generate_refuses_what_it_would_get_wrong():
         model.generate(make_tokens(1, 8), max_new_tokens=2, past_key_values=cache, use_cache=False)
     with pytest.raises(ValueError, match="cache_implementation is 'static'"):
         model.generate(prompt, max_new_tokens=2, cache_implementation="static")
+
+
+def test_stop_strings():
+    tokenizer = byte_tokenizer()
+    model, letters = make_model(vocab_size=len(tokenizer)), tokenizer.encode("abcd", add_special_tokens=False)
+    options = {"max_new_tokens": 4, "prefix_allowed_tokens_fn": lambda _, ids: [letters[len(ids) - 2]]}
+    output = model.generate(make_tokens(1, 2), stop_strings="bc", tokenizer=tokenizer, **options)
+    assert tokenizer.decode(output[0, 2:]) == "abc"

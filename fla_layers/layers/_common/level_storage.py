@@ -92,12 +92,10 @@ class Tail:
         """`like` has the dtype, device and last two sizes of the keys. `past` is what comes before the tail."""
         self.capacity = self.free = capacity
         self.captured = False
-        self.k, self.v = (like.new_empty(rows, capacity, *like.shape[-2:]) for _ in "kv")
+        k, v = (like.new_empty(rows * capacity, *like.shape[-2:]) for _ in "kv")
         self.used = torch.zeros(rows, dtype=torch.int64, device=like.device)
-        self.rows = torch.arange(rows, device=like.device)
-        self.level = Level.of(
-            self.k.flatten(0, 1), self.v.flatten(0, 1), [*range(rows + 1)], [capacity] * rows, self.used
-        )
+        self.level = Level.of(k, v, [*range(rows + 1)], [capacity] * rows, self.used)
+        self._starts = self.level.start_table[:-1]
         # Ready for the op, since building them is a good part of a step's time on the host.
         self.step_levels = [level.seen_by(level.row_table) for level in (*past, self.level)]
 
@@ -109,15 +107,15 @@ class Tail:
 
     def write(self, k: Tensor, v: Tensor) -> None:
         """Puts [rows, Hkv, D] after each row's keys. They count once `used` has grown."""
-        slots = self.rows, self.used
-        self.k.index_put_(slots, k)
-        self.v.index_put_(slots, v)
+        slots = self._starts + self.used
+        self.level.k.index_copy_(0, slots, k)
+        self.level.v.index_copy_(0, slots, v)
 
     def begin_with(self, level: Level) -> None:
         """Copies in a level that has one group for each row and no unused room."""
         sizes = level.read_sizes()
         slots = [row * self.capacity + slot for row, size in enumerate(sizes) for slot in range(size)]
-        table = index_table(slots, self.k.device)
+        table = index_table(slots, self.used.device)
         self.level.k.index_copy_(0, table, level.k)
         self.level.v.index_copy_(0, table, level.v)
         self.used.copy_(level.start_table.diff())

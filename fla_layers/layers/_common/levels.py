@@ -42,7 +42,7 @@ class LevelCache:
         self._tail: Tail | None = None
         self._next_tail = 0  # what `reserve` asked for before the number of rows was known
         self._like: Tensor | None = None  # [0, Hkv, D], with the keys' dtype and device
-        self._window: int | None = None
+        self.window: int | None = None
         self._lengths: Tensor | None = None  # without the tail
         self._droppable = Droppable()
         self._places: list[int] = []  # each row's place in tree order
@@ -63,8 +63,8 @@ class LevelCache:
     @property
     def nbytes(self) -> int:
         """The bytes of key and value storage that this cache keeps alive, spare room included."""
-        stores: list[Level | Tail] = [*self.levels] if self._tail is None else [*self.levels, self._tail]
-        return storage_bytes(x for store in stores for x in (store.k, store.v))
+        levels = self.levels if self._tail is None else [*self.levels, self._tail.level]
+        return storage_bytes(x for level in levels for x in (level.k, level.v))
 
     def fork(self, rows: Tensor | Sequence[int]) -> "LevelCache":
         """A new cache whose row i continues row `rows[i]` of this one. It copies no keys."""
@@ -189,8 +189,8 @@ class LevelCache:
             check_boundaries("cu_seqlens", cu_seqlens, q)
         if window is not None:
             check_integers(1, window=window)
-        if self._like is not None and window != self._window:
-            raise ValueError(f"window is {window}, expected {self._window} as in the cache's earlier calls")
+        if self._like is not None and window != self.window:
+            raise ValueError(f"window is {window}, expected {self.window} as in the cache's earlier calls")
         q, k, v = cast_for_projections(q), cast_for_projections(k), cast_for_projections(v)
         if not q.dtype == k.dtype == v.dtype:
             raise TypeError(f"q, k and v have dtypes {q.dtype}, {k.dtype} and {v.dtype}, expected one dtype")
@@ -198,7 +198,7 @@ class LevelCache:
 
     def _adapt_to(self, k: Tensor, rows: int, window: int | None) -> None:
         if self._like is None:
-            self._places, self._window = [*range(rows)], window
+            self._places, self.window = [*range(rows)], window
             self._lengths = torch.zeros(rows, dtype=torch.int64, device=k.device)
         elif self._like.dtype == k.dtype:
             return
@@ -243,7 +243,7 @@ class LevelCache:
         if tail is None:
             self._join_if_many()
         # Tails that double stay few without any copy.
-        capacity = 0 if tail is None else min(2 * tail.capacity, self._window or 2 * tail.capacity)
+        capacity = 0 if tail is None else min(2 * tail.capacity, self.window or 2 * tail.capacity)
         self._tail = Tail(k, len(self._places), self._next_tail or max(capacity, _FIRST_TAIL), self.levels)
         self._next_tail = 0
         return self._tail
@@ -308,8 +308,8 @@ class LevelCache:
             self.levels = upkeep.with_small_levels_joined(self.levels)
 
     def _forget(self) -> None:
-        if self._window is not None:
-            reach = self._window - 1 + self._droppable.tokens
+        if self.window is not None:
+            reach = self.window - 1 + self._droppable.tokens
             self.levels = upkeep.within_reach(self.levels, len(self._places), reach)
 
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
+from fla_layers.layers import LevelCache
 from fla_layers.layers._common.checks import MASK_DTYPES, boolean_mask, check_flags
 from fla_layers.models.causal_lm import FLAForCausalLM
-from fla_layers.models.compat import CACHE_NAME
+from fla_layers.models.compat import CACHE_NAME, TOKENIZER_ARGUMENTS
 from fla_layers.models.shared_prefix.refusals import checked_options, language_model, refusal
 from fla_layers.models.shared_prefix.replay import StepReplay, obstacle_to_replay
 from fla_layers.models.shared_prefix.routes import route_for
@@ -87,7 +88,10 @@ def _check_batch(input_ids: Tensor, attention_mask: Tensor | None) -> None:
 def _check_rows_end_in_tokens(mask: Tensor) -> None:
     if not mask[:, -1].all():
         fault = "has right padding" if mask.any(1).all() else "masks a whole row"
-        raise ValueError(f"attention_mask {fault}, expected a last token to continue in every row: pad on the left")
+        raise ValueError(
+            f"attention_mask {fault}, expected a last token to continue in every row: pad on the left. "
+            "Without a mask, generate takes the pad id for padding"
+        )
 
 
 class _Takeover:
@@ -99,15 +103,16 @@ class _Takeover:
         self._options = options
         self._thread = get_ident()
         self._prompt: tuple[TreeWalk, Tensor, Tensor] | None = None  # during the first call
-        self._steps = self._reserved = self._max_steps = 0
+        self._steps = self._reserved = self._max_steps = self._max_room = 0
 
     def before_forward(self, model: Any, args: tuple, inputs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
         if get_ident() != self._thread:
             return None
+        inputs = {name: value for name, value in inputs.items() if name not in TOKENIZER_ARGUMENTS}
         if self.cache is None:
             return args, self._tree_inputs(model, inputs)
         if inputs.get(CACHE_NAME) is not self.cache:
-            raise refusal(model, "it was called without its cache, as by a longrope model whose text grows too long")
+            raise refusal(model, "it was called without its cache, by a logits processor or as longrope text grew long")
         # Beams fork at every step, which would leave the room unused.
         if self._steps == self._reserved and self._options.num_beams == 1:
             self._reserve()
@@ -120,10 +125,13 @@ class _Takeover:
         walk, mask, last_of_row = self._prompt
         self._prompt = None
         self.cache = output[CACHE_NAME] = self.route.cache_after(walk, mask)
+        # Keys leave a window a room at a time, so rooms must not outgrow it.
+        windows = [cache.window for cache in walk.caches if isinstance(cache, LevelCache) and cache.window]
+        self._max_room = min(windows, default=self._max_steps)
         output["logits"] = output.logits[0, last_of_row.to(output.logits.device), None]
 
     def _reserve(self) -> None:
-        room = max(min(max(self._steps, FIRST_RESERVE), self._max_steps - self._steps), 1)
+        room = max(min(max(min(self._steps, self._max_room), FIRST_RESERVE), self._max_steps - self._steps), 1)
         self.cache.reserve(room)
         self._reserved += room
         if self.replay is not None:

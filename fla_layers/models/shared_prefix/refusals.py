@@ -7,15 +7,22 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.generation import GenerationMode
 
 _MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
-# The arguments of `generate` that neither reach the model nor call it.
-_LOOP_ARGUMENTS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer", "tokenizer")
+# The arguments of `generate` that change nothing in how the prompt is read.
+_LOOP_ARGUMENTS = (
+    "logits_processor",
+    "stopping_criteria",
+    "prefix_allowed_tokens_fn",
+    "streamer",
+    "tokenizer",
+    "logits_to_keep",
+)
 
 _NO_GUESSES = "guessed tokens are not checked against a shared cache"
 _NO_ROWS = "the prompt is not computed row by row"
 _CALLS_THE_MODEL = "it calls the model on other text"
 # Each option's harmless values, and what is wrong with the others.
 _OPTIONS: dict[str, tuple[tuple[Any, ...], str]] = {
-    "use_cache": ((True,), "the cache is what the rows share"),
+    "use_cache": ((True,), "the cache is what the rows share. Passing use_cache=True overrides a saved False"),
     "cache_implementation": ((None, "dynamic"), "shared prefixes need their own cache"),
     "prefill_chunk_size": ((None,), "the prompt is read in one pass"),
     "output_attentions": ((None, False), "no attention matrix is formed"),

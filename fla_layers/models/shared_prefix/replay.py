@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
-from threading import Lock
+from threading import Lock, get_ident
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from torch.nn.modules import module as all_modules
 from fla_layers.models.shared_prefix.cache import SharedPrefixCache
 
 MIN_STEPS = 8  # fewer would not repay the capture
+_WAIT = "called a synchronizing"
 # The side stream and the watch for waits belong to the whole process.
 _exclusive = Lock()
 
@@ -36,7 +37,9 @@ def obstacle_to_replay(model: nn.Module, beams: int) -> str | None:
     if all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
         return "a forward hook is set on all modules"
     for name, module in model.named_modules():
-        has_hooks = module is not model and (module._forward_hooks or module._forward_pre_hooks)
+        hooks = () if module is model else (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+        # transformers leaves idle hooks on a model that was once asked for its hidden states.
+        has_hooks = any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
         if has_hooks or "forward" in vars(module) or module._compiled_call_impl is not None:
             return f"{name or 'the model'} has a hook or a replaced forward"
     return None
@@ -99,8 +102,12 @@ class StepReplay:
 def _capture(forward: Callable[..., Any], inputs: dict[str, Any]) -> _Captured:
     inputs = {name: value.clone() if isinstance(value, Tensor) else value for name, value in inputs.items()}
     graph, stream = torch.cuda.CUDAGraph(), _side_stream(torch.cuda.current_device())
-    with _exclusive, torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        return _Captured(graph, inputs, forward(**inputs))
+    try:
+        # A capture that fails does not restore the caller's stream by itself.
+        with _exclusive, _on_side_stream(), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            return _Captured(graph, inputs, forward(**inputs))
+    except RuntimeError as error:
+        raise RuntimeError("the model's step could not be captured as a CUDA graph; pass cuda_graph=False") from error
 
 
 @cache
@@ -122,19 +129,22 @@ def _on_side_stream() -> Iterator[None]:
 
 @contextmanager
 def _watching_for_waits() -> Iterator[list[str]]:
-    """The list is filled on leaving, with the lines of code that waited for the GPU."""
+    """Collects the lines of code at which this thread waits for the GPU."""
     waits: list[str] = []
-    mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.filterwarnings("always", "called a synchronizing")
+    mode, thread, show = torch.cuda.get_sync_debug_mode(), get_ident(), warnings.showwarning
+
+    def note(message: Warning | str, category: type[Warning], filename: str, lineno: int, *rest: Any) -> None:
+        if not str(message).startswith(_WAIT):
+            show(message, category, filename, lineno, *rest)
+        elif get_ident() == thread:
+            waits.append(f"{filename}:{lineno}")
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", _WAIT)
         warnings.filterwarnings("ignore", "Synchronization debug mode")
+        warnings.showwarning = note  # type: ignore[assignment]
         torch.cuda.set_sync_debug_mode("warn")
         try:
             yield waits
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-    for warning in caught:
-        if str(warning.message).startswith("called a synchronizing"):
-            waits.append(f"{warning.filename}:{warning.lineno}")
-        else:
-            warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)

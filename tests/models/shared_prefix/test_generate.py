@@ -3,9 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
-from transformers import GenerationConfig
+from transformers import GenerationConfig, MaxLengthCriteria, StoppingCriteriaList
 
 from fla_layers import shared_prefix_generate
+from fla_layers.cli.data.byte_tokenizer import byte_tokenizer
 from fla_layers.models.compat import CACHE_NAME
 from fla_layers.models.shared_prefix import generate as generate_module
 from tests.helpers import DEVICE, TOLERANCE, assert_close
@@ -233,3 +234,26 @@ def test_another_thread_gets_its_own_result_or_an_error():
         meanwhile(llama_style(), plain)
     with pytest.raises(RuntimeError, match="one call at a time"):
         meanwhile(llama_style(), shared)
+
+
+@pytest.mark.parametrize("make", [ours, llama_style])
+def test_options_of_the_decoding_loop(make):
+    tokenizer = byte_tokenizer()
+    model, batch = make(vocab_size=len(tokenizer)), left_padded(random_rows(0))
+    letters = tokenizer.encode("ab", add_special_tokens=False)
+    options = {"max_new_tokens": 9, "prefix_allowed_tokens_fn": lambda _, ids: [letters[len(ids) % 2]]}
+    by_text, _ = assert_same_as_generate(model, *batch, stop_strings=["aba", "bab"], tokenizer=tokenizer, **options)
+    by_length = StoppingCriteriaList([MaxLengthCriteria(batch[0].shape[1] + 2)])
+    by_rule, _ = assert_same_as_generate(model, *batch, stopping_criteria=by_length, logits_to_keep=1, **options)
+    assert (len(by_text.logits), len(by_rule.logits)) == (3, 2)
+
+
+@pytest.mark.parametrize(
+    "make", [MODELS["hybrid with window"], lambda: llama_style("mistral", sliding_window=5)], ids=["hybrid", "mistral"]
+)
+def test_a_window_bounds_the_cache(monkeypatch, make):
+    monkeypatch.setattr(generate_module, "FIRST_RESERVE", 8)
+    model, batch = make(), left_padded(random_rows(0, count=2))
+    sizes = [assert_same_as_generate(model, *batch, max_new_tokens=count)[0][CACHE_NAME].nbytes for count in (33, 257)]
+    bytes_per_step = 2 * 512  # of both rows; a cache may keep 64 tokens that its window has left
+    assert sizes[1] - sizes[0] <= 64 * bytes_per_step

@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from transformers import BartConfig, BartForConditionalGeneration, DynamicCache, GenerationConfig
 
 from fla_layers import shared_prefix_generate
+from fla_layers.models.compat import CACHE_NAME
 from fla_layers.models.shared_prefix import CannotSharePrefixes
 from tests.helpers import DEVICE
 from tests.models.shared_prefix.support import left_padded, llama_style, ours
@@ -97,6 +100,33 @@ def test_a_window_over_gaps_in_the_mask_is_refused():
     mask = BATCH[1].clone()
     mask[0, 2] = 0
     assert_refused(llama_style("mistral", sliding_window=4), "sliding window would count", (BATCH[0], mask))
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda inputs: {"token_type_ids": inputs["input_ids"]}, "adds token_type_ids to the prompt"),
+        (lambda inputs: {"position_ids": inputs["position_ids"] + 2}, "do not simply count"),
+        (lambda inputs: {"attention_mask": inputs["attention_mask"][:, 1:]}, "reshapes attention_mask"),
+        (lambda inputs: {CACHE_NAME: SimpleNamespace(get_seq_length=lambda: 3)}, "cache that is not empty"),
+    ],
+)
+def test_a_model_that_changes_the_prompt_is_refused(change, words):
+    model = llama_style()
+    model.register_forward_pre_hook(lambda _, args, inputs: (args, inputs | change(inputs)), with_kwargs=True)
+    assert_refused(model, words)
+
+
+def test_a_wrapper_that_generates_by_another_model_is_refused():
+    model = llama_style()
+    model.generate = llama_style().generate
+    assert_refused(model, "never called")
+
+
+def test_a_window_that_the_mask_lacks_is_refused():
+    model = llama_style("qwen2")
+    model.model.layers[0].self_attn.sliding_window = 3
+    assert_refused(model, "its sliding_window is 3, but its mask's is None")
 
 
 def test_a_model_that_drops_its_cache_midway_is_refused():

@@ -45,6 +45,7 @@ def test_replayed_steps_equal_generate(monkeypatch, every_prefix_a_level, replay
 @pytest.mark.gpu
 def test_under_autocast_and_inference_mode(replays):
     model, batch = llama_style(), left_padded(random_rows(0))
+    model(*batch, output_hidden_states=True)  # leaves hooks behind
     with torch.inference_mode(), torch.autocast("cuda", torch.bfloat16):
         tokens = [shared_prefix_generate(model, *batch, max_new_tokens=6, cuda_graph=flag) for flag in (True, False)]
     assert len(replays) == 4
