@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from fla_layers.layers import LevelCache
-from fla_layers.layers._common.checks import MASK_DTYPES, boolean_mask, check_flags
+from fla_layers.layers._common.checks import MASK_DTYPES, check_flags
 from fla_layers.models.causal_lm import FLAForCausalLM
 from fla_layers.models.compat import CACHE_NAME, TOKENIZER_ARGUMENTS
 from fla_layers.models.shared_prefix.refusals import checked_options, language_model, refusal
@@ -82,7 +82,9 @@ def _check_batch(input_ids: Tensor, attention_mask: Tensor | None) -> None:
         raise ValueError(f"input_ids holds {lowest}, expected ids of at least 0")
     if attention_mask is not None:
         check_dtype("attention_mask", attention_mask, MASK_DTYPES)
-        boolean_mask(attention_mask.cpu(), input_ids.cpu())
+        check_shape("attention_mask", attention_mask, batch=input_ids.shape[0], time=input_ids.shape[1])
+        if (wrong := attention_mask[attention_mask.bool() != attention_mask]).numel():
+            raise ValueError(f"attention_mask holds {wrong[0].item()}, expected 0 or 1")
 
 
 def _check_rows_end_in_tokens(mask: Tensor) -> None:
@@ -154,7 +156,7 @@ class _Takeover:
 
         tree = find_tree(input_ids, mask)
         walk = TreeWalk(tree, input_ids.device, keep_caches=True)
-        last_tokens, last_of_row = tree.places[:, -1].unique(return_inverse=True)
+        last_tokens, last_of_row = tree.places[:, -1].cpu().unique(return_inverse=True)
         self._prompt = walk, mask, last_of_row
         new_tokens = _max_new_tokens(self._options, mask.shape[1])
         self._max_steps = new_tokens - 1  # the last token is never fed back

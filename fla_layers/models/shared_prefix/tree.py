@@ -21,7 +21,7 @@ class Level(NamedTuple):
 
 
 class PrefixTree(NamedTuple):
-    """All on the CPU. A token of the tree is the last token of a distinct prefix."""
+    """All but `places` is on the CPU. A token of the tree is the last token of a distinct prefix."""
 
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens] how many tokens come before each in its rows
@@ -49,30 +49,42 @@ class _Plan(NamedTuple):
 
 def find_tree(input_ids: Tensor, mask: Tensor) -> PrefixTree:
     """Takes ids that are not negative where the boolean `mask` is true, both [B, T]."""
-    input_ids, mask = input_ids.cpu().long(), mask.cpu()
-    columns = torch.arange(mask.shape[1], device="cpu")
-    filled = columns < mask.sum(1, keepdim=True)
-    aligned = torch.full_like(input_ids, -1).masked_scatter_(filled, input_ids.masked_select(mask))
+    positions = mask.cumsum(1) - 1
+    trunk, rest = _split_off_trunk(input_ids.long(), mask, positions)
     # Sorted, the rows below any prefix are neighbours.
-    rows, leaves = aligned.unique(dim=0, return_inverse=True)
+    rows, leaves = rest.unique(dim=0, return_inverse=True)
     lengths = (rows >= 0).sum(1)
     common = F.pad((rows[1:] != rows[:-1]).byte().argmax(1), (1, 0))  # with the row before
 
-    # A token is numbered in the first row that has it, and the rows after inherit the number.
+    # The trunk has the first numbers. Any other token is numbered in the first row that has it, and later rows inherit.
+    columns = torch.arange(rows.shape[1], device="cpu")
     is_new = (columns >= common[:, None]) & (columns < lengths[:, None])
-    numbers = (is_new.flatten().cumsum(0).view_as(rows) * is_new).cummax(0).values - 1
-    levels, spread = _pack(numbers, common, _level_ends(common, lengths))
+    numbers = len(trunk) + (is_new.flatten().cumsum(0).view_as(rows) * is_new).cummax(0).values - 1
+    tokens = torch.cat([trunk, rows[is_new]])
+    depths = torch.cat([torch.arange(len(trunk), device="cpu"), len(trunk) + is_new.nonzero()[:, 1]])
+    common, lengths = len(trunk) + common, len(trunk) + lengths
+    levels, spread = _pack(len(trunk), numbers, common, _level_ends(common, lengths))
 
     # Number them anew in the levels' order, so that without repeats nothing has to be gathered.
     slots = torch.arange(len(spread), device="cpu")
-    first_slot = slots.new_empty(int(is_new.sum())).scatter_reduce_(0, spread, slots, "amin", include_self=False)
-    collect, order = first_slot.sort()
+    collect, order = torch.empty_like(tokens).scatter_reduce_(0, spread, slots, "amin", include_self=False).sort()
     renumbered = order.argsort()
-    in_rows = numbers.index_select(0, leaves).masked_select(filled)
-    places = torch.full_like(input_ids, -1).masked_scatter_(mask, renumbered.index_select(0, in_rows))
+    in_trunk, in_rest = renumbered[: len(trunk)].to(mask.device), renumbered[numbers[leaves]].to(mask.device)
+    places = torch.cat([in_trunk.expand(len(mask), -1), in_rest], 1).gather(1, positions.clamp_min(0))
     repeats = (renumbered[spread], collect) if len(spread) > len(collect) else (None, None)
-    row, position = is_new.nonzero()[order].unbind(1)
-    return PrefixTree(rows[row, position], position.contiguous(), places, levels, leaves, *repeats)
+    return PrefixTree(tokens[order], depths[order], places.masked_fill_(~mask, -1), levels, leaves, *repeats)
+
+
+def _split_off_trunk(input_ids: Tensor, mask: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """The tokens that all rows begin with, and each row's others followed by at least one -1, both on the CPU.
+
+    The trunk is usually most of the batch, and the host would be slow to go through it row by row.
+    """
+    width = mask.shape[1]
+    aligned = input_ids.new_full((len(mask), width + 1), -1)
+    aligned.scatter_(1, torch.where(mask, positions, width), torch.where(mask, input_ids, -1))
+    length = int(((aligned == aligned[0]).all(0) & (aligned[0] >= 0)).cumprod(0).sum())
+    return aligned[0, :length].cpu(), aligned[:, length:].cpu()
 
 
 def _branchings(common: list[int]) -> list[_Branching]:
@@ -119,14 +131,17 @@ def _level_ends(common: Tensor, lengths: Tensor) -> Tensor:
     return torch.cat([ends, lengths[None]])
 
 
-def _pack(numbers: Tensor, common: Tensor, level_ends: Tensor) -> tuple[list[Level], Tensor]:
-    """The levels, and the numbers of their tokens end to end."""
-    columns = torch.arange(numbers.shape[1], device="cpu")
+def _pack(trunk: int, numbers: Tensor, common: Tensor, level_ends: Tensor) -> tuple[list[Level], Tensor]:
+    """The levels, and the numbers of their tokens end to end. `numbers` begins after the `trunk` tokens."""
     levels, packed = [], []
     starts = sequence_of_row = torch.zeros_like(common)
     for ends in level_ends:
         leads = (common < ends) | (ends != F.pad(ends[:-1], (1, 0), value=-1))  # the first row of each sequence
-        packed.append(numbers[leads][(columns >= starts[leads, None]) & (columns < ends[leads, None])])
-        levels.append(Level(sequence_of_row[leads], F.pad((ends - starts)[leads].cumsum(0), (1, 0)), len(packed[-1])))
+        sizes = (ends - starts)[leads]
+        boundaries = F.pad(sizes.cumsum(0), (1, 0))
+        row = leads.nonzero()[:, 0].repeat_interleave(sizes)
+        column = torch.arange(len(row), device="cpu") + (starts[leads] - boundaries[:-1]).repeat_interleave(sizes)
+        packed.append(torch.where(column < trunk, column, numbers[row, (column - trunk).clamp_min(0)]))
+        levels.append(Level(sequence_of_row[leads], boundaries, len(row)))
         starts, sequence_of_row = ends, leads.cumsum(0) - 1
     return levels, torch.cat(packed)

@@ -29,7 +29,7 @@ def paths(tree):
 def test_the_levels_spell_each_row_from_one_token_for_each_prefix(monkeypatch, min_saved):
     monkeypatch.setattr(tree_module, "MIN_SAVED_TOKENS", min_saved)
     for seed in range(60):
-        rows = random_rows(seed, count=1 + seed % 30)
+        rows = [[7] * (seed % 4) + row for row in random_rows(seed, count=1 + seed % 30)]
         mask = torch.zeros(len(rows), 2 + max(map(len, rows)), dtype=torch.bool)
         for row, row_mask in zip(rows, mask, strict=True):
             row_mask[torch.randperm(len(row_mask))[: len(row)]] = True

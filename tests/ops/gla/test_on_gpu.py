@@ -85,7 +85,8 @@ def test_new_lengths_compile_nothing(monkeypatch, packed):
     for time in [1, 2, 16, 64, 4096, *range(7, 9000, 199)]:
         run(time)
     assert compiled == []
-    chunk_local_cumsum(torch.ones(1, 1, 3, 2, device="cuda", dtype=torch.float16), 1 + packed, reverse=packed)
+    x = torch.ones(1, 1, 13 + packed, 11, device="cuda")  # a shape that no other test has
+    fused_recurrent_gla(x, x, x, None)
     assert compiled, "the hook must see a kernel that is new"
 
 
