@@ -1,4 +1,4 @@
-"""Gated linear attention as PyTorch layers and Hugging Face models.
+"""Gated linear attention and cascade attention as PyTorch layers and Hugging Face models.
 
 Names load on first use, so a program that needs only ops and layers never imports transformers.
 """
