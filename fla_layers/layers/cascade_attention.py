@@ -3,13 +3,20 @@
 from torch import Tensor, nn
 
 from fla_layers.layers._common.cache import check_rows_continue
-from fla_layers.layers._common.checks import boolean_mask, check_flags, check_integers, check_layer_call, check_positive
+from fla_layers.layers._common.checks import (
+    boolean_mask,
+    check_flags,
+    check_integers,
+    check_layer_call,
+    check_positive,
+    checked_kv_heads,
+)
 from fla_layers.layers._common.levels import LevelCache
 from fla_layers.layers._common.positions import inverse, real_tokens_first, token_positions, zero_masked
-from fla_layers.layers._common.precision import cast_for_projections
 from fla_layers.layers._common.rotary import Rotation
 from fla_layers.layers._common.sdpa import causal_sdpa, has_fused_kernel
 from fla_layers.ops._common.backend import Backend, check_backend
+from fla_layers.ops._common.precision import follow_autocast
 from fla_layers.ops.attention import MAX_HEAD_SIZE, attention
 
 
@@ -43,13 +50,11 @@ class CascadeAttention(nn.Module):
         backend: Backend = "auto",
     ) -> None:
         super().__init__()
-        num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
-        check_integers(1, hidden_size=hidden_size, num_heads=num_heads, num_kv_heads=num_kv_heads)
+        check_integers(1, hidden_size=hidden_size)
+        num_kv_heads = checked_kv_heads(num_heads, num_kv_heads)
         check_positive(rope_theta=rope_theta)
         check_flags(qkv_bias=qkv_bias, o_bias=o_bias)
         check_backend(backend)
-        if num_heads % num_kv_heads:
-            raise ValueError(f"num_kv_heads is {num_kv_heads}, expected a divisor of num_heads={num_heads}")
         if window is not None:
             check_integers(1, window=window)
         head_dim = _head_size(head_dim, hidden_size, num_heads)
@@ -89,7 +94,7 @@ class CascadeAttention(nn.Module):
             raise TypeError(f"cache is a {type(cache).__name__}, expected the result of this layer's new_cache()")
         mask = None if attention_mask is None else boolean_mask(attention_mask, x)
 
-        x = zero_masked(cast_for_projections(x), mask)
+        x = zero_masked(follow_autocast(x), mask)
         if cache is not None:
             check_rows_continue(cache, x, cu_seqlens)
             q, k, v = self._project(x, mask, cu_seqlens, cache.lengths)

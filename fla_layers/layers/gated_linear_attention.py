@@ -6,13 +6,21 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fla_layers.layers._common.cache import RecurrentCache, Tensors
-from fla_layers.layers._common.checks import boolean_mask, check_flags, check_integers, check_layer_call, check_positive
+from fla_layers.layers._common.checks import (
+    boolean_mask,
+    check_flags,
+    check_integers,
+    check_layer_call,
+    check_positive,
+    checked_kv_heads,
+)
 from fla_layers.layers._common.convolution import ShortConvolution, plan_timeline
 from fla_layers.layers._common.feature_maps import FEATURE_MAPS
 from fla_layers.layers._common.positions import zero_masked
-from fla_layers.layers._common.precision import RMSNorm, cast_for_projections
+from fla_layers.layers._common.precision import RMSNorm
 from fla_layers.ops import chunk_gla, fused_recurrent_gla
 from fla_layers.ops._common.backend import Backend, check_backend
+from fla_layers.ops._common.precision import follow_autocast
 from fla_layers.ops.gla import MAX_HEAD_SIZE
 
 
@@ -55,16 +63,14 @@ class GatedLinearAttention(nn.Module):
         backend: Backend = "auto",
     ) -> None:
         super().__init__()
-        num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
-        check_integers(1, hidden_size=hidden_size, num_heads=num_heads, num_kv_heads=num_kv_heads)
+        check_integers(1, hidden_size=hidden_size)
+        num_kv_heads = checked_kv_heads(num_heads, num_kv_heads)
         check_integers(1, conv_size=conv_size, gate_low_rank_dim=gate_low_rank_dim)
         check_positive(expand_k=expand_k, expand_v=expand_v)
         check_positive(norm_eps=norm_eps, gate_logit_normalizer=gate_logit_normalizer)
         check_flags(use_short_conv=use_short_conv, conv_bias=conv_bias)
         check_flags(use_output_gate=use_output_gate, elementwise_affine=elementwise_affine)
         check_backend(backend)
-        if num_heads % num_kv_heads:
-            raise ValueError(f"num_kv_heads is {num_kv_heads}, expected a divisor of num_heads={num_heads}")
         if feature_map is not None and feature_map not in FEATURE_MAPS:
             raise ValueError(f"feature_map is {feature_map!r}, expected None or one of {list(FEATURE_MAPS)}")
         if clamp_min is not None and not (isinstance(clamp_min, int | float) and clamp_min <= 0):
@@ -118,7 +124,7 @@ class GatedLinearAttention(nn.Module):
             raise TypeError(f"cache is a {type(cache).__name__}, expected the result of this layer's new_cache()")
         mask = None if attention_mask is None else boolean_mask(attention_mask, x)
 
-        x = zero_masked(cast_for_projections(x), mask)
+        x = zero_masked(follow_autocast(x), mask)
         inputs = self.q_proj(x), self.k_proj(x), self.v_proj(x), self._log_decay(x)
         if cache is None:
             heads, _ = self._recur(inputs, mask, cu_seqlens, (), keep_state=False)

@@ -7,9 +7,10 @@ from torch.nn import functional as F
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from fla_layers.layers import LayerCache
-from fla_layers.layers._common.precision import RMSNorm, cast_for_projections
+from fla_layers.layers._common.precision import RMSNorm
 from fla_layers.models.config import FLAConfig
 from fla_layers.models.mixers import MixerEntry, build_mixer
+from fla_layers.ops._common.precision import follow_autocast
 
 if TYPE_CHECKING:
     from fla_layers.models.shared_prefix.walk import TreeWalk
@@ -23,7 +24,7 @@ class SwiGLU(nn.Module):
         self.down_proj = nn.Linear(intermediate_size, hidden_size, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = cast_for_projections(x)
+        x = follow_autocast(x)
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 

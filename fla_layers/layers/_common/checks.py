@@ -1,4 +1,4 @@
-"""Checks of the arguments that all layers take. None of them waits for the device."""
+"""Checks of the arguments that all layers take. Only `check_mask_values` waits for the device."""
 
 import math
 
@@ -39,6 +39,15 @@ def check_flags(**values: bool) -> None:
             raise TypeError(f"{name} is {value!r}, expected True or False")
 
 
+def checked_kv_heads(num_heads: int, num_kv_heads: int | None) -> int:
+    """None means one for each query head."""
+    num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+    check_integers(1, num_heads=num_heads, num_kv_heads=num_kv_heads)
+    if num_heads % num_kv_heads:
+        raise ValueError(f"num_kv_heads is {num_kv_heads}, expected a divisor of num_heads={num_heads}")
+    return num_kv_heads
+
+
 def check_layer_call(x: Tensor, cu_seqlens: Tensor | None, hidden_size: int) -> None:
     check_dtype("x", x)
     check_shape("x", x, batch=None, time=None, hidden_size=hidden_size)
@@ -51,9 +60,12 @@ def boolean_mask(attention_mask: Tensor, x: Tensor) -> Tensor:
     check_dtype("attention_mask", attention_mask, MASK_DTYPES)
     check_shape("attention_mask", attention_mask, batch=x.shape[0], time=x.shape[1])
     check_device("attention_mask", attention_mask, x.device)
-    mask = attention_mask.bool()
-    # An additive mask, or one that numbers packed documents, would be misread.
-    readable = attention_mask.dtype != torch.bool and mask.is_cpu and not torch.compiler.is_compiling()
-    if readable and (mask != attention_mask).any():
-        raise ValueError(f"attention_mask holds {attention_mask[mask != attention_mask][0].item()}, expected 0 or 1")
-    return mask
+    if attention_mask.dtype != torch.bool and attention_mask.is_cpu and not torch.compiler.is_compiling():
+        check_mask_values(attention_mask)
+    return attention_mask.bool()
+
+
+def check_mask_values(attention_mask: Tensor) -> None:
+    """An additive mask, or one that numbers packed documents, would be misread."""
+    if (wrong := attention_mask[attention_mask.bool() != attention_mask]).numel():
+        raise ValueError(f"attention_mask holds {wrong[0].item()}, expected 0 or 1")

@@ -1,6 +1,6 @@
 """The two kinds of storage in a `LevelCache`. Their rows are numbered in the cache's tree order."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
@@ -9,11 +9,7 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops import KVLevel
-from fla_layers.ops._common.sequences import to_device
-
-
-def index_table(values: Iterable[int], device: torch.device) -> Tensor:
-    return to_device(torch.tensor(list(values), dtype=torch.int64, device="cpu"), device)
+from fla_layers.ops._common.sequences import index_table
 
 
 class Group(NamedTuple):

@@ -12,13 +12,13 @@ from fla_layers.layers._common import level_upkeep as upkeep
 from fla_layers.layers._common.cache import check_drop, check_rows_continue, checked_rows, storage_bytes
 from fla_layers.layers._common.checks import boolean_mask, check_integers
 from fla_layers.layers._common.droppable import Droppable
-from fla_layers.layers._common.level_storage import Level, Tail, index_table
+from fla_layers.layers._common.level_storage import Level, Tail
 from fla_layers.layers._common.positions import inverse
-from fla_layers.layers._common.precision import cast_for_projections
 from fla_layers.ops import cascade_attention
 from fla_layers.ops._common.backend import Backend
 from fla_layers.ops._common.checks import check_boundaries, check_device, check_dtype, check_shape
-from fla_layers.ops._common.sequences import check_boundary_values, owners
+from fla_layers.ops._common.precision import follow_autocast
+from fla_layers.ops._common.sequences import check_boundary_values, index_table, owners
 
 _FEW_LEVELS = 4
 _FIRST_TAIL = 64
@@ -191,7 +191,7 @@ class LevelCache:
             check_integers(1, window=window)
         if self._like is not None and window != self.window:
             raise ValueError(f"window is {window}, expected {self.window} as in the cache's earlier calls")
-        q, k, v = cast_for_projections(q), cast_for_projections(k), cast_for_projections(v)
+        q, k, v = follow_autocast(q), follow_autocast(k), follow_autocast(v)
         if not q.dtype == k.dtype == v.dtype:
             raise TypeError(f"q, k and v have dtypes {q.dtype}, {k.dtype} and {v.dtype}, expected one dtype")
         return q, k, v

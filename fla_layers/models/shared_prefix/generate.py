@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from fla_layers.layers import LevelCache
-from fla_layers.layers._common.checks import MASK_DTYPES, check_flags
+from fla_layers.layers._common.checks import MASK_DTYPES, check_flags, check_mask_values
 from fla_layers.models.causal_lm import FLAForCausalLM
 from fla_layers.models.compat import CACHE_NAME, TOKENIZER_ARGUMENTS
 from fla_layers.models.shared_prefix.refusals import checked_options, language_model, refusal
@@ -83,8 +83,7 @@ def _check_batch(input_ids: Tensor, attention_mask: Tensor | None) -> None:
     if attention_mask is not None:
         check_dtype("attention_mask", attention_mask, MASK_DTYPES)
         check_shape("attention_mask", attention_mask, batch=input_ids.shape[0], time=input_ids.shape[1])
-        if (wrong := attention_mask[attention_mask.bool() != attention_mask]).numel():
-            raise ValueError(f"attention_mask holds {wrong[0].item()}, expected 0 or 1")
+        check_mask_values(attention_mask)
 
 
 def _check_rows_end_in_tokens(mask: Tensor) -> None:
@@ -133,7 +132,8 @@ class _Takeover:
         output["logits"] = output.logits[0, last_of_row.to(output.logits.device), None]
 
     def _reserve(self) -> None:
-        room = max(min(max(min(self._steps, self._max_room), FIRST_RESERVE), self._max_steps - self._steps), 1)
+        wanted = max(min(self._steps, self._max_room), FIRST_RESERVE)
+        room = max(min(wanted, self._max_steps - self._steps), 1)
         self.cache.reserve(room)
         self._reserved += room
         if self.replay is not None:

@@ -6,10 +6,14 @@ from torch import Tensor
 from fla_layers.ops._common.card import card_of
 
 
+def autocast_is_on(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
 def follow_autocast(x: Tensor) -> Tensor:
-    device = x.device.type
-    if device != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(device):
-        return x.to(torch.get_autocast_dtype(device))
+    """Autocast's cast. Done before several projections, it spares each making and saving a copy of its own."""
+    if x.dtype != torch.float64 and autocast_is_on(x):
+        return x.to(torch.get_autocast_dtype(x.device.type))
     return x
 
 

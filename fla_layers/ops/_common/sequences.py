@@ -1,5 +1,6 @@
 """How a batch divides into sequences, and its sequences into chunks."""
 
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -64,6 +65,10 @@ def to_device(table: Tensor, device: torch.device) -> Tensor:
         # Pinned memory would be read after this call has returned, when the caller may have changed it.
         table = table.clone().to(device, non_blocking=True)
     return table.to(device).contiguous()
+
+
+def index_table(values: Iterable[int], device: torch.device) -> Tensor:
+    return to_device(torch.tensor(list(values), dtype=torch.int64, device="cpu"), device)
 
 
 def check_boundary_values(name: str, boundaries: list[int], length: int) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.sequences import to_device
+from fla_layers.ops._common.sequences import index_table, to_device
 
 
 class Span(NamedTuple):
@@ -60,4 +60,4 @@ class Tokens:
 
 
 def column(values: list[int], device: torch.device) -> Tensor:
-    return to_device(torch.tensor(values, device="cpu"), device)[:, None]
+    return index_table(values, device)[:, None]

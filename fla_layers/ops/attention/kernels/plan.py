@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fla_layers.ops._common.card import card_of, ceil_div
+from fla_layers.ops._common.card import card_of
 from fla_layers.ops._common.precision import matmul_precision
+from fla_layers.ops._common.sequences import Sequences
 from fla_layers.ops.attention.records import Inputs, Level
 from fla_layers.ops.attention.tiles import Tile, Tiles, choose_channels, choose_tiles
 
@@ -25,10 +26,7 @@ def tiles_for(inputs: Inputs) -> Tiles:
 
 
 def tile_count(level: Level, length: int, size: int) -> int:
-    """As `Sequences` numbers its chunks."""
-    if level.cu_seqlens_q is None:
-        return level.groups * ceil_div(length, size)
-    return length // size + level.groups
+    return Sequences(level.groups, length, level.cu_seqlens_q).chunk_count(size)
 
 
 def launch_options(inputs: Inputs, level: Level, tile: Tile) -> dict[str, Any]:
