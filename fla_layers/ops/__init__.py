@@ -2,7 +2,7 @@
 
 from fla_layers.ops.attention import attention
 from fla_layers.ops.cascade import KVLevel, cascade_attention
-from fla_layers.ops.cumsum import chunk_global_cumsum, chunk_local_cumsum
+from fla_layers.ops.cumsum import chunk_global_cumsum, chunk_local_cumsum, cumsum, normed_cumsum
 from fla_layers.ops.gla import chunk_gla, fused_recurrent_gla
 from fla_layers.ops.merge import merge_state, merge_state_in_place, merge_states
 
@@ -13,8 +13,10 @@ __all__ = [
     "chunk_gla",
     "chunk_global_cumsum",
     "chunk_local_cumsum",
+    "cumsum",
     "fused_recurrent_gla",
     "merge_state",
     "merge_state_in_place",
     "merge_states",
+    "normed_cumsum",
 ]

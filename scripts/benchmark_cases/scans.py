@@ -1,32 +1,89 @@
-"""The chunk scans against fla: bfloat16 in and float32 out, on [B, T, H, D] or [B, T, H]."""
+"""The scans against torch and fla, along axis 1. The chunk scans take [B, T, H, D] or [B, T, H]."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from fla_layers.ops import chunk_global_cumsum, chunk_local_cumsum
+from fla_layers.ops import chunk_global_cumsum, chunk_local_cumsum, cumsum, normed_cumsum
 from scripts.benchmark_cases.case import Case, Contest, shape_name
 
+CHUNK = 64
+Scan = Callable[[Tensor], Tensor]
 
-def scan_contest(shape: tuple[int, ...], local: bool) -> Contest:
-    x = torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
-    def ours() -> list[Tensor]:
-        if local:
-            return [chunk_local_cumsum(x, 64, head_first=False)]
-        return [chunk_global_cumsum(x, torch.float32, head_first=False)]
+def fla_global(x: Tensor) -> Tensor:
+    from fla.ops.utils import chunk_global_cumsum
 
-    def peer() -> list[Tensor]:
-        from fla.ops import utils
+    if x.ndim < 3:
+        return chunk_global_cumsum(x.view(-1, x.shape[-1], 1)).view(x.shape)
+    return chunk_global_cumsum(x)
 
-        return [utils.chunk_local_cumsum(x, 64) if local else utils.chunk_global_cumsum(x)]
 
-    return Contest(ours, peer, 3 * x.nbytes)
+def fla_columns(x: Tensor) -> Tensor:
+    """As one head of many columns, which fla reads together. As many heads, it would read each by itself."""
+    return fla_global(x[:, :, None]).squeeze(2) if x.ndim == 3 else fla_global(x)
+
+
+def fla_local(x: Tensor) -> Tensor:
+    from fla.ops.utils import chunk_local_cumsum
+
+    return chunk_local_cumsum(x, CHUNK)
+
+
+def torch_cumsum(x: Tensor) -> Tensor:
+    return x.cumsum(min(x.ndim - 1, 1), dtype=torch.float32)
+
+
+def torch_local(x: Tensor) -> Tensor:
+    return x.unflatten(1, (-1, CHUNK)).cumsum(2, dtype=torch.float32).flatten(1, 2)
+
+
+def over_total(scan: Scan, x: Tensor) -> Tensor:
+    sums = scan(x)
+    return sums / sums[:, -1:]
+
+
+SCANS: dict[str, dict[str, Scan]] = {
+    "cumsum": {"ours": lambda x: cumsum(x, min(x.ndim - 1, 1)), "torch": torch_cumsum, "fla": fla_columns},
+    "normed cumsum": {
+        "ours": normed_cumsum,
+        "torch": partial(over_total, torch_cumsum),
+        "fla": partial(over_total, fla_global),
+    },
+    "local cumsum": {
+        "ours": partial(chunk_local_cumsum, chunk_size=CHUNK, head_first=False),
+        "torch": torch_local,
+        "fla": fla_local,
+    },
+    "global cumsum": {
+        "ours": partial(chunk_global_cumsum, dtype=torch.float32, head_first=False),
+        "torch": torch_cumsum,
+        "fla": fla_global,
+    },
+}
+
+
+def scan_contest(shape: tuple[int, ...], work: str, dtype: torch.dtype, peer: str) -> Contest:
+    """Every result is float32."""
+    x = (torch.rand if work == "normed cumsum" else torch.randn)(shape, device="cuda", dtype=dtype)
+    return Contest(lambda: [SCANS[work]["ours"](x)], lambda: [SCANS[work][peer](x)], x.nbytes + 4 * x.numel())
+
+
+def cases(shapes: list[tuple[int, ...]], works: list[str], dtype: torch.dtype) -> list[Case]:
+    return [
+        Case(shape_name(shape), work, peer, partial(scan_contest, shape, work, dtype, peer))
+        for shape in shapes
+        for work in works
+        for peer in ("torch", "fla")
+    ]
 
 
 CASES = [
-    Case(shape_name(shape), "local cumsum" if local else "global cumsum", "fla", partial(scan_contest, shape, local))
-    for shape in [(8, 4096, 16, 128), (1, 131072, 4, 128), (32, 32768, 32)]
-    for local in (True, False)
+    *cases([(2**28,), (4096, 32768), (8, 2**24), (8, 8192, 2048), (1, 2**20, 128)], ["cumsum"], torch.float32),
+    *cases([(1024, 131072)], ["normed cumsum"], torch.float32),
+    *cases(
+        [(8, 4096, 16, 128), (1, 131072, 4, 128), (32, 32768, 32)], ["local cumsum", "global cumsum"], torch.bfloat16
+    ),
 ]

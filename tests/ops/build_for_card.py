@@ -1,6 +1,6 @@
 """Compiles kernels for a card that need not be there, and prints what they use as JSON lines.
 
-Usage: python -m tests.ops.build_for_card sm_86 gla:bfloat16:128:256 ...   (family:dtype:K:V)
+Usage: python -m tests.ops.build_for_card sm_86 gla:bfloat16:128:256 ...   (family:dtype:sizes)
 It runs in its own process because Triton cannot both interpret and compile in one.
 """
 
@@ -21,7 +21,8 @@ from fla_layers.ops._common import card
 from fla_layers.ops._common.sequences import Sequences
 from fla_layers.ops.attention import kernels as attention_kernels
 from fla_layers.ops.attention import records
-from fla_layers.ops.cumsum import kernel as cumsum_kernel
+from fla_layers.ops.cumsum import kernels as scan_kernels
+from fla_layers.ops.cumsum.records import Task
 from fla_layers.ops.gla import kernels
 from fla_layers.ops.gla.records import Inputs
 from fla_layers.ops.merge import kernels as merge_kernels
@@ -41,7 +42,6 @@ def launch_gla(dtype, key_size, value_size):
     kernels.forward(inputs, prepared, keep_state=True)
     kernels.backward(inputs, prepared, v, state)
     kernels.recurrent(inputs, keep_state=True)
-    cumsum_kernel.scan(q.flatten(2), inputs.sequences, None, True, torch.float32, None)
 
 
 def launch_attention(dtype, key_size, value_size):
@@ -59,7 +59,16 @@ def launch_attention(dtype, key_size, value_size):
     merge_kernels.spread(output, output, lse)
 
 
-LAUNCHES = {"gla": launch_gla, "attention": launch_attention}
+def launch_scans(dtype, inner):
+    """The largest tile of short chunks, of long ones and of the relay; then the two that norm."""
+    one_tile = 4096 // triton.next_power_of_2(inner) // max(dtype.itemsize // 4, 1)
+    forms = [(2**16, {"chunk_size": size}) for size in (1024 if inner == 1 else 64, 2048, None)]
+    for length, options in [*forms, (one_tile, {"normed": True}), (2**16, {"normed": True})]:
+        x = torch.empty(1, length, inner, dtype=dtype)
+        scan_kernels.scan(Task(x, dtype, Sequences(1, length), **options), torch.empty_like(x))
+
+
+LAUNCHES = {"gla": launch_gla, "attention": launch_attention, "scans": launch_scans}
 
 
 def build(card_name, launch):
@@ -80,8 +89,8 @@ def build(card_name, launch):
 
 def main(card_name, *cases):
     for case in cases:
-        family, dtype, key_size, value_size = case.split(":")
-        launch = partial(LAUNCHES[family], getattr(torch, dtype), int(key_size), int(value_size))
+        family, dtype, *sizes = case.split(":")
+        launch = partial(LAUNCHES[family], getattr(torch, dtype), *map(int, sizes))
         for kernel in build(card_name, launch):
             print(json.dumps({"case": case, "kernel": kernel.name, "shared_memory": kernel.metadata.shared}))
 

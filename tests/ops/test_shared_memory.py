@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
-KERNELS = {"gla": 5, "attention": 6}
+KERNELS = {"gla": 4, "attention": 6, "scans": 2}
 CASES = [
     *(f"gla:{case}" for case in ["bfloat16:128:128", "bfloat16:512:512", "float16:128:128", "float32:128:128"]),
     *(f"attention:{dtype}:{size}:{size}" for dtype in ("bfloat16", "float32") for size in (64, 128, 256)),
+    *(f"scans:{dtype}:{inner}" for dtype in ("bfloat16", "float32", "float64") for inner in (1, 4, 64)),
 ]
 
 

@@ -16,12 +16,13 @@ def check_backend(backend: str) -> None:
         raise ValueError(f"backend is {backend!r}, expected 'auto', 'triton' or 'torch'")
 
 
-def uses_triton(backend: str, x: Tensor) -> bool:
+def uses_triton(backend: str, x: Tensor, takes_float64: bool = False) -> bool:
     """Raises where `backend` is "triton" and the kernels cannot take `x`."""
+    too_precise = x.dtype == torch.float64 and not takes_float64
     if backend == "torch":
         return False
     if backend == "auto":
-        if not x.is_cuda or x.dtype == torch.float64:
+        if not x.is_cuda or too_precise:
             return False
         obstacle = _obstacle(x.device)
         if obstacle:
@@ -30,7 +31,7 @@ def uses_triton(backend: str, x: Tensor) -> bool:
 
     if obstacle := _obstacle(x.device):
         raise ValueError(f"backend='triton' cannot run: {obstacle}")
-    if x.dtype == torch.float64:
+    if too_precise:
         raise TypeError("backend='triton' takes float16, bfloat16 or float32, got torch.float64")
     return True
 

@@ -20,9 +20,18 @@ def locate_chunk(
     else:
         sequence = clip(tl.load(table + 2 * number), 0, sequences - 1)
         chunk = clip(tl.load(table + 2 * number + 1), 0, length)
+    start, remaining = place_chunk(sequence, chunk, size, boundaries, length)
+    return sequence, chunk, start, remaining
+
+
+@triton.jit
+def place_chunk(
+    sequence: tl.tensor, chunk: tl.tensor, size: tl.tensor, boundaries: tl.tensor, length: tl.tensor
+) -> tl.tuple:
+    """The first token of the int64 `chunk` of `sequence`, and the tokens from there to the sequence's end."""
     begin, end = locate_sequence(sequence, boundaries, length)
     start = tl.minimum(begin + chunk * size, end)
-    return sequence, chunk, start, end - start
+    return start, end - start
 
 
 @triton.jit
@@ -39,7 +48,7 @@ def locate_sequence(sequence: tl.tensor, boundaries: tl.tensor, length: tl.tenso
 
 @triton.jit
 def search_chunk(
-    number: tl.tensor, size: tl.constexpr, boundaries: tl.tensor, sequences: tl.tensor, length: tl.tensor,
+    number: tl.tensor, size: tl.tensor, boundaries: tl.tensor, sequences: tl.tensor, length: tl.tensor,
     ROWS_PER_TOKEN: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Returns row `number` of the chunk table without the table, for calls too short to pay for building it.
@@ -47,7 +56,7 @@ def search_chunk(
     Chunks hold `size` rows. The sequence is int64, and the chunk within it int32.
     """
     if boundaries is None:
-        per_sequence = tl.cdiv(length * ROWS_PER_TOKEN, size)
+        per_sequence = (length * ROWS_PER_TOKEN - 1) // size + 1  # tl.cdiv would overflow just below 2^31
         sequence, chunk = number // per_sequence, number % per_sequence
     else:
         sequence, candidates = 0, sequences

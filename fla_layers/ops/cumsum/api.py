@@ -1,11 +1,79 @@
-"""Running sums along time: within chunks, or over whole sequences."""
+"""Running sums: along any axis, over their total, and along time within chunks or sequences."""
 
 import torch
 from torch import Tensor
 
 from fla_layers.ops._common.backend import Backend, accumulator_dtype, check_backend
-from fla_layers.ops._common.checks import FLOAT_DTYPES, check_boundaries, check_dtype, check_index_table
-from fla_layers.ops.cumsum.autograd import scan
+from fla_layers.ops._common.checks import FLOAT_DTYPES, check_dtype, check_index_table
+from fla_layers.ops.cumsum import checks
+from fla_layers.ops.cumsum.autograd import normed_scan, scan, scan_into
+
+
+def cumsum(
+    x: Tensor,
+    dim: int = 1,
+    *,
+    dtype: torch.dtype | None = None,
+    reverse: bool = False,
+    out: Tensor | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """`torch.cumsum` at the speed of a copy, with the same bits on every run.
+
+    Args:
+        x: of any shape and strides.
+        dim: the axis to sum along.
+        dtype: of the result, to which `x` is cast first. By default that of `out`; else int64 for integers and bool,
+            float32 for half precision under a GPU's autocast, and otherwise that of `x`. Half precision accumulates
+            in float32.
+        reverse: sum from each element to the end.
+        out: receives the result, and may be `x`. It has the shape of `x`, or is empty and is resized. No gradient.
+        backend: "auto" takes Triton on a GPU and PyTorch elsewhere.
+
+    Returns:
+        The inclusive sums in the shape of `x`.
+    """
+    check_backend(backend)
+    axis = checks.checked_axis(x, dim)
+    if dtype is not None:
+        checks.checked_dtype("dtype", dtype, checks.RESULT_DTYPES)
+    if out is not None:
+        checks.check_out(out, x, dtype)
+        dtype = out.dtype
+    elif dtype is None:
+        dtype = checks.checked_dtype("the dtype of x", checks.default_dtype(x, torch.int64), checks.RESULT_DTYPES)
+
+    x = checks.cast_for_sum(x, dtype)
+    if out is not None and out.shape != x.shape:
+        out.resize_(x.shape)
+    if dtype.is_complex:
+        parts = torch.view_as_real(torch.atleast_1d(x.resolve_conj()))
+        sums = torch.view_as_complex(cumsum(parts, axis, reverse=reverse, backend=backend)).view(x.shape)
+        return sums if out is None else out.copy_(sums)
+    if out is None:
+        return scan(x, None, None, axis, None, reverse, dtype, backend)
+    scan_into(out, x, axis, reverse, backend)
+    return out
+
+
+def normed_cumsum(x: Tensor, dim: int = -1, *, dtype: torch.dtype | None = None, backend: Backend = "auto") -> Tensor:
+    """Running sums over their total: from weights to the distribution function that sampling searches.
+
+    For non-negative input with a positive total, the result never decreases, does not move at a zero, and ends at
+    exactly 1. A total of zero, inf or NaN makes its whole row NaN.
+
+    Args:
+        x: of any shape and strides.
+        dim: the axis to sum along.
+        dtype: of the result. By default that of `x`; torch's default float for integers and bool, and float32 for half
+            precision under a GPU's autocast. Sums accumulate in float32, or float64 if either dtype is.
+        backend: "auto" takes Triton on a GPU and PyTorch elsewhere.
+    """
+    check_backend(backend)
+    axis = checks.checked_axis(x, dim)
+    check_dtype("x", x, checks.REAL_DTYPES)
+    dtype = checks.default_dtype(x, torch.get_default_dtype()) if dtype is None else dtype
+    return normed_scan(x, axis, checks.checked_dtype("dtype", dtype, FLOAT_DTYPES), backend)
 
 
 def chunk_local_cumsum(
@@ -25,13 +93,13 @@ def chunk_local_cumsum(
         chunk_size: any positive number. Chunks count from the start of each sequence, in either direction.
         reverse: sum from each token to the end of its chunk.
         offsets: [N + 1] boundaries of packed sequences. Needs `head_first=False` and batch size 1.
-        indices: a ready-made [chunks, 2] table of (sequence, chunk within it) for `offsets`. It saves building one.
+        indices: a ready-made [chunks, 2] table of (sequence, chunk within it) for `offsets`. It saves a search.
         backend: "auto" takes Triton on a GPU and PyTorch elsewhere.
 
     Returns:
         The inclusive sums in the shape of `g`: float32, or float64 if `g` is.
     """
-    _check_input("g", g, offsets, head_first, backend)
+    checks.check_timed_input("g", g, offsets, head_first, backend)
     if isinstance(chunk_size, bool) or not isinstance(chunk_size, int):
         raise TypeError(f"chunk_size must be an int, got {type(chunk_size).__name__}")
     if chunk_size < 1:
@@ -64,22 +132,6 @@ def chunk_global_cumsum(
     Returns:
         The inclusive sums in the shape of `s`.
     """
-    _check_input("s", s, offsets, head_first, backend)
-    dtype = s.dtype if dtype is None else dtype
-    if dtype not in FLOAT_DTYPES:
-        raise TypeError(f"dtype is {dtype}, expected {' or '.join(map(str, FLOAT_DTYPES))}")
-    if dtype == torch.float64:
-        s = s.double()
+    checks.check_timed_input("s", s, offsets, head_first, backend)
+    dtype = s.dtype if dtype is None else checks.checked_dtype("dtype", dtype, FLOAT_DTYPES)
     return scan(s, offsets, None, 2 if head_first else 1, None, reverse, dtype, backend)
-
-
-def _check_input(name: str, x: Tensor, offsets: Tensor | None, head_first: bool, backend: str) -> None:
-    check_backend(backend)
-    check_dtype(name, x)
-    if x.ndim not in (3, 4):
-        layout = "batch, heads, time" if head_first else "batch, time, heads"
-        raise ValueError(f"{name} has shape {list(x.shape)}, expected [{layout}] or [{layout}, dim]")
-    if offsets is not None:
-        if head_first:
-            raise ValueError("offsets needs head_first=False and input of shape [1, time, ...], got head_first=True")
-        check_boundaries("offsets", offsets, x)

@@ -1,20 +1,32 @@
-"""The scan in plain PyTorch."""
+"""The scans in plain PyTorch."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla_layers.ops._common.backend import accumulator_dtype
-from fla_layers.ops._common.sequences import Sequences, owners
+from fla_layers.ops._common.sequences import owners
+from fla_layers.ops.cumsum.records import Task, sum_dtype
+
+_BLOCK = 1024
 
 
-def scan(x: Tensor, sequences: Sequences, chunk_size: int | None, reverse: bool, dtype: torch.dtype) -> Tensor:
-    """Sums [outer, length, inner] along its middle axis, within chunks or else within whole sequences."""
-    chunk_size = min(chunk_size or sequences.length, sequences.length)
-    x = x.to(accumulator_dtype(x.dtype))
-    if sequences.boundaries is None:
-        return _scan_dense(x, chunk_size, reverse).to(dtype)
-    return _scan_packed(x, sequences.boundaries, chunk_size, reverse).to(dtype)
+def scan(task: Task) -> Tensor:
+    length, boundaries = task.sequences.length, task.sequences.boundaries
+    chunk_size = min(task.chunk_size or length, length)
+    x = task.x.to(sum_dtype(task.x.dtype, task.dtype))
+    if boundaries is None:
+        sums = _scan_dense(x, chunk_size, task.reverse)
+    else:
+        sums = _scan_packed(x, boundaries, chunk_size, task.reverse)
+    return (_over_total(x, sums) if task.normed else sums).to(task.dtype)
+
+
+def _over_total(x: Tensor, sums: Tensor) -> Tensor:
+    if not x.is_cpu:  # where sums are not taken in order, so rounding could make them fall, or move at a zero
+        rising = torch.where(x > 0, sums, 0).cummax(1).values
+        sums = torch.where((x >= 0).all(1, keepdim=True), rising, sums)
+    total = sums[:, -1:]
+    return sums / torch.where(total.isfinite() & (total != 0), total, torch.nan)
 
 
 def _scan_dense(x: Tensor, chunk_size: int, reverse: bool) -> Tensor:
@@ -22,8 +34,22 @@ def _scan_dense(x: Tensor, chunk_size: int, reverse: bool) -> Tensor:
     if length % chunk_size:
         x = F.pad(x, (0, 0, 0, -length % chunk_size))
     chunks = x.unflatten(1, (-1, chunk_size))
-    sums = chunks.flip(2).cumsum(2).flip(2) if reverse else chunks.cumsum(2)
+    sums = _scan_chunks(chunks.flip(2)).flip(2) if reverse else _scan_chunks(chunks)
     return sums.flatten(1, 2)[:, :length]
+
+
+def _scan_chunks(chunks: Tensor) -> Tensor:
+    if chunks.is_cuda and chunks.is_floating_point() and chunks.numel() == chunks.shape[2]:
+        return scan_in_blocks(chunks.flatten()).view(chunks.shape)
+    return chunks.cumsum(2, dtype=chunks.dtype)
+
+
+def scan_in_blocks(row: Tensor) -> Tensor:
+    """On a GPU, torch sums a lone row in an order that varies from run to run. This gives it two rows or more."""
+    blocks = F.pad(row, (0, -len(row) % _BLOCK + _BLOCK)).view(-1, _BLOCK).cumsum(1)[:-1]
+    if len(blocks) > 1:
+        blocks[1:] += scan_in_blocks(blocks[:-1, -1])[:, None]
+    return blocks.flatten()[: len(row)]
 
 
 def _scan_packed(x: Tensor, boundaries: Tensor, chunk_size: int, reverse: bool) -> Tensor:

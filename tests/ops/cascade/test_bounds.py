@@ -4,45 +4,11 @@ import random
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
 
 from fla_layers.ops import KVLevel, cascade_attention
 from fla_layers.ops.attention import tables
 
-pytestmark = [
-    pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter, which is off beside a GPU"),
-    pytest.mark.filterwarnings("ignore::RuntimeWarning"),
-]
-
-
-@pytest.fixture
-def accesses(monkeypatch):
-    """For each load and store, whether it lay within one argument of its kernel."""
-    from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
-
-    launch, extents, inside = GridExecutor.__call__, [], []
-
-    def noting_extents(executor, *args, **kwargs):
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-        extents[:] = [(x.data_ptr(), x.data_ptr() + x.nbytes) for x in tensors]
-        return launch(executor, *args, **kwargs)
-
-    def guard(name, mask_position):
-        access = getattr(InterpreterBuilder, name)
-
-        def guarded(builder, *args, **kwargs):
-            addresses = args[0].data[args[mask_position].data.astype(bool)]
-            if addresses.size:
-                inside.append(any(start <= addresses.min() and addresses.max() < end for start, end in extents))
-                assert inside[-1], f"{name} outside every tensor"
-            return access(builder, *args, **kwargs)
-
-        monkeypatch.setattr(InterpreterBuilder, name, guarded)
-
-    monkeypatch.setattr(GridExecutor, "__call__", noting_extents)
-    guard("create_masked_load", 1)
-    guard("create_masked_store", 2)
-    return inside
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
 @pytest.mark.parametrize("seed", range(12))

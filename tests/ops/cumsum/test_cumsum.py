@@ -1,140 +1,179 @@
 import random
-from itertools import accumulate
 
 import pytest
 import torch
 
-from fla_layers.ops import chunk_global_cumsum, chunk_local_cumsum
+from fla_layers.ops import cumsum
 from tests.helpers import DEVICE, TOLERANCE, assert_close
-from tests.oracles import running_sums
-
-directions = pytest.mark.parametrize("reverse", [False, True])
+from tests.ops.cumsum.harness import FLOATS, INTEGERS, assert_sums, random_values, random_view
 
 
-def scan(x, chunk_size, **options):
-    """Within chunks, or over whole sequences if `chunk_size` is None."""
-    options.setdefault("head_first", False)
-    return chunk_local_cumsum(x, chunk_size, **options) if chunk_size else chunk_global_cumsum(x, **options)
-
-
-def check(x, chunk_size, reverse, backend, boundaries=None, head_first=False, op=scan):
-    x, exact = x.requires_grad_(), x.detach().double().requires_grad_()
-    offsets = None if boundaries is None else torch.tensor(boundaries, device=DEVICE)
-    axis = 2 if head_first else 1
-    actual = op(x, chunk_size, reverse=reverse, offsets=offsets, head_first=head_first, backend=backend)
-    expected = running_sums(exact.transpose(1, axis), chunk_size, reverse, boundaries).transpose(1, axis)
-    assert actual.dtype == (torch.promote_types(x.dtype, torch.float32) if chunk_size else x.dtype)
-    assert_close(actual, expected, TOLERANCE[actual.dtype])
-    seed = torch.randn_like(actual)
-    gradients = torch.autograd.grad(actual, x, seed) + torch.autograd.grad(expected, exact, seed.double())
-    assert_close(*gradients, TOLERANCE[x.dtype], "gradient")
-
-
-@directions
-@pytest.mark.parametrize("chunk_size", [64, None])
-@pytest.mark.parametrize("head_first", [False, True])
-@pytest.mark.parametrize("dim", [(), (70,)], ids=["scalar", "vector"])
-def test_layouts(backend, dim, head_first, chunk_size, reverse):
-    x = torch.randn(2, 150, 3, *dim, device=DEVICE)
-    check(x.transpose(1, 2) if head_first else x, chunk_size, reverse, backend, head_first=head_first)
-
-
-@directions
-@pytest.mark.parametrize("chunk_size", [7, None])
-@pytest.mark.parametrize("columns", [1, 2, 3, 8, 13, 32, 64])
-@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
-def test_every_tile_in_half_precision(backend, dtype, columns, chunk_size, reverse):
-    length = 20 if chunk_size else 4096 // columns + 50
-    check(torch.randn(1, length, columns, device=DEVICE, dtype=dtype), chunk_size, reverse, backend)
-
-
-@pytest.mark.parametrize("boundaries", [None, [0, 9, 40]])
-@pytest.mark.parametrize("chunk_size", [7, None])
-def test_pytorch_path_keeps_float64(chunk_size, boundaries):
-    check(torch.randn(1, 40, 3, device=DEVICE, dtype=torch.float64), chunk_size, True, "torch", boundaries)
-
-
-@pytest.mark.parametrize("seed", range(16))
-def test_random_packings_and_chunk_sizes(backend, seed):
+@pytest.mark.parametrize("seed", range(80))
+def test_random_shapes_axes_strides_dtypes_and_directions(backend, seed):
     rng = random.Random(seed)
-    lengths = [rng.choice([0, 1, 64, rng.randint(2, 150)]) for _ in range(rng.randint(0, 4))] + [5]
-    rng.shuffle(lengths)
-    x = torch.randn(1, sum(lengths), 3, *rng.choice([(), (5,)]), device=DEVICE)
-    chunk_size = [None, 1, 3, 16, 64, 100, 10**12, None][seed // 2]
-    check(x, chunk_size, seed % 2 == 1, backend, [0, *accumulate(lengths)])
+    dtype, reverse = rng.choice(rng.choice([FLOATS, FLOATS, INTEGERS])), rng.random() < 0.5
+    x = random_view(rng, lambda shape: random_values(shape, dtype)).requires_grad_(dtype in FLOATS)
+    dim = rng.choice([rng.randrange(-x.ndim, x.ndim), x.shape.index(max(x.shape))])
+    actual = cumsum(x, dim, reverse=reverse, backend=backend)
+    assert_sums(actual, x, dim, reverse)
+
+    plain = x.detach().cpu()  # where torch accumulates half precision in float32, as we do
+    expected = plain.flip(dim).cumsum(dim).flip(dim) if reverse else plain.cumsum(dim)
+    assert actual.dtype == expected.dtype
+    assert actual.is_contiguous()
+    if dtype in INTEGERS:
+        assert torch.equal(actual.cpu(), expected)
+        return
+    assert_close(actual, expected, TOLERANCE[dtype])
+    gradient = torch.randn_like(actual)
+    assert_sums(torch.autograd.grad(actual, x, gradient)[0], gradient, dim, not reverse)
 
 
-@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
-@pytest.mark.parametrize("chunk_size", [4, 100])
-def test_ready_made_table(backend, index_dtype, chunk_size):
-    x = torch.randn(1, 12, 2, device=DEVICE)
-    rows = [[0, 0], [2, 0], [2, 1], [2, 2]] if chunk_size == 4 else [[0, 0], [2, 0]]
-    offsets, indices = (torch.tensor(table, dtype=index_dtype, device=DEVICE) for table in ([0, 3, 3, 12], rows))
-    actual = scan(x, chunk_size, offsets=offsets, indices=indices, backend=backend)
-    assert_close(actual, running_sums(x, chunk_size, boundaries=[0, 3, 3, 12]), 1e-6)
+@pytest.mark.parametrize("source", INTEGERS + FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", [None, *INTEGERS[1:], *FLOATS], ids=str)
+def test_dtypes_follow_torch(backend, source, dtype):
+    """Quarters sum exactly in every float, and show whether the cast came first. Narrow integers wrap."""
+    x = (torch.tensor([[2.75, 0, 1.5, 9.25, 30, 0.5]]) * (1 if source in FLOATS else 4)).to(source)
+    actual = cumsum(x.to(DEVICE), dtype=dtype, backend=backend)
+    torch.testing.assert_close(actual.cpu(), x.cumsum(1, dtype=dtype), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("chunk_size", [64, None])
-@pytest.mark.parametrize("offsets", [None, torch.tensor([0, 64])])
-def test_reverse_is_not_total_minus_prefix(backend, chunk_size, offsets):
-    x = torch.tensor([1e8] * 32 + [1.0] * 32, device=DEVICE).view(1, 64, 1)
-    assert scan(x, chunk_size, reverse=True, offsets=offsets, backend=backend)[0, 32, 0] == 32
+def test_input_is_rounded_to_dtype_before_it_is_summed(backend):
+    x = torch.tensor([1 + 2**-12, -1], device=DEVICE)
+    assert cumsum(x, 0, dtype=torch.float16, backend=backend).tolist() == [1, 0]
 
 
-@directions
-@pytest.mark.parametrize("chunk_size", [16, None])
-@pytest.mark.parametrize("boundaries", [None, [0, 25, 150]])
+@pytest.mark.parametrize("shape", [(), (3, 5)])
+def test_complex(backend, shape):
+    x = torch.randn(shape, dtype=torch.complex128, device=DEVICE, requires_grad=True)
+    gradient = torch.randn_like(x)
+    actual, expected = cumsum(x.conj(), -1, backend=backend), x.conj().cumsum(-1)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, gradient) for y in (actual, expected)))
+
+
+@pytest.mark.parametrize("length", [6, 3000, 20000])
+@pytest.mark.parametrize("value", [2**31 + 1, 2**53 + 1, -(2**62) - 1])
+def test_int64_is_exact_and_wraps(backend, value, length):
+    x = torch.full((length,), value, device=DEVICE)
+    assert torch.equal(cumsum(x, 0, backend=backend), x.cumsum(0))
+
+
+@pytest.mark.parametrize("half", [32, 2000, 10000])
+def test_reverse_is_not_total_minus_prefix(backend, half):
+    x = torch.tensor([1e8] * half + [1.0] * half, device=DEVICE)
+    assert cumsum(x, 0, reverse=True, backend=backend)[half] == half
+
+
+def test_half_precision_accumulates_in_float32(backend):
+    assert cumsum(torch.ones(3000, device=DEVICE, dtype=torch.float16), 0, backend=backend)[-1] == 3000
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(("length", "dim"), [(100, 1), (3000, 1), (20000, 1), (100, 0), (3000, 0)])
 @pytest.mark.filterwarnings("ignore:invalid value")
-def test_inf_and_nan_reach_only_later_tokens(backend, chunk_size, boundaries, reverse):
-    x = torch.ones(1, 150, 64, device=DEVICE)
-    x[0, 20, 0], x[0, 20, 1], x[0, 100, 2], x[0, 104, 2] = torch.nan, -torch.inf, torch.inf, -torch.inf
-    offsets = None if boundaries is None else torch.tensor(boundaries)
-    actual = scan(x, chunk_size, reverse=reverse, offsets=offsets, backend=backend)
-    expected = running_sums(x, chunk_size, reverse, boundaries).float()
+def test_inf_and_nan_reach_only_later_elements(backend, length, dim, reverse):
+    x = torch.ones(4, length, device=DEVICE)
+    x[0, length // 2], x[1, length // 2 + 1], x[2, 5], x[2, -6] = torch.nan, -torch.inf, torch.inf, -torch.inf
+    x = x.movedim(1, dim).contiguous()
+    expected = x.flip(dim).cumsum(dim).flip(dim) if reverse else x.cumsum(dim)
+    actual = cumsum(x, dim, reverse=reverse, backend=backend)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("chunk_size", [4, None])
-@pytest.mark.parametrize("head_first", [False, True])
+@pytest.mark.parametrize("dim", [0, -1])
+def test_no_axes(backend, dim):
+    x = torch.tensor(3.0, device=DEVICE, requires_grad=True)
+    actual = cumsum(x, dim, backend=backend)
+    assert (actual.shape, actual.item()) == ((), 3)
+    actual.mul_(2).backward()
+    assert (x.item(), x.grad.item()) == (3, 2)
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
 @pytest.mark.parametrize("shape", [(0, 4, 2), (1, 0, 2), (1, 4, 0)])
-def test_empty(backend, shape, head_first, chunk_size):
-    assert scan(torch.ones(shape, device=DEVICE), chunk_size, head_first=head_first, backend=backend).shape == shape
+def test_empty(backend, shape, dim):
+    x = torch.ones(shape, device=DEVICE, requires_grad=True)
+    actual = cumsum(x, dim, backend=backend)
+    assert actual.shape == torch.autograd.grad(actual.sum(), x)[0].shape == shape
 
 
-def test_defaults_are_head_first_and_dtype_is_honoured(backend):
-    ones = torch.ones(1, 1, 3000, device=DEVICE, dtype=torch.float16)
-    assert chunk_local_cumsum(ones[..., :5], 2, backend=backend).tolist() == [[[1, 2, 1, 2, 1]]]
-    assert chunk_global_cumsum(ones, torch.float32, backend=backend)[0, 0, -2] == 2999
-    assert chunk_global_cumsum(ones, backend=backend)[0, 0, -1] == 3000  # float16 sums would stall at 2048
+OUTS = {
+    "fresh": lambda storage: torch.empty(6, 40, device=DEVICE),
+    "empty": lambda storage: torch.empty(0, device=DEVICE),
+    "float64": lambda storage: torch.empty(6, 40, device=DEVICE, dtype=torch.float64),
+    "transposed": lambda storage: torch.empty(40, 6, device=DEVICE).T,
+    "unaligned": lambda storage: torch.empty(241, device=DEVICE)[1:].view(6, 40),
+    "the input": lambda storage: storage[:6],
+    "overlapping the input": lambda storage: storage[1:],
+}
 
 
-def test_result_may_be_changed_in_place(backend):
-    x = torch.ones(1, 1, 3, device=DEVICE, requires_grad=True)
-    chunk_global_cumsum(x, backend=backend).mul_(2).sum().backward()
-    assert x.grad.tolist() == [[[6, 4, 2]]]
+@pytest.mark.parametrize("kind", OUTS)
+def test_out(backend, kind):
+    storage = torch.randn(7, 40, device=DEVICE)
+    before, out = storage[:6].clone(), OUTS[kind](storage)
+    assert cumsum(storage[:6], 0, out=out, backend=backend) is out
+    assert_sums(out, before, 0)
 
 
-@pytest.mark.parametrize("chunk_size", [16, None])
-def test_compiled(backend, chunk_size):
+def test_autograd_notices_that_out_was_overwritten(backend):
+    weight, out = torch.ones(4, device=DEVICE, requires_grad=True), torch.ones(4, device=DEVICE)
+    loss = weight @ out
+    cumsum(torch.ones(4, device=DEVICE), 0, out=out, backend=backend)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_gradients_of_both_orders(backend):
+    x = torch.randn(2, 5, dtype=torch.float64, device=DEVICE, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda x: cumsum(x, backend=backend), x, fast_mode=True)
+    assert torch.autograd.gradgradcheck(lambda x: cumsum(x, backend=backend), x, fast_mode=True)
+
+
+def test_gradient_has_the_dtype_of_the_input(backend):
+    x = torch.ones(1, 3, dtype=torch.float16, device=DEVICE, requires_grad=True)
+    cumsum(x, dtype=torch.float64, backend=backend).sum().backward()
+    assert (x.grad.dtype, x.grad.tolist()) == (torch.float16, [[3, 2, 1]])
+
+
+def test_autocast_follows_torch(backend):
+    x = torch.ones(1, 3, dtype=torch.float16, device=DEVICE)
+    with torch.autocast(DEVICE):
+        assert cumsum(x, backend=backend).dtype == x.cumsum(1).dtype
+
+
+def test_compiled(backend):
+    def both(x, out):
+        cumsum(x.detach(), 0, out=out, backend=backend)
+        return cumsum(x, -1, reverse=True, backend=backend)
+
     torch.compiler.reset()
-    compiled = torch.compile(scan, fullgraph=True)
-    for length, size in ((40, chunk_size), (55, chunk_size and 8)):
-        check(torch.randn(1, length, 3, device=DEVICE), size, True, backend, [0, 9, length], op=compiled)
+    compiled = torch.compile(both, fullgraph=True)
+    for length in (40, 55):
+        x, out = torch.randn(3, length, device=DEVICE, requires_grad=True), torch.empty(3, length, device=DEVICE)
+        actual, gradient = compiled(x, out), torch.randn_like(x)
+        assert_sums(actual, x, 1, reverse=True)
+        assert_sums(out, x, 0)
+        assert_sums(torch.autograd.grad(actual, x, gradient)[0], gradient, 1)
 
 
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"g": torch.ones(4, 4)}, ValueError, r"g has shape \[4, 4\], expected \[batch, time, heads\]"),
-        ({"g": torch.ones(1, 8, 2).long()}, TypeError, "g has dtype torch.int64"),
-        ({"chunk_size": 0}, ValueError, "chunk_size is 0"),
-        ({"chunk_size": 2.0}, TypeError, "chunk_size must be an int"),
-        ({"offsets": torch.tensor([0, 8]), "head_first": True}, ValueError, "offsets needs head_first=False"),
-        ({"offsets": torch.tensor([0, 9, 8])}, ValueError, "offsets falls from 9 to 8"),
-        ({"indices": torch.tensor([[0, 0]])}, ValueError, "needs offsets"),
-        ({"offsets": torch.tensor([0, 8]), "indices": torch.tensor([[0, 0]])}, ValueError, "each of the 2 chunks"),
+        ({"x": [1, 2]}, TypeError, "x must be a tensor, got list"),
+        ({"x": torch.ones(2, 3).to_sparse()}, TypeError, "expected a dense tensor"),
+        ({"x": torch.ones(3)}, IndexError, r"dim is 1, expected -1 to 0 for x of shape \[3\]"),
+        ({"dim": -3}, IndexError, "dim is -3"),
+        ({"dim": 1.0}, TypeError, "dim must be an int, got float"),
+        ({"dtype": torch.bool}, TypeError, "dtype is torch.bool"),
+        ({"out": torch.ones(3, 2)}, ValueError, r"out has shape \[3, 2\], expected \[2, 3\]"),
+        ({"out": torch.ones(2, 3), "dtype": torch.float64}, TypeError, "out has dtype torch.float32"),
+        ({"out": torch.ones(2, 3, device="meta")}, ValueError, "out is on meta"),
+        ({"out": torch.ones(2, 3), "x": torch.ones(2, 3, requires_grad=True)}, RuntimeError, "x requires one"),
+        ({"backend": "cuda"}, ValueError, "backend is 'cuda'"),
     ],
 )
 def test_bad_arguments_are_named(change, error, message):
     with pytest.raises(error, match=message):
-        chunk_local_cumsum(**{"g": torch.ones(1, 8, 2), "chunk_size": 4, "head_first": False} | change)
+        cumsum(**{"x": torch.ones(2, 3)} | change)

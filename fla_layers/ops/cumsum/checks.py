@@ -1,0 +1,87 @@
+"""The scans' argument checks, and torch.cumsum's rules for dtypes."""
+
+import operator
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from fla_layers.ops._common.backend import check_backend
+from fla_layers.ops._common.card import ceil_div
+from fla_layers.ops._common.checks import FLOAT_DTYPES, check_boundaries, check_device, check_dtype
+from fla_layers.ops._common.precision import autocast_is_on
+
+_INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+REAL_DTYPES = (torch.bool, *_INTEGER_DTYPES, *FLOAT_DTYPES)
+RESULT_DTYPES = (*_INTEGER_DTYPES, *FLOAT_DTYPES, torch.complex64, torch.complex128)
+
+
+def checked_axis(x: Tensor, dim: int) -> int:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a tensor, got {type(x).__name__}")
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError(f"x is {'nested' if x.is_nested else x.layout}, expected a dense tensor")
+    if isinstance(dim, bool) or not hasattr(dim, "__index__"):
+        raise TypeError(f"dim must be an int, got {type(dim).__name__}")
+    axis, axes = operator.index(dim), max(x.ndim, 1)
+    if not -axes <= axis < axes:
+        raise IndexError(f"dim is {axis}, expected {-axes} to {axes - 1} for x of shape {list(x.shape)}")
+    return axis % axes
+
+
+def checked_dtype(name: str, dtype: torch.dtype, allowed: tuple[torch.dtype, ...]) -> torch.dtype:
+    if dtype not in allowed:
+        raise TypeError(f"{name} is {dtype!r}, expected {' or '.join(map(str, allowed))}")
+    return dtype
+
+
+def default_dtype(x: Tensor, for_integers: torch.dtype) -> torch.dtype:
+    if not (x.is_floating_point() or x.is_complex()):
+        return for_integers
+    if x.dtype in (torch.float16, torch.bfloat16) and not x.is_cpu and autocast_is_on(x):
+        return torch.float32
+    return x.dtype
+
+
+def cast_for_sum(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """torch.cumsum casts before it sums. Where that is the cast to the accumulator, the kernels do it as they read."""
+    accumulates = dtype in (torch.int64, torch.float32, torch.float64)
+    if accumulates and x.dtype in REAL_DTYPES and torch.promote_types(x.dtype, dtype) == dtype:
+        return x
+    return x.to(dtype)
+
+
+def check_out(out: Tensor, x: Tensor, dtype: torch.dtype | None) -> None:
+    check_dtype("out", out, RESULT_DTYPES if dtype is None else (dtype,))
+    check_device("out", out, x.device)
+    if out.shape != x.shape and out.numel():
+        raise ValueError(f"out has shape {list(out.shape)}, expected {list(x.shape)} like x, or an empty tensor")
+    if torch.is_grad_enabled() and (x.requires_grad or out.requires_grad):
+        raise RuntimeError(f"cumsum with out= has no gradient, but {'x' if x.requires_grad else 'out'} requires one")
+
+
+def check_timed_input(name: str, x: Tensor, offsets: Tensor | None, head_first: bool, backend: str) -> None:
+    check_backend(backend)
+    check_dtype(name, x)
+    if x.ndim not in (3, 4):
+        layout = "batch, heads, time" if head_first else "batch, time, heads"
+        raise ValueError(f"{name} has shape {list(x.shape)}, expected [{layout}] or [{layout}, dim]")
+    if offsets is not None:
+        if head_first:
+            raise ValueError("offsets needs head_first=False and input of shape [1, time, ...], got head_first=True")
+        check_boundaries("offsets", offsets, x)
+
+
+def check_indices(indices: Tensor, offsets: Tensor, chunk_size: int) -> None:
+    if indices.device.type != "cpu" or offsets.device.type != "cpu":
+        return
+    expected = [
+        [sequence, chunk]
+        for sequence, (start, end) in enumerate(pairwise(offsets.tolist()))
+        for chunk in range(ceil_div(end - start, chunk_size))
+    ]
+    if sorted(indices.tolist()) != expected:
+        raise ValueError(
+            f"indices has {len(indices)} rows that do not match offsets: "
+            f"expected each of the {len(expected)} chunks of {chunk_size} tokens once, as (sequence, chunk within it)"
+        )

@@ -1,0 +1,28 @@
+"""What both backends are given."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fla_layers.ops._common.sequences import Sequences
+
+LONGEST_WALK = 2**30  # the kernels count rows within a chunk, and packed tokens, in 32 bits
+
+
+class Task(NamedTuple):
+    """Running sums of `x`, which is [outer, length, inner], along its middle axis."""
+
+    x: Tensor
+    dtype: torch.dtype  # of the result
+    sequences: Sequences
+    reverse: bool = False
+    chunk_size: int | None = None  # None for whole sequences
+    table: Tensor | None = None  # of the chunks, if the caller has one
+    normed: bool = False  # only forwards, and over whole rows
+
+
+def sum_dtype(source: torch.dtype, result: torch.dtype) -> torch.dtype:
+    if not result.is_floating_point:
+        return torch.int64 if result == torch.int64 else torch.int32
+    return torch.float64 if torch.float64 in (source, result) else torch.float32
