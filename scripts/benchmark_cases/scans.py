@@ -1,7 +1,7 @@
 """The scans against torch and fla, along axis 1. The chunk scans take [B, T, H, D] or [B, T, H]."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -68,7 +68,14 @@ SCANS: dict[str, dict[str, Scan]] = {
 def scan_contest(shape: tuple[int, ...], work: str, dtype: torch.dtype, peer: str) -> Contest:
     """Every result is float32."""
     x = (torch.rand if work == "normed cumsum" else torch.randn)(shape, device="cuda", dtype=dtype)
-    return Contest(lambda: [SCANS[work]["ours"](x)], lambda: [SCANS[work][peer](x)], x.nbytes + 4 * x.numel())
+
+    @cache
+    def tuned_peer() -> Scan:
+        if x.shape[-1] > 2**20:  # fla would tune for minutes on so long a row, and keeps one choice for all lengths
+            SCANS[work][peer](x[..., : 2**20].contiguous())
+        return SCANS[work][peer]
+
+    return Contest(lambda: [SCANS[work]["ours"](x)], lambda: [tuned_peer()(x)], x.nbytes + 4 * x.numel())
 
 
 def cases(shapes: list[tuple[int, ...]], works: list[str], dtype: torch.dtype) -> list[Case]:

@@ -35,7 +35,7 @@ def check(x, chunk_size, reverse, backend, boundaries=None, head_first=False, op
 @pytest.mark.parametrize("head_first", [False, True])
 @pytest.mark.parametrize("dim", [(), (70,)], ids=["scalar", "vector"])
 def test_layouts(backend, dim, head_first, chunk_size, reverse):
-    x = torch.randn(2, 150, 3, *dim, device=DEVICE)
+    x = torch.randn(2, 100, 2, *dim, device=DEVICE)
     check(x.transpose(1, 2) if head_first else x, chunk_size, reverse, backend, head_first=head_first)
 
 

@@ -78,7 +78,7 @@ def test_bad_boundaries_neither_hang_nor_leave_the_tensors(tiny_relay, accesses,
 def test_tiles_as_chosen(monkeypatch, relayed, dtype, inner):
     plans = []
     monkeypatch.setattr(launch, "choose_plan", lambda task, _: plans.append(choose_plan(task, H100)) or plans[-1])
-    length = (17000 if relayed else 4000) // inner * (2 if relayed and inner == 64 else 1) + 4
+    length = (33000 if inner > 16 else 17000) // inner + 4 if relayed else 4000 // inner
     x, reverse = random_values((1, max(length, 130), inner), dtype), inner % 2 == 0
     assert_sums(cumsum(x, reverse=reverse, backend="triton"), x, 1, reverse)
     assert (plans[0].lag is not None) == relayed

@@ -130,7 +130,7 @@ def _group_starts(groups: tl.tensor, TILE: tl.constexpr, REVERSE: tl.constexpr) 
 @triton.jit
 def _turn(parts: tl.tuple, REVERSE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
     """Between the order and dtype of memory and those of summation."""
-    turned = ()
+    turned: tl.tuple = ()
     for step in tl.static_range(len(parts)):
         turned += (parts[len(parts) - 1 - step if REVERSE else step].to(DTYPE),)
     return turned

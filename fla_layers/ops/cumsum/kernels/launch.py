@@ -1,6 +1,6 @@
 """Launches the kernel that the plan names."""
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from fla_layers.ops.cumsum.records import Task, sum_dtype
 from fla_layers.ops.cumsum.tiles import Tile, choose_plan, is_aligned, lies_in_rows, strides
 
 _TRITON_DTYPES = {torch.int32: tl.int32, torch.int64: tl.int64, torch.float32: tl.float32, torch.float64: tl.float64}
+_constant = lru_cache(typed=True)(tl.constexpr)  # Triton finds its build sooner when it is given the same objects
 
 
 def scan(task: Task, out: Tensor) -> None:
@@ -58,7 +59,7 @@ def scan(task: Task, out: Tensor) -> None:
 
 
 def _strided(x: Tensor, task: Task) -> Strided:
-    return Strided(x, *strides(x), tl.constexpr(lies_in_rows(x)), tl.constexpr(4 if is_aligned(x, task) else 1))
+    return Strided(x, *strides(x), _constant(lies_in_rows(x)), _constant(4 if is_aligned(x, task) else 1))
 
 
 @cache

@@ -15,7 +15,7 @@ def tile_total(parts: tl.tuple) -> tl.tensor:
 @triton.jit
 def running_sums(parts: tl.tuple, carry: tl.tensor) -> tl.tuple:
     if len(parts) == 1:
-        sums = (carry + tl.cumsum(parts[0], 1),)
+        sums: tl.tuple = (carry + tl.cumsum(parts[0], 1),)
     else:
         within = _sums_within_groups(parts)
         before = carry + _sums_before(within[len(parts) - 1])
@@ -48,7 +48,7 @@ def normed_sums(parts: tl.tuple, start: tl.tensor, end: tl.tensor, total: tl.ten
     low = tl.where(rising, _fit(floor, top, scale, start, end), start + before * scale)
     high = tl.where(rising, _fit(tl.maximum(floor, reached), top, scale, start, end), low + totals * scale)
     ceiling = tl.where(rising, high, float("nan"))
-    shares = ()
+    shares: tl.tuple = ()
     for step in tl.static_range(len(parts) - 1):
         share = low + within[step] * scale
         shares += (tl.where((within[step] == totals) | (share > ceiling), high, share),)
@@ -69,7 +69,7 @@ def _divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _sums_within_groups(parts: tl.tuple) -> tl.tuple:
-    sums = (parts[0],)
+    sums: tl.tuple = (parts[0],)
     for step in tl.static_range(1, len(parts)):
         sums += (sums[step - 1] + parts[step],)
     return sums
