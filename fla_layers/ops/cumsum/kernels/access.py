@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from fla_layers.ops._common.locate import locate_chunk, place_chunk, search_chunk
+from fla_layers.ops.cumsum.tiles import Tile
 
 
 class Strided(NamedTuple):
@@ -33,14 +34,14 @@ class Place(NamedTuple):
 
 
 @triton.jit
-def column_blocks(inner: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+def column_blocks(inner: tl.tensor, TILE: Tile) -> tl.tensor:
     return (inner - 1) // TILE.columns + 1
 
 
 @triton.jit
 def locate(
     program: tl.tensor, size: tl.tensor, boundaries: tl.tensor, table: tl.tensor, sequences: tl.tensor,
-    length: tl.tensor, chunks: tl.tensor, inner: tl.tensor, TILE: tl.constexpr,
+    length: tl.tensor, chunks: tl.tensor, inner: tl.tensor, TILE: Tile,
 ) -> Place:  # fmt: skip
     blocks = column_blocks(inner, TILE)
     number = (program // blocks).to(chunks.dtype) * TILE.chunks  # 32 bits divide much faster, where they suffice
@@ -58,7 +59,7 @@ def locate(
 
 
 @triton.jit
-def load_tile(x: Strided, place: Place, TILE: tl.constexpr) -> tl.tensor:
+def load_tile(x: Strided, place: Place, TILE: Tile) -> tl.tensor:
     """The chunks' first tile in one piece, as [chunks, rows, columns]."""
     pointers, mask = _address(x, place, _all_rows(TILE, False))
     return tl.load(pointers, mask, 0)
@@ -66,7 +67,7 @@ def load_tile(x: Strided, place: Place, TILE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_parts(
-    x: Strided, place: Place, first: tl.tensor, TILE: tl.constexpr, REVERSE: tl.constexpr, SUM: tl.constexpr,
+    x: Strided, place: Place, first: tl.tensor, TILE: Tile, REVERSE: tl.constexpr, SUM: tl.constexpr,
     EVICTION: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The tile that starts `first` rows into the chunks, with zeros past their ends."""
@@ -84,7 +85,7 @@ def load_parts(
 
 @triton.jit
 def store_parts(
-    out: Strided, place: Place, first: tl.tensor, parts: tl.tuple, TILE: tl.constexpr, REVERSE: tl.constexpr,
+    out: Strided, place: Place, first: tl.tensor, parts: tl.tuple, TILE: Tile, REVERSE: tl.constexpr,
     EVICTION: tl.constexpr,
 ) -> None:  # fmt: skip
     parts = _turn(parts, REVERSE, out.base.dtype.element_ty)
@@ -111,19 +112,19 @@ def _address(x: Strided, place: Place, rows: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _first_rows(TILE: tl.constexpr, REVERSE: tl.constexpr) -> tl.tensor:
+def _first_rows(TILE: Tile, REVERSE: tl.constexpr) -> tl.tensor:
     return _group_starts(tl.arange(0, TILE.groups)[None, :, None], TILE, REVERSE)
 
 
 @triton.jit
-def _all_rows(TILE: tl.constexpr, REVERSE: tl.constexpr) -> tl.tensor:
+def _all_rows(TILE: Tile, REVERSE: tl.constexpr) -> tl.tensor:
     """Rows ascend within a group in either direction, which keeps the accesses wide."""
     rows = tl.arange(0, TILE.groups * TILE.depth)[None, :, None]
     return _group_starts(rows // TILE.depth, TILE, REVERSE) + rows % TILE.depth if REVERSE else rows
 
 
 @triton.jit
-def _group_starts(groups: tl.tensor, TILE: tl.constexpr, REVERSE: tl.constexpr) -> tl.tensor:
+def _group_starts(groups: tl.tensor, TILE: Tile, REVERSE: tl.constexpr) -> tl.tensor:
     return (-groups + (TILE.groups - 1) if REVERSE else groups) * TILE.depth
 
 

@@ -24,6 +24,7 @@ from fla_layers.ops.cumsum.kernels.access import (
     unstack,
 )
 from fla_layers.ops.cumsum.kernels.tile_sums import normed_sums, running_sums
+from fla_layers.ops.cumsum.tiles import Tile
 
 # All bits set. A float with these bits is a NaN, and is posted as another. An integer may be anything, so it is posted
 # along with its complement, and either one will do.
@@ -41,7 +42,7 @@ def new_board(chunks: int, window: int, width: int, dtype: torch.dtype, device: 
 def relay_kernel(
     x: Strided, out: Strided, boundaries: tl.tensor, sequences: tl.tensor, length: tl.tensor, chunks: tl.tensor,
     inner: tl.tensor, board: tl.tensor, lag: tl.tensor,
-    TILE: tl.constexpr, SUM: tl.constexpr, REVERSE: tl.constexpr, NORMED: tl.constexpr,
+    TILE: Tile, SUM: tl.constexpr, REVERSE: tl.constexpr, NORMED: tl.constexpr,
 ) -> None:  # fmt: skip
     """NORMED needs a `lag` that spans a whole row."""
     width = tl.cast(column_blocks(inner, TILE), tl.int64) * TILE.columns
@@ -70,7 +71,7 @@ def relay_kernel(
 @triton.jit
 def _take_turn(
     ticket: tl.tensor, boundaries: tl.tensor, sequences: tl.tensor, length: tl.tensor, chunks: tl.tensor,
-    inner: tl.tensor, TILE: tl.constexpr, REVERSE: tl.constexpr,
+    inner: tl.tensor, TILE: Tile, REVERSE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Returns a ticket's tile, its turn in the order of summation, and the turn that opens its sequence.
 
@@ -98,7 +99,7 @@ def _post(board: tl.tensor, slot: tl.tensor, total: tl.tensor, place: Place, wid
 @triton.jit
 def _sum_before(
     board: tl.tensor, turn: tl.tensor, opening: tl.tensor, place: Place, width: tl.tensor,
-    TILE: tl.constexpr, SUM: tl.constexpr, UNMASKED: tl.constexpr,
+    TILE: Tile, SUM: tl.constexpr, UNMASKED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The sum of the tiles from `opening` up to but without `turn`. Waits until their posts are there.
 

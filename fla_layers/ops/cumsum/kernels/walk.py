@@ -5,13 +5,14 @@ import triton.language as tl
 
 from fla_layers.ops.cumsum.kernels.access import Strided, load_parts, locate, store_parts
 from fla_layers.ops.cumsum.kernels.tile_sums import normed_sums, running_sums, tile_total
+from fla_layers.ops.cumsum.tiles import Tile
 
 
 @triton.jit(do_not_specialize=["sequences", "length", "chunks", "size"])
 def walk_kernel(
     x: Strided, out: Strided, boundaries: tl.tensor, sequences: tl.tensor, length: tl.tensor, chunks: tl.tensor,
     inner: tl.tensor, size: tl.tensor, table: tl.tensor,
-    TILE: tl.constexpr, SUM: tl.constexpr, REVERSE: tl.constexpr, NORMED: tl.constexpr,
+    TILE: Tile, SUM: tl.constexpr, REVERSE: tl.constexpr, NORMED: tl.constexpr,
 ) -> None:  # fmt: skip
     """NORMED needs a tile that covers the row."""
     ROWS: tl.constexpr = TILE.groups * TILE.depth
