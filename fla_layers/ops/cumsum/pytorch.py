@@ -23,7 +23,7 @@ def scan(task: Task) -> Tensor:
 
 def _over_total(x: Tensor, sums: Tensor) -> Tensor:
     if not x.is_cpu:  # where sums are not taken in order, so rounding could make them fall, or move at a zero
-        rising = torch.where(x > 0, sums, 0).cummax(1).values
+        rising = scan_in_blocks(torch.where(x > 0, sums, 0), largest=True)
         sums = torch.where((x >= 0).all(1, keepdim=True), rising, sums)
     total = sums[:, -1:]
     return sums / torch.where(total.isfinite() & (total != 0), total, torch.nan)
@@ -34,22 +34,29 @@ def _scan_dense(x: Tensor, chunk_size: int, reverse: bool) -> Tensor:
     if length % chunk_size:
         x = F.pad(x, (0, 0, 0, -length % chunk_size))
     chunks = x.unflatten(1, (-1, chunk_size))
-    sums = _scan_chunks(chunks.flip(2)).flip(2) if reverse else _scan_chunks(chunks)
+    sums = _running_sums(chunks.flip(2)).flip(2) if reverse else _running_sums(chunks)
     return sums.flatten(1, 2)[:, :length]
 
 
-def _scan_chunks(chunks: Tensor) -> Tensor:
-    if chunks.is_cuda and chunks.is_floating_point() and chunks.numel() == chunks.shape[2]:
-        return scan_in_blocks(chunks.flatten()).view(chunks.shape)
-    return chunks.cumsum(2, dtype=chunks.dtype)
+def _running_sums(x: Tensor) -> Tensor:
+    return x.cumsum(-2, dtype=x.dtype) if x.is_cpu else scan_in_blocks(x)
 
 
-def scan_in_blocks(row: Tensor) -> Tensor:
-    """On a GPU, torch sums a lone row in an order that varies from run to run. This gives it two rows or more."""
-    blocks = F.pad(row, (0, -len(row) % _BLOCK + _BLOCK)).view(-1, _BLOCK).cumsum(1)[:-1]
-    if len(blocks) > 1:
-        blocks[1:] += scan_in_blocks(blocks[:-1, -1])[:, None]
-    return blocks.flatten()[: len(row)]
+def scan_in_blocks(x: Tensor, largest: bool = False) -> Tensor:
+    """Running sums, or maxima, along the last axis but one.
+
+    On a GPU, torch's own sums of a long axis drift, and those of a lone row vary from run to run.
+    """
+    length = x.shape[-2]
+    if length <= _BLOCK:
+        return x.cummax(-2).values if largest else x.cumsum(-2, dtype=x.dtype)
+    blocks = scan_in_blocks(F.pad(x, (0, 0, 0, -length % _BLOCK)).unflatten(-2, (-1, _BLOCK)), largest)
+    later, carries = blocks[..., 1:, :, :], scan_in_blocks(blocks[..., :-1, -1, :], largest).unsqueeze(-2)
+    if largest:
+        later.clamp_(min=carries)
+    else:
+        later.add_(carries)
+    return blocks.flatten(-3, -2)[..., :length, :]
 
 
 def _scan_packed(x: Tensor, boundaries: Tensor, chunk_size: int, reverse: bool) -> Tensor:

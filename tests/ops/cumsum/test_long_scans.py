@@ -85,6 +85,7 @@ def test_tiles_as_chosen(monkeypatch, relayed, dtype, inner):
 
 
 @pytest.mark.parametrize("length", [1, 1024, 1025, 2048, 1024 * 1025 + 1])
-def test_lone_row_of_the_pytorch_path(length):
-    x = torch.randn(length, device=DEVICE)
-    assert_sums(scan_in_blocks(x), x, 0)
+def test_blocks_that_the_pytorch_path_takes_on_a_gpu(length):
+    x = torch.randn(2, length, 3, device=DEVICE)
+    assert_sums(scan_in_blocks(x), x, 1)
+    assert torch.equal(scan_in_blocks(x, largest=True), x.cummax(1).values)

@@ -155,8 +155,8 @@ def unstack(values: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _stack(parts: tl.tuple) -> tl.tensor:
-    if len(parts) == 1:
-        stacked = parts[0][None]
+    if len(parts) == 1:  # indexing with None would take Triton ten times as long to compile
+        stacked = parts[0].reshape(1, parts[0].shape[0], parts[0].shape[1], parts[0].shape[2])
     else:
         halves = tl.join(_stack(parts[: len(parts) // 2]), _stack(parts[len(parts) // 2 :]))
         stacked = halves.permute(4, 0, 1, 2, 3).reshape(len(parts), halves.shape[1], halves.shape[2], halves.shape[3])
