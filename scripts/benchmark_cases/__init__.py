@@ -8,6 +8,7 @@ SUITES = {
     "gla-variants": Suite("cuda", "fla", gla.VARIANT_CASES),
     "gla-decode": Suite("cuda", "fla", gla.DECODE_CASES),
     "scans": Suite("cuda", "fla", scans.CASES),
+    "scans-small": Suite("cuda", None, scans.SMALL_CASES),
     "merge": Suite("cuda", "flashinfer", merge.CASES),
     "cascade": Suite("cuda", "flashinfer", cascade.CASES),
     "attention": Suite("cuda", None, attention.CASES),

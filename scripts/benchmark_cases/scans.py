@@ -78,12 +78,14 @@ def scan_contest(shape: tuple[int, ...], work: str, dtype: torch.dtype, peer: st
     return Contest(lambda: [SCANS[work]["ours"](x)], lambda: [tuned_peer()(x)], x.nbytes + 4 * x.numel())
 
 
-def cases(shapes: list[tuple[int, ...]], works: list[str], dtype: torch.dtype) -> list[Case]:
+def cases(
+    shapes: list[tuple[int, ...]], works: list[str], dtype: torch.dtype, peers: tuple[str, ...] = ("torch", "fla")
+) -> list[Case]:
     return [
         Case(shape_name(shape), work, peer, partial(scan_contest, shape, work, dtype, peer))
         for shape in shapes
         for work in works
-        for peer in ("torch", "fla")
+        for peer in peers
     ]
 
 
@@ -93,4 +95,8 @@ CASES = [
     *cases(
         [(8, 4096, 16, 128), (1, 131072, 4, 128), (32, 32768, 32)], ["local cumsum", "global cumsum"], torch.bfloat16
     ),
+]
+SMALL_CASES = [
+    *cases([(16384,), (2**20,), (64, 1024)], ["cumsum"], torch.float32, ("torch",)),
+    *cases([(1, 128256), (64, 128256)], ["normed cumsum"], torch.float32, ("torch",)),
 ]

@@ -62,7 +62,7 @@ def launch_attention(dtype, key_size, value_size):
 def launch_scans(dtype, inner):
     """The largest tile of short chunks, of long ones and of the relay; then the two that norm."""
     one_tile = 4096 // triton.next_power_of_2(inner) // max(dtype.itemsize // 4, 1)
-    forms = [(2**16, {"chunk_size": size}) for size in (1024 if inner == 1 else 64, 2048, None)]
+    forms = [(2**16, {"chunk_size": size}) for size in (64, 2048, None)]
     for length, options in [*forms, (one_tile, {"normed": True}), (2**16, {"normed": True})]:
         x = torch.empty(1, length, inner, dtype=dtype)
         scan_kernels.scan(Task(x, dtype, Sequences(1, length), **options), torch.empty_like(x))

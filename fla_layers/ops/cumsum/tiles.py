@@ -57,7 +57,7 @@ def choose_plan(task: Task, card: Card) -> Plan:
     if task.normed:
         if rows * layout.columns * layout.words <= (4096 if layout.aligned else 1024):
             return Plan(_short_tile(layout, rows, packed))
-    elif span <= (1024 if inner == 1 else 64):
+    elif span <= _longest_short_span(layout, task.sequences.chunk_count(span), card):
         return Plan(_short_tile(layout, min(rows, 128), packed))
     else:
         tile = _long_tile(layout)
@@ -91,9 +91,19 @@ def strides(x: Tensor) -> tuple[int, int, int]:
     return outer if x.shape[0] > 1 else 0, row, column if x.shape[2] > 1 else 0
 
 
+def _longest_short_span(layout: _Layout, chunks: int, card: Card) -> int:
+    if layout.inner > 1:
+        return 64
+    if chunks < 32 * card.multiprocessors:  # too few to hide the wait for one small tile after another
+        return 128
+    return 1024 if layout.aligned else 4096
+
+
 def _short_tile(layout: _Layout, rows: int, packed: bool) -> Tile:
     """Few warps, and several chunks where one would leave a warp idle."""
     depth, columns = min(layout.depth, rows), layout.columns
+    if layout.inner >= 1024:  # or a few rows would make programs that take longer to start than to run
+        columns = max(columns, 2048 // rows)
     if columns >= 16:
         per_warp = 32 * depth * (4 if layout.aligned else 1)
     else:

@@ -84,6 +84,13 @@ def test_tiles_as_chosen(monkeypatch, relayed, dtype, inner):
     assert (plans[0].lag is not None) == relayed
 
 
+@pytest.mark.parametrize("shape", [(2, 3, 1028), (1, 11, 1025), (40, 1025, 1), (40, 300, 1)], ids=str)
+def test_short_tiles_across_a_wide_input_and_along_many_rows(monkeypatch, shape):
+    monkeypatch.setattr(launch, "card_of", lambda _: H100._replace(multiprocessors=1))
+    x = torch.randn(shape, device=DEVICE)
+    assert_sums(cumsum(x, reverse=True, backend="triton"), x, 1, True)
+
+
 @pytest.mark.parametrize("length", [1, 1024, 1025, 2048, 1024 * 1025 + 1])
 def test_blocks_that_the_pytorch_path_takes_on_a_gpu(length):
     x = torch.randn(2, length, 3, device=DEVICE)
