@@ -18,7 +18,7 @@ def backend(request):
 
 @pytest.fixture
 def accesses(monkeypatch):
-    """For each load and store, whether it lay within one argument of its kernel."""
+    """For each load, store and atomic, whether it lay within one argument of its kernel."""
     if torch.cuda.is_available():
         pytest.skip("needs Triton's interpreter, which is off beside a GPU")
     from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
@@ -30,11 +30,11 @@ def accesses(monkeypatch):
         extents[:] = [(x.data_ptr(), x.data_ptr() + x.nbytes) for x in tensors]
         return launch(executor, *args, **kwargs)
 
-    def guard(name, mask_position):
+    def guard(name, mask_position, pointer_position):
         access = getattr(InterpreterBuilder, name)
 
         def guarded(builder, *args, **kwargs):
-            addresses = args[0].data[args[mask_position].data.astype(bool)]
+            addresses = args[pointer_position].data[args[mask_position].data.astype(bool)]
             if addresses.size:
                 inside.append(any(start <= addresses.min() and addresses.max() < end for start, end in extents))
                 assert inside[-1], f"{name} outside every tensor"
@@ -43,6 +43,7 @@ def accesses(monkeypatch):
         monkeypatch.setattr(InterpreterBuilder, name, guarded)
 
     monkeypatch.setattr(GridExecutor, "__call__", noting_extents)
-    guard("create_masked_load", 1)
-    guard("create_masked_store", 2)
+    guard("create_masked_load", 1, 0)
+    guard("create_masked_store", 2, 0)
+    guard("create_atomic_rmw", 3, 1)
     return inside

@@ -36,14 +36,15 @@ def cumsum(
     check_backend(backend)
     axis = checks.checked_axis(x, dim)
     if dtype is not None:
-        checks.checked_dtype("dtype", dtype, checks.RESULT_DTYPES)
+        dtype = checks.checked_dtype("dtype", dtype, checks.RESULT_DTYPES)
     if out is not None:
         checks.check_out(out, x, dtype)
         dtype = out.dtype
     elif dtype is None:
         dtype = checks.checked_dtype("the dtype of x", checks.default_dtype(x, torch.int64), checks.RESULT_DTYPES)
 
-    x = checks.cast_for_sum(x, dtype)
+    if x.is_complex() or dtype.is_complex:
+        x = x.to(dtype)
     if out is not None and out.shape != x.shape:
         out.resize_(x.shape)
     if dtype.is_complex:
@@ -51,7 +52,7 @@ def cumsum(
         sums = torch.view_as_complex(cumsum(parts, axis, reverse=reverse, backend=backend)).view(x.shape)
         return sums if out is None else out.copy_(sums)
     if out is None:
-        return scan(x, None, None, axis, None, reverse, dtype, backend)
+        return scan(x, None, None, axis, None, reverse, dtype, True, backend)
     scan_into(out, x, axis, reverse, backend)
     return out
 
@@ -108,7 +109,8 @@ def chunk_local_cumsum(
         if offsets is None:
             raise ValueError("indices lists the chunks of packed sequences, so it needs offsets, got None")
         check_index_table("indices", indices, g.device, chunks=None, columns=2)
-    return scan(g, offsets, indices, 2 if head_first else 1, chunk_size, reverse, accumulator_dtype(g.dtype), backend)
+    axis = 2 if head_first else 1
+    return scan(g, offsets, indices, axis, chunk_size, reverse, accumulator_dtype(g.dtype), False, backend)
 
 
 def chunk_global_cumsum(
@@ -134,4 +136,4 @@ def chunk_global_cumsum(
     """
     checks.check_timed_input("s", s, offsets, head_first, backend)
     dtype = s.dtype if dtype is None else checks.checked_dtype("dtype", dtype, FLOAT_DTYPES)
-    return scan(s, offsets, None, 2 if head_first else 1, None, reverse, dtype, backend)
+    return scan(s, offsets, None, 2 if head_first else 1, None, reverse, dtype, False, backend)

@@ -8,12 +8,13 @@ from torch import Tensor
 from fla_layers.ops._common.backend import uses_triton
 from fla_layers.ops._common.sequences import Sequences
 from fla_layers.ops.cumsum import pytorch
-from fla_layers.ops.cumsum.checks import check_indices
+from fla_layers.ops.cumsum.checks import cast_for_sum, check_indices
 from fla_layers.ops.cumsum.records import LONGEST_WALK, Task, sum_dtype
+from fla_layers.ops.cumsum.transforms import differentiable
 
 
 @torch.library.custom_op("fla_layers::scan", mutates_args=())
-def scan(
+def _scan(
     x: Tensor,
     offsets: Tensor | None,
     indices: Tensor | None,
@@ -21,9 +22,14 @@ def scan(
     chunk_size: int | None,
     reverse: bool,
     dtype: torch.dtype,
+    casts_first: bool,
     backend: str,
 ) -> Tensor:
-    """Sums along `axis` within chunks, or within whole sequences if `chunk_size` is None."""
+    """Sums along `axis` within chunks, or within whole sequences if `chunk_size` is None.
+
+    `casts_first` casts to `dtype` in here, where the gradient does not have to pass back through that dtype.
+    """
+    x = cast_for_sum(x, dtype) if casts_first else x
     if (offsets is not None or chunk_size is not None) and x.shape[axis] > LONGEST_WALK:
         raise ValueError(f"the input has {x.shape[axis]:,} tokens, but chunks or packing allow {LONGEST_WALK:,}")
     task = _task(x, axis, dtype, offsets, reverse=reverse, chunk_size=chunk_size, table=indices)
@@ -34,6 +40,7 @@ def scan(
 
 @torch.library.custom_op("fla_layers::scan_into", mutates_args=("out",))
 def scan_into(out: Tensor, x: Tensor, axis: int, reverse: bool, backend: str) -> None:
+    x = cast_for_sum(x, out.dtype)
     apart = out.untyped_storage().data_ptr() != x.untyped_storage().data_ptr()
     direct = apart and out.is_contiguous() and out.data_ptr() % 16 == 0
     sums = _run(_task(x, axis, out.dtype, reverse=reverse), x.shape, backend, out if direct else None)
@@ -42,7 +49,7 @@ def scan_into(out: Tensor, x: Tensor, axis: int, reverse: bool, backend: str) ->
 
 
 @torch.library.custom_op("fla_layers::normed_scan", mutates_args=())
-def normed_scan(x: Tensor, axis: int, dtype: torch.dtype, backend: str) -> Tensor:
+def _normed_scan(x: Tensor, axis: int, dtype: torch.dtype, backend: str) -> Tensor:
     return _run(_task(x, axis, dtype, normed=True), x.shape, backend)
 
 
@@ -67,7 +74,7 @@ def _run(task: Task, shape: torch.Size, backend: str, out: Tensor | None = None)
     return out
 
 
-@scan.register_fake
+@_scan.register_fake
 def _(
     x: Tensor,
     offsets: Tensor | None,
@@ -76,40 +83,53 @@ def _(
     chunk_size: int | None,
     reverse: bool,
     dtype: torch.dtype,
+    casts_first: bool,
     backend: str,
 ) -> Tensor:
     return x.new_empty(x.shape, dtype=dtype)
 
 
-@normed_scan.register_fake
+@_normed_scan.register_fake
 def _(x: Tensor, axis: int, dtype: torch.dtype, backend: str) -> Tensor:
     return x.new_empty(x.shape, dtype=dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, offsets, indices, ctx.axis, ctx.chunk_size, ctx.reverse, _, ctx.backend = inputs
-    ctx.dtype = x.dtype
+    x, offsets, indices, ctx.axis, ctx.chunk_size, ctx.reverse, ctx.dtype, _, ctx.backend = inputs
+    ctx.x_dtype = x.dtype
     ctx.save_for_backward(offsets, indices)
+    ctx.save_for_forward(offsets, indices)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    offsets, indices = ctx.saved_tensors
-    return scan(grad, offsets, indices, ctx.axis, ctx.chunk_size, not ctx.reverse, ctx.dtype, ctx.backend), *[None] * 7
+def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    sums = scan(grad, *ctx.saved_tensors, ctx.axis, ctx.chunk_size, not ctx.reverse, ctx.x_dtype, False, ctx.backend)
+    return sums, *[None] * 8
+
+
+def _tangent(ctx: Any, change: Tensor, *_: None) -> Tensor:
+    return scan(change, *ctx.saved_tensors, ctx.axis, ctx.chunk_size, ctx.reverse, ctx.dtype, False, ctx.backend)
 
 
 def _save_normed(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, ctx.axis, _, ctx.backend = inputs
-    ctx.save_for_backward(x)  # not the output, which half precision rounds too coarsely for the subtraction below
+    x, ctx.axis, ctx.dtype, ctx.backend = inputs
+    ctx.save_for_backward(x)  # not the output, which half precision rounds too coarsely for the subtractions below
+    ctx.save_for_forward(x)
 
 
-def _backward_normed(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _normed_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (x,) = ctx.saved_tensors
-    dtype = sum_dtype(x.dtype, grad.dtype)
-    later = scan(grad, None, None, ctx.axis, None, True, dtype, ctx.backend)
-    total = x.sum(ctx.axis, keepdim=True, dtype=dtype)
-    mean = (later * x).sum(ctx.axis, keepdim=True) / total
+    total = x.sum(ctx.axis, keepdim=True, dtype=sum_dtype(x.dtype, ctx.dtype))
+    later = scan(grad, None, None, ctx.axis, None, True, total.dtype, False, ctx.backend)
+    mean = (later * (x / total)).sum(ctx.axis, keepdim=True)
     return ((later - mean) / total).to(x.dtype), None, None, None
 
 
-scan.register_autograd(_backward, setup_context=_save)
-normed_scan.register_autograd(_backward_normed, setup_context=_save_normed)
+def _normed_tangent(ctx: Any, change: Tensor, *_: None) -> Tensor:
+    (x,) = ctx.saved_tensors
+    total = x.sum(ctx.axis, keepdim=True, dtype=sum_dtype(x.dtype, ctx.dtype))
+    of_shares = (change - x / total * change.sum(ctx.axis, keepdim=True, dtype=total.dtype)) / total
+    return scan(of_shares, None, None, ctx.axis, None, False, ctx.dtype, False, ctx.backend)
+
+
+scan = differentiable(_scan, _save, _gradient, _tangent)
+normed_scan = differentiable(_normed_scan, _save_normed, _normed_gradient, _normed_tangent)

@@ -14,14 +14,12 @@ from fla_layers.ops._common.precision import autocast_is_on
 _INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 REAL_DTYPES = (torch.bool, *_INTEGER_DTYPES, *FLOAT_DTYPES)
 RESULT_DTYPES = (*_INTEGER_DTYPES, *FLOAT_DTYPES, torch.complex64, torch.complex128)
+_PYTHON_TYPES: dict[object, torch.dtype] = {int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
 def checked_axis(x: Tensor, dim: int) -> int:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"x must be a tensor, got {type(x).__name__}")
-    if x.layout != torch.strided or x.is_nested:
-        raise TypeError(f"x is {'nested' if x.is_nested else x.layout}, expected a dense tensor")
-    if isinstance(dim, bool) or not hasattr(dim, "__index__"):
+    _check_dense("x", x)
+    if isinstance(dim, bool) or not (isinstance(dim, int) or hasattr(dim, "__index__")):
         raise TypeError(f"dim must be an int, got {type(dim).__name__}")
     axis, axes = operator.index(dim), max(x.ndim, 1)
     if not -axes <= axis < axes:
@@ -29,7 +27,15 @@ def checked_axis(x: Tensor, dim: int) -> int:
     return axis % axes
 
 
+def _check_dense(name: str, x: Tensor) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError(f"{name} is {'nested' if x.is_nested else x.layout}, expected a dense tensor")
+
+
 def checked_dtype(name: str, dtype: torch.dtype, allowed: tuple[torch.dtype, ...]) -> torch.dtype:
+    dtype = _PYTHON_TYPES.get(dtype, dtype)
     if dtype not in allowed:
         raise TypeError(f"{name} is {dtype!r}, expected {' or '.join(map(str, allowed))}")
     return dtype
@@ -52,6 +58,7 @@ def cast_for_sum(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def check_out(out: Tensor, x: Tensor, dtype: torch.dtype | None) -> None:
+    _check_dense("out", out)
     check_dtype("out", out, RESULT_DTYPES if dtype is None else (dtype,))
     check_device("out", out, x.device)
     if out.shape != x.shape and out.numel():

@@ -140,4 +140,4 @@ def _relay_plan(layout: _Layout, length: int, normed: bool, card: Card) -> Plan:
     lag = card.multiprocessors * 16384 // (tile.rows * columns * layout.words)
     if normed:  # which needs every total of its row
         lag += ceil_div(length, tile.rows) * ceil_div(layout.inner, columns)
-    return Plan(tile, lag, registers if card.nvidia else None)
+    return Plan(tile, lag, registers) if card.nvidia else Plan(tile._replace(warps=2), lag)  # of up to 64 threads

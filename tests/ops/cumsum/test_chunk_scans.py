@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from fla_layers.ops import chunk_global_cumsum, chunk_local_cumsum
+from fla_layers.ops._common import sequences
+from fla_layers.ops.cumsum import autograd
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.oracles import running_sums
 
@@ -105,13 +107,24 @@ def test_defaults_are_head_first_and_dtype_is_honoured(backend):
     ones = torch.ones(1, 1, 3000, device=DEVICE, dtype=torch.float16)
     assert chunk_local_cumsum(ones[..., :5], 2, backend=backend).tolist() == [[[1, 2, 1, 2, 1]]]
     assert chunk_global_cumsum(ones, torch.float32, backend=backend)[0, 0, -2] == 2999
-    assert chunk_global_cumsum(ones, backend=backend)[0, 0, -1] == 3000  # float16 sums would stall at 2048
+    assert chunk_global_cumsum(ones.new_tensor([[[2048, 1, -2048]]]), backend=backend)[0, 0, -1] == 1  # in float32
 
 
 def test_result_may_be_changed_in_place(backend):
     x = torch.ones(1, 1, 3, device=DEVICE, requires_grad=True)
     chunk_global_cumsum(x, backend=backend).mul_(2).sum().backward()
     assert x.grad.tolist() == [[[6, 4, 2]]]
+
+
+@pytest.mark.parametrize("chunk_size", [4, 100, None])
+@pytest.mark.parametrize("table", [None, [[5, 0], [-1, 2], [1, 10**12], [0, -7]]])
+@pytest.mark.parametrize("boundaries", [[0, 10**12, 40], [-(10**9), 3, 10**9], [40, 20, 0]])
+def test_bad_tables_stay_inside_the_tensors(accesses, monkeypatch, boundaries, table, chunk_size):
+    monkeypatch.setattr(sequences, "check_boundary_values", lambda *_: None)  # as for tables on a GPU
+    monkeypatch.setattr(autograd, "check_indices", lambda *_: None)
+    options = {"indices": torch.tensor(table)} if table and chunk_size else {}
+    scan(torch.randn(1, 40, 3), chunk_size, offsets=torch.tensor(boundaries), backend="triton", **options)
+    assert accesses
 
 
 @pytest.mark.parametrize("chunk_size", [16, None])

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from fla_layers.ops import cumsum
+from fla_layers.ops import cumsum, normed_cumsum
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.ops.cumsum.harness import FLOATS, INTEGERS, assert_sums, random_values, random_view
 
@@ -65,8 +65,13 @@ def test_reverse_is_not_total_minus_prefix(backend, half):
     assert cumsum(x, 0, reverse=True, backend=backend)[half] == half
 
 
-def test_half_precision_accumulates_in_float32(backend):
-    assert cumsum(torch.ones(3000, device=DEVICE, dtype=torch.float16), 0, backend=backend)[-1] == 3000
+@pytest.mark.parametrize("length", [4, 3000, 20000])
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_half_precision_accumulates_in_float32(backend, length):
+    """In float16 the first two would overflow, or the small ones vanish beside them."""
+    x = torch.full((length,), 0.25, device=DEVICE, dtype=torch.float16)
+    x[:2], x[-2:] = 60000, -60000
+    assert torch.equal(cumsum(x, 0, backend=backend), x.double().cumsum(0).half())
 
 
 @pytest.mark.parametrize("reverse", [False, True])
@@ -137,6 +142,17 @@ def test_gradient_has_the_dtype_of_the_input(backend):
     assert (x.grad.dtype, x.grad.tolist()) == (torch.float16, [[3, 2, 1]])
 
 
+def test_gradient_is_not_rounded_to_a_narrower_dtype(backend):
+    x = torch.zeros(3, device=DEVICE, requires_grad=True)
+    cumsum(x, 0, dtype=torch.float16, backend=backend).backward(x.new_tensor([1, 60000, 60000]).half())
+    assert x.grad.tolist() == [120001, 120000, 60000]
+
+
+def test_integer_result_of_a_float_has_no_gradient(backend):
+    sums = cumsum(torch.tensor([1.5, 2.5], device=DEVICE, requires_grad=True), 0, dtype=int, backend=backend)
+    assert (sums.dtype, sums.tolist(), sums.requires_grad) == (torch.int64, [1, 3], False)
+
+
 def test_autocast_follows_torch(backend):
     x = torch.ones(1, 3, dtype=torch.float16, device=DEVICE)
     with torch.autocast(DEVICE):
@@ -158,6 +174,14 @@ def test_compiled(backend):
         assert_sums(torch.autograd.grad(actual, x, gradient)[0], gradient, 1)
 
 
+@pytest.mark.parametrize("op", [cumsum, normed_cumsum])
+def test_compiled_with_a_changing_axis(op):
+    torch.compiler.reset()
+    compiled, x = torch.compile(op, fullgraph=True, dynamic=True, backend="aot_eager"), torch.rand(3, 4, device=DEVICE)
+    for dim in (0, 1, -2):
+        assert torch.equal(compiled(x, dim), op(x, dim))
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
@@ -171,6 +195,7 @@ def test_compiled(backend):
         ({"out": torch.ones(2, 3), "dtype": torch.float64}, TypeError, "out has dtype torch.float32"),
         ({"out": torch.ones(2, 3, device="meta")}, ValueError, "out is on meta"),
         ({"out": torch.ones(2, 3), "x": torch.ones(2, 3, requires_grad=True)}, RuntimeError, "x requires one"),
+        ({"out": torch.ones(2, 3).to_sparse()}, TypeError, "out is torch.sparse_coo"),
         ({"backend": "cuda"}, ValueError, "backend is 'cuda'"),
     ],
 )

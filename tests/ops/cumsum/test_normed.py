@@ -52,6 +52,11 @@ def test_tiny_and_huge_totals(backend, scale, length):
     assert_distribution(normed_cumsum(x, backend=backend), x, 1)
 
 
+def test_gradient_of_a_huge_total(backend):
+    x = torch.full((2000,), 1e35, device=DEVICE, requires_grad=True)
+    check_gradient(normed_cumsum(x, backend=backend), x, 0)
+
+
 @lengths
 def test_unusable_totals_spoil_their_own_row(backend, length):
     x = torch.zeros(5, length, device=DEVICE)

@@ -56,6 +56,15 @@ def test_long_distributions(backend, shape, dtype):
     assert_distribution(normed_cumsum(x, 1, backend=backend), x, 1)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("inner", [1, 2, 8, 32])
+def test_distributions_stay_flat_across_whole_tiles_of_zeros(inner, dtype):
+    """Among them tiles that close a window, whose two ends are summed by different programs."""
+    x = torch.rand(64, 64, 8192 // inner, inner, device="cuda", dtype=dtype)
+    x = (x * (torch.rand(64, 64, 1, 1, device="cuda") < 0.5)).flatten(1, 2)
+    assert_distribution(normed_cumsum(x, 1), x, 1)
+
+
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("inner", [1, 32, 512])
 def test_long_packed_sequences(inner, reverse):

@@ -99,25 +99,32 @@ def _post(board: tl.tensor, slot: tl.tensor, total: tl.tensor, place: Place, wid
 @triton.jit
 def _sum_before(
     board: tl.tensor, turn: tl.tensor, opening: tl.tensor, place: Place, width: tl.tensor,
-    TILE: Tile, SUM: tl.constexpr, UNMASKED: tl.constexpr,
+    TILE: Tile, SUM: tl.constexpr, NORMED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The sum of the tiles from `opening` up to but without `turn`. Waits until their posts are there.
-
-    UNMASKED reads whole windows, which takes fewer and wider loads.
-    """
+    """The sum of the tiles from `opening` up to but without `turn`. Waits until their posts are there."""
+    tl.static_assert(TILE.window * TILE.columns >= 32 * TILE.warps, "warps that share a slot could disagree to wait")
     slots = turn // TILE.window * TILE.window + tl.arange(0, TILE.window)[None, :, None]
     pointers, needed = _entries(board, slots, place, width, SUM), (opening < slots) & (slots <= turn)
-    bits, waiting = _read(pointers, needed, width, SUM, UNMASKED)
+    bits, waiting = _read(pointers, needed, width, SUM, NORMED)
     while waiting:
-        bits, waiting = _read(pointers, needed, width, SUM, UNMASKED)
-    return tl.sum(bits.to(SUM, bitcast=True), 1, keep_dims=True)
+        bits, waiting = _read(pointers, needed, width, SUM, NORMED)
+    totals = bits.to(SUM, bitcast=True)
+    return _sum_in_pairs(totals) if NORMED else tl.sum(totals, 1, keep_dims=True)
+
+
+@triton.jit
+def _sum_in_pairs(totals: tl.tensor) -> tl.tensor:
+    """tl.sum's order depends on the layout, so two readers of one window could be an ulp apart, and a share fall."""
+    if totals.shape[1] > 1:
+        totals = _sum_in_pairs(tl.sum(totals.reshape(totals.shape[0], totals.shape[1] // 2, 2, totals.shape[2]), 2))
+    return totals
 
 
 @triton.jit
 def _read(
     pointers: tl.tensor, needed: tl.tensor, width: tl.tensor, SUM: tl.constexpr, UNMASKED: tl.constexpr
 ) -> tl.tuple:
-    if UNMASKED:
+    if UNMASKED:  # whole windows take fewer and wider loads
         bits = tl.where(needed, tl.load(pointers, volatile=True), 0)
     else:
         bits = tl.load(pointers, needed, 0, volatile=True)
