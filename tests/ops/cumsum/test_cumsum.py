@@ -1,4 +1,6 @@
+import gc
 import random
+import weakref
 
 import pytest
 import torch
@@ -120,6 +122,22 @@ def test_out(backend, kind):
     before, out = storage[:6].clone(), OUTS[kind](storage)
     assert cumsum(storage[:6], 0, out=out, backend=backend) is out
     assert_sums(out, before, 0)
+
+
+def test_inputs_of_one_shape_do_not_share_a_launch_that_suits_only_one(backend):
+    storage = torch.randn(130, device=DEVICE)
+    views = [storage[:64], storage[4:68], storage[1:65], storage[:128:2], storage[:1].expand(64), storage[:64].half()]
+    for x in views * 2:
+        for reverse in (False, True):
+            assert_sums(cumsum(x, 0, reverse=reverse, backend=backend), x, 0, reverse)
+
+
+def test_no_tensor_is_kept_alive(backend):
+    x = torch.randn(3, 17, 5, device=DEVICE)
+    storages = [weakref.ref(tensor.untyped_storage()) for tensor in (x, cumsum(x, backend=backend))]
+    del x
+    gc.collect()
+    assert [storage() for storage in storages] == [None, None]
 
 
 def test_autograd_notices_that_out_was_overwritten(backend):

@@ -23,6 +23,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpr
 directions = pytest.mark.parametrize("reverse", [False, True])
 
 
+@pytest.fixture(autouse=True)
+def no_remembered_plans(monkeypatch):
+    monkeypatch.setattr(launch, "_launches", {})
+
+
 @pytest.fixture(params=[0, 3, 1000], ids="lag {}".format)
 def tiny_relay(monkeypatch, request):
     """Tiles of 4 rows in windows of 4, so that a short input has many of both."""

@@ -1,6 +1,6 @@
-"""Launches the kernel that the plan names."""
+"""Launches the kernel that the plan names, and remembers how for the next input of that layout."""
 
-from functools import cache, lru_cache
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fla_layers.ops._common.backend import check_interpretable
 from fla_layers.ops._common.card import card_of, ceil_div
+from fla_layers.ops._common.relaunch import Relaunch, layout_of
 from fla_layers.ops._common.sequences import Sequences, to_device
 from fla_layers.ops.cumsum.kernels.access import Strided
 from fla_layers.ops.cumsum.kernels.relay import new_board, relay_kernel
@@ -17,11 +18,26 @@ from fla_layers.ops.cumsum.records import Task, sum_dtype
 from fla_layers.ops.cumsum.tiles import Tile, choose_plan, is_aligned, lies_in_rows, strides
 
 _TRITON_DTYPES = {torch.int32: tl.int32, torch.int64: tl.int64, torch.float32: tl.float32, torch.float64: tl.float64}
-_constant = lru_cache(typed=True)(tl.constexpr)  # Triton finds its build sooner when it is given the same objects
+_MOST_LAUNCHES = 1024
+_launches: dict[Hashable, Callable[..., None]] = {}
 
 
 def scan(task: Task, out: Tensor) -> None:
     """`out` is contiguous, starts on a multiple of 16 bytes, and shares no memory with the input."""
+    table = None if task.table is None else to_device(task.table, out.device)
+    tensors = task.x, out, task.sequences.boundaries, table
+    key = (*map(layout_of, tensors), task.reverse, task.chunk_size, task.normed)
+    launch = _launches.get(key)
+    if launch is None:
+        if len(_launches) >= _MOST_LAUNCHES:
+            _launches.clear()
+        launch = _launches[key] = _prepare(task, out)
+    with torch.cuda.device_of(out):
+        launch(*tensors)
+
+
+def _prepare(task: Task, out: Tensor) -> Callable[..., None]:
+    """The result must not keep any of these tensors alive."""
     check_interpretable(task.x, out)
     outer, length, inner = task.x.shape
     if inner == 1 and outer > 1 and 0 < task.x.stride(0) < task.x.stride(1):
@@ -29,39 +45,32 @@ def scan(task: Task, out: Tensor) -> None:
         task, out = task._replace(x=task.x.transpose(0, 2), sequences=Sequences(1, length)), out.transpose(0, 2)
         inner = outer
 
-    x, sequences = task.x, task.sequences
-    tile, lag, registers = choose_plan(task, card_of(x.device))
+    tile, lag, registers = choose_plan(task, card_of(out.device))
     size = min(task.chunk_size or length, length) if lag is None else tile.rows
-    table = None if task.table is None else to_device(task.table, x.device)
-    chunks = sequences.chunk_count(size) if table is None else len(table)
+    chunks = task.sequences.chunk_count(size) if task.table is None else len(task.table)
     blocks = ceil_div(inner, tile.columns)
     programs = ceil_div(chunks, tile.chunks) * blocks
-    dtype = sum_dtype(x.dtype, out.dtype)
+    lag = None if lag is None else min(lag, programs)
+    dtype = sum_dtype(task.x.dtype, out.dtype)
 
-    shared = (_strided(x, task), _strided(out, task), sequences.boundaries, sequences.size, length, chunks, inner)
-    options: dict[str, Any] = {
-        "TILE": _as_constants(tile),
-        "SUM": _TRITON_DTYPES[dtype],
-        "REVERSE": task.reverse,
-        "NORMED": task.normed,
-        "num_warps": tile.warps,
-        "enable_fp_fusion": True,  # Triton 3.9 warns unless it is told
-    }
+    x_steps, out_steps = _steps(task.x, task), _steps(out, task)
+    sizes = task.sequences.size, length, chunks, inner
+    constants = Tile(*map(tl.constexpr, tile)), _TRITON_DTYPES[dtype], task.reverse, task.normed
+    options = {"num_warps": tile.warps, "enable_fp_fusion": True}  # Triton 3.9 warns unless it is told
     if registers:
         options["maxnreg"] = registers
-    with torch.cuda.device_of(x):
+    kernel = Relaunch(walk_kernel if lag is None else relay_kernel, programs + (lag or 0), **options)
+
+    def launch(x: Tensor, out: Tensor, boundaries: Tensor | None, table: Tensor | None) -> None:
+        shared = Strided(x, *x_steps), Strided(out, *out_steps), boundaries, *sizes
         if lag is None:
-            walk_kernel[(programs,)](*shared, size, table, **options)
+            kernel(*shared, size, table, *constants)
         else:
-            lag = min(lag, programs)
-            board = new_board(chunks, tile.window, blocks * tile.columns, dtype, x.device)
-            relay_kernel[(programs + lag,)](*shared, board, lag, **options)
+            kernel(*shared, new_board(chunks, tile.window, blocks * tile.columns, dtype, x.device), lag, *constants)
+
+    return launch
 
 
-def _strided(x: Tensor, task: Task) -> Strided:
-    return Strided(x, *strides(x), _constant(lies_in_rows(x)), _constant(4 if is_aligned(x, task) else 1))
-
-
-@cache
-def _as_constants(tile: Tile) -> Tile:
-    return Tile(*map(tl.constexpr, tile))
+def _steps(x: Tensor, task: Task) -> tuple[Any, ...]:
+    """The fields of `Strided` after the tensor itself."""
+    return *strides(x), tl.constexpr(lies_in_rows(x)), tl.constexpr(4 if is_aligned(x, task) else 1)

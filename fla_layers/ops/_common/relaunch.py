@@ -1,0 +1,27 @@
+"""Repeats a launch without Triton's search for the right build, which can take longer than the kernel."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from torch import Tensor
+
+
+class Relaunch:
+    """One kernel on one grid. Every call must have the same scalars, and tensors with the same `layout_of`."""
+
+    def __init__(self, kernel: Any, programs: int, **options: Any) -> None:
+        self._kernel, self._grid, self._options = kernel, (programs, 1, 1), options
+        self._built: Callable[..., None] | None = None
+
+    def __call__(self, *arguments: Any) -> None:
+        if self._built is not None:
+            self._built(*arguments)
+            return
+        built = self._kernel[self._grid](*arguments, **self._options)
+        if built is not None:  # the interpreter builds nothing
+            self._built = built[self._grid]
+
+
+def layout_of(x: Tensor | None) -> Hashable:
+    """All that a build may depend on."""
+    return None if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16)
