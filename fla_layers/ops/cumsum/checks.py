@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fla_layers.ops._common.backend import check_backend
 from fla_layers.ops._common.card import ceil_div
-from fla_layers.ops._common.checks import FLOAT_DTYPES, check_boundaries, check_device, check_dtype
+from fla_layers.ops._common.checks import FLOAT_DTYPES, check_boundaries, check_device, check_dtype, check_tensor
 from fla_layers.ops._common.precision import autocast_is_on
 
 _INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -28,8 +28,7 @@ def checked_axis(x: Tensor, dim: int) -> int:
 
 
 def _check_dense(name: str, x: Tensor) -> None:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+    check_tensor(name, x)
     if x.layout != torch.strided or x.is_nested:
         raise TypeError(f"{name} is {'nested' if x.is_nested else x.layout}, expected a dense tensor")
 

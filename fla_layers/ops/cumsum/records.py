@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fla_layers.ops._common.backend import accumulator_dtype
 from fla_layers.ops._common.sequences import Sequences
 
 LONGEST_WALK = 2**30  # the kernels count rows within a chunk, and packed tokens, in 32 bits
@@ -25,4 +26,4 @@ class Task(NamedTuple):
 def sum_dtype(source: torch.dtype, result: torch.dtype) -> torch.dtype:
     if not result.is_floating_point:
         return torch.int64 if result == torch.int64 else torch.int32
-    return torch.float64 if torch.float64 in (source, result) else torch.float32
+    return accumulator_dtype(torch.promote_types(source, result))
