@@ -26,6 +26,7 @@ from fla_layers.ops.cumsum.records import Task
 from fla_layers.ops.gla import kernels
 from fla_layers.ops.gla.records import Inputs
 from fla_layers.ops.merge import kernels as merge_kernels
+from tests.ops.cumsum.tilings import every_tiling
 
 CARDS = {
     "sm_86": (GPUTarget("cuda", 86, 32), card.Card(multiprocessors=84, shared_memory=99 * 1024)),
@@ -60,7 +61,7 @@ def launch_attention(dtype, key_size, value_size):
 
 
 def launch_scans(dtype, inner):
-    """The largest tile of short chunks, of long ones and of the relay; then the two that norm."""
+    """A tile for short chunks, for long ones and for the relay; then the two that norm."""
     one_tile = 4096 // triton.next_power_of_2(inner) // max(dtype.itemsize // 4, 1)
     forms = [(2**16, {"chunk_size": size}) for size in (64, 2048, None)]
     for length, options in [*forms, (one_tile, {"normed": True}), (2**16, {"normed": True})]:
@@ -68,7 +69,14 @@ def launch_scans(dtype, inner):
         scan_kernels.scan(Task(x, dtype, Sequences(1, length), **options), torch.empty_like(x))
 
 
-LAUNCHES = {"gla": launch_gla, "attention": launch_attention, "scans": launch_scans}
+def launch_every_scan(dtype):
+    for example in every_tiling().values():
+        if example.dtype == dtype:
+            task = example.task("cpu")
+            scan_kernels.scan(task, torch.empty_like(task.x))
+
+
+LAUNCHES = {"gla": launch_gla, "attention": launch_attention, "scans": launch_scans, "every-scan": launch_every_scan}
 
 
 def build(card_name, launch):
