@@ -10,10 +10,9 @@ from fla_layers.ops._common.sequences import Sequences
 from fla_layers.ops.cumsum import pytorch
 from fla_layers.ops.cumsum.checks import cast_for_sum, check_indices
 from fla_layers.ops.cumsum.records import LONGEST_WALK, Task, sum_dtype
-from fla_layers.ops.cumsum.transforms import differentiable
+from fla_layers.ops.cumsum.transforms import differentiable_op
 
 
-@torch.library.custom_op("fla_layers::scan", mutates_args=())
 def _scan(
     x: Tensor,
     offsets: Tensor | None,
@@ -48,7 +47,6 @@ def scan_into(out: Tensor, x: Tensor, axis: int, reverse: bool, backend: str) ->
         out.copy_(sums)
 
 
-@torch.library.custom_op("fla_layers::normed_scan", mutates_args=())
 def _normed_scan(x: Tensor, axis: int, dtype: torch.dtype, backend: str) -> Tensor:
     return _run(_task(x, axis, dtype, normed=True), x.shape, backend)
 
@@ -74,8 +72,7 @@ def _run(task: Task, shape: torch.Size, backend: str, out: Tensor | None = None)
     return out
 
 
-@_scan.register_fake
-def _(
+def _fake(
     x: Tensor,
     offsets: Tensor | None,
     indices: Tensor | None,
@@ -89,8 +86,7 @@ def _(
     return x.new_empty(x.shape, dtype=dtype)
 
 
-@_normed_scan.register_fake
-def _(x: Tensor, axis: int, dtype: torch.dtype, backend: str) -> Tensor:
+def _normed_fake(x: Tensor, axis: int, dtype: torch.dtype, backend: str) -> Tensor:
     return x.new_empty(x.shape, dtype=dtype)
 
 
@@ -131,5 +127,7 @@ def _normed_tangent(ctx: Any, change: Tensor, *_: None) -> Tensor:
     return scan(of_shares, None, None, ctx.axis, None, False, ctx.dtype, False, ctx.backend)
 
 
-scan = differentiable(_scan, _save, _gradient, _tangent)
-normed_scan = differentiable(_normed_scan, _save_normed, _normed_gradient, _normed_tangent)
+scan = differentiable_op("scan", _scan, _fake, _save, _gradient, _tangent)
+normed_scan = differentiable_op(
+    "normed_scan", _normed_scan, _normed_fake, _save_normed, _normed_gradient, _normed_tangent
+)

@@ -1,4 +1,4 @@
-"""Forward mode and `torch.func`, which a registered op cannot serve: its tangents would silently be zero."""
+"""Registers an op, and adds forward mode and `torch.func`: a registered op's tangents would silently be zero."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,11 +7,20 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from fla_layers.ops._common.dispatch import needs_dispatcher
 
-def differentiable(
-    op: Any, save: Callable[..., None], gradient: Callable[..., Any], tangent: Callable[..., Tensor]
+
+def differentiable_op(
+    name: str,
+    compute: Callable[..., Tensor],
+    fake: Callable[..., Tensor],
+    save: Callable[..., None],
+    gradient: Callable[..., Any],
+    tangent: Callable[..., Tensor],
 ) -> Callable[..., Tensor]:
-    """Registers the gradient of `op`. The result calls `op`, through an autograd function while a transform is on."""
+    """The result takes the shortest way to `compute` that serves the caller."""
+    op = torch.library.custom_op(f"fla_layers::{name}", compute, mutates_args=())
+    op.register_fake(fake)
     op.register_autograd(gradient, setup_context=save)
 
     class Transformable(torch.autograd.Function):
@@ -23,7 +32,8 @@ def differentiable(
             return op(*args)
 
     def call(*args: Any) -> Tensor:
-        transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-        return Transformable.apply(*args) if transformed else op(*args)
+        if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+            return Transformable.apply(*args)
+        return op(*args) if needs_dispatcher(args) else compute(*args)
 
     return call

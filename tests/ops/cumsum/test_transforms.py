@@ -1,11 +1,13 @@
-"""Forward mode and torch.func, against the same transform of torch's own ops."""
+"""Forward mode, torch.func and tracing, against the same transform of torch's own ops."""
 
 from functools import partial
 
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.autograd.functional import jacobian
 from torch.func import grad, hessian, jacfwd, jacrev, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from fla_layers.ops import chunk_global_cumsum, cumsum, normed_cumsum
 from tests.helpers import DEVICE
@@ -35,6 +37,9 @@ TRANSFORMS = {
     "jacrev": lambda op, x: jacrev(op)(x),
     "hessian": lambda op, x: hessian(lambda x: op(x).square().sum())(x),
     "vmap": lambda op, x: vmap(op)(torch.stack([x, x.exp()])),
+    "batched gradients": lambda op, x: jacobian(op, x, vectorize=True),
+    "traced": lambda op, x: make_fx(lambda x: op(x))(x)(x.exp()),
+    "negative view": lambda op, x: op(torch.complex(x, x).conj().imag),
 }
 
 
