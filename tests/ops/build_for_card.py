@@ -71,7 +71,7 @@ def launch_scans(dtype, inner):
 
 def launch_every_scan(dtype):
     for example in every_tiling().values():
-        if example.dtype == dtype:
+        if example.dtype == dtype and example.card == "nvidia":
             task = example.task("cpu")
             scan_kernels.scan(task, torch.empty_like(task.x))
 

@@ -6,15 +6,24 @@ import pytest
 import torch
 
 from fla_layers.ops import chunk_global_cumsum, cumsum, normed_cumsum
+from fla_layers.ops.cumsum.kernels import launch
 from tests.helpers import TOLERANCE
 from tests.ops.cumsum.harness import assert_distribution, assert_sums, random_values, weights
-from tests.ops.cumsum.tilings import Example, every_tiling, tiling_of
+from tests.ops.cumsum.tilings import CARDS, Example, every_tiling, tiling_of
 
 TILINGS = every_tiling()
 
 
 def examples(form):
-    return pytest.mark.parametrize("example", [x for x in TILINGS.values() if x.form == form], ids=str)
+    return pytest.mark.parametrize("example", [x for x in TILINGS.values() if x.form == form], ids=str, indirect=True)
+
+
+@pytest.fixture
+def example(monkeypatch, request):
+    """Runs on the tiles of the example's card, whichever card is there."""
+    monkeypatch.setattr(launch, "card_of", lambda _: CARDS[request.param.card])
+    monkeypatch.setattr(launch, "_launches", {})
+    return request.param
 
 
 def test_the_examples_miss_no_tiling():
@@ -26,10 +35,11 @@ def test_the_examples_miss_no_tiling():
     for _ in range(20000):
         form, dtype = rng.choice(["plain", "packed", "normed"]), rng.choice(list(TOLERANCE))
         shape = 1 if form == "packed" else size(13), size(16), rng.choice([1, size(11)])
-        task = Example(form, dtype, shape, rng.choice([0, 0, 1])).task("meta")
+        task = Example(form, dtype, shape, rng.choice([0, 0, 1]), "nvidia").task("meta")
         if form != "normed" and rng.random() < 0.3:
             task = task._replace(chunk_size=size(12))
-        assert tiling_of(task) in TILINGS, (form, dtype, shape, task.chunk_size)
+        for card in CARDS:
+            assert tiling_of(task, card) in TILINGS, (form, dtype, shape, task.chunk_size, card)
 
 
 @pytest.mark.gpu
