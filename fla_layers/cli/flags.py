@@ -52,6 +52,12 @@ def path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # shells leave the ~ of --flag=~/name alone
 
 
+def path_text(text: str) -> str:
+    """A path as it was typed, for flags where `./a/b` is a path and `a/b` may be a Hub id."""
+    path(text)
+    return os.path.expanduser(text)
+
+
 def encoding(name: str) -> str:
     try:
         "a".encode(name)

@@ -39,6 +39,12 @@ def read_documents(paths: Sequence[Path], encoding: str = "UTF-8") -> list[str]:
     return documents
 
 
+def read_text(file: Path, encoding: str = "UTF-8") -> str:
+    """The whole of one text file, which must not be blank."""
+    (text,) = read_documents([file], encoding)
+    return text
+
+
 def _list_files(paths: Sequence[Path]) -> list[Path]:
     # A file reached twice could land on both sides of the held-out split.
     files: dict[Path, Path] = {}
