@@ -1,0 +1,3 @@
+from fla_layers.cli.main import main
+
+raise SystemExit(main())
