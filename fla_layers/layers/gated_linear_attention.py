@@ -34,6 +34,7 @@ class GatedLinearAttention(nn.Module):
         num_kv_heads: Number of key, value and decay heads, a divisor of `num_heads`. None means `num_heads`.
         feature_map: Name of a function to apply to queries and keys.
         use_short_conv, conv_size, conv_bias: A causal convolution and SiLU on queries, keys and values.
+        share_conv_kernel: With `use_short_conv`, one convolution of the input takes the place of those three.
         use_output_gate: Multiplies the normalised output by SiLU of a projection of the input.
         elementwise_affine, norm_eps: Weight and epsilon of the RMS norm on each output head.
         gate_logit_normalizer: Divides the log decay; larger means a longer memory.
@@ -54,6 +55,7 @@ class GatedLinearAttention(nn.Module):
         use_short_conv: bool = False,
         conv_size: int = 4,
         conv_bias: bool = False,
+        share_conv_kernel: bool = False,
         use_output_gate: bool = True,
         elementwise_affine: bool = True,
         norm_eps: float = 1e-5,
@@ -68,7 +70,7 @@ class GatedLinearAttention(nn.Module):
         check_integers(1, conv_size=conv_size, gate_low_rank_dim=gate_low_rank_dim)
         check_positive(expand_k=expand_k, expand_v=expand_v)
         check_positive(norm_eps=norm_eps, gate_logit_normalizer=gate_logit_normalizer)
-        check_flags(use_short_conv=use_short_conv, conv_bias=conv_bias)
+        check_flags(use_short_conv=use_short_conv, conv_bias=conv_bias, share_conv_kernel=share_conv_kernel)
         check_flags(use_output_gate=use_output_gate, elementwise_affine=elementwise_affine)
         check_backend(backend)
         if feature_map is not None and feature_map not in FEATURE_MAPS:
@@ -81,6 +83,7 @@ class GatedLinearAttention(nn.Module):
         self.head_v_dim = _head_size("expand_v", expand_v, hidden_size, num_heads)
         self.feature_map, self.use_output_gate = feature_map, use_output_gate
         self.use_short_conv, self.conv_size = use_short_conv, conv_size
+        self.share_conv_kernel = use_short_conv and share_conv_kernel
         self.gate_logit_normalizer, self.clamp_min = gate_logit_normalizer, clamp_min
         self.backend = backend
 
@@ -92,7 +95,9 @@ class GatedLinearAttention(nn.Module):
         self.gk_proj = nn.Sequential(
             nn.Linear(hidden_size, gate_low_rank_dim, bias=False), nn.Linear(gate_low_rank_dim, key_size)
         )
-        if use_short_conv:
+        if self.share_conv_kernel:
+            self.h_conv1d = ShortConvolution(hidden_size, conv_size, conv_bias)
+        elif use_short_conv:
             self.q_conv1d = ShortConvolution(query_size, conv_size, conv_bias)
             self.k_conv1d = ShortConvolution(key_size, conv_size, conv_bias)
             self.v_conv1d = ShortConvolution(value_size, conv_size, conv_bias)
@@ -125,20 +130,41 @@ class GatedLinearAttention(nn.Module):
         mask = None if attention_mask is None else boolean_mask(attention_mask, x)
 
         x = zero_masked(follow_autocast(x), mask)
-        inputs = self.q_proj(x), self.k_proj(x), self.v_proj(x), self._log_decay(x)
+        recur = self._convolve_and_mix if self.share_conv_kernel else self._recur
+        inputs = (x,) if self.share_conv_kernel else self._project(x)
         if cache is None:
-            heads, _ = self._recur(inputs, mask, cu_seqlens, (), keep_state=False)
+            mixed, _ = recur(inputs, mask, cu_seqlens, (), keep_state=False)
         else:
-            heads = cache.advance(self._recur, inputs, mask, cu_seqlens)
+            mixed = cache.advance(recur, inputs, mask, cu_seqlens)
+        gated = mixed if self.share_conv_kernel else self._gate(mixed, x)
+        return zero_masked(self.o_proj(gated), mask)
 
-        output = self.g_norm(heads).flatten(2)
-        if self.use_output_gate:
-            output = output * F.silu(self.g_proj(x))
-        return zero_masked(self.o_proj(output), mask)
+    def _project(self, x: Tensor) -> Tensors:
+        return self.q_proj(x), self.k_proj(x), self.v_proj(x), self._log_decay(x)
 
     def _log_decay(self, x: Tensor) -> Tensor:
         log_decay = F.logsigmoid(self.gk_proj(x)) / self.gate_logit_normalizer
         return log_decay if self.clamp_min is None else log_decay.clamp_min(self.clamp_min)
+
+    def _gate(self, heads: Tensor, x: Tensor) -> Tensor:
+        output = self.g_norm(heads).flatten(2)
+        return output * F.silu(self.g_proj(x)) if self.use_output_gate else output
+
+    def _convolve_and_mix(
+        self,
+        inputs: Tensors,
+        mask: Tensor | None,
+        cu_seqlens: Tensor | None,
+        state: Tensors,
+        *,
+        keep_state: bool = True,
+    ) -> tuple[Tensor, Tensors]:
+        """Behind a shared convolution, the projections and the gate look back in time too."""
+        (x,) = inputs
+        timeline = plan_timeline(x, mask, cu_seqlens, gap=self.conv_size - 1, with_histories=keep_state)
+        x, history = self.h_conv1d(x, state[1] if state else None, timeline)
+        heads, state = self._recur(self._project(x), mask, cu_seqlens, state[:1], keep_state=keep_state)
+        return self._gate(heads, x), (*state, history) if keep_state else ()
 
     def _recur(
         self,
@@ -152,7 +178,7 @@ class GatedLinearAttention(nn.Module):
         """All that looks back in time. The state is the [B, H, K, V] matrix, then each convolution's history."""
         q, k, v, log_decay = inputs
         matrix, *histories = state or (None,)
-        if self.use_short_conv:
+        if self.use_short_conv and not self.share_conv_kernel:
             timeline = plan_timeline(q, mask, cu_seqlens, gap=self.conv_size - 1, with_histories=keep_state)
             q_history, k_history, v_history = histories or (None, None, None)
             q, q_history = self.q_conv1d(q, q_history, timeline)

@@ -53,6 +53,7 @@ class FLAConfig(InstalledCode, PreTrainedConfig):
     use_short_conv: bool = False
     conv_size: int = 4
     conv_bias: bool = False
+    share_conv_kernel: bool = False
     use_output_gate: bool = True
     elementwise_affine: bool = True
     norm_eps: float = 1e-6

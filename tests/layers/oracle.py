@@ -48,6 +48,7 @@ def gla_document(
     num_kv_heads=None,
     feature_map=None,
     use_short_conv=False,
+    share_conv_kernel=False,
     use_output_gate=True,
     norm_eps=1e-5,
     gate_logit_normalizer=16,
@@ -55,8 +56,10 @@ def gla_document(
     **options_seen_in_the_weights,
 ):
     """Maps the [T, D] real tokens of one document to [T, D]."""
+    if use_short_conv and share_conv_kernel:
+        x = convolve(x, weights["h_conv1d.weight"], weights.get("h_conv1d.bias", 0))
     q, k, v = (x @ weights[f"{name}_proj.weight"].T for name in "qkv")
-    if use_short_conv:
+    if use_short_conv and not share_conv_kernel:
         q, k, v = (
             convolve(u, weights[f"{name}_conv1d.weight"], weights.get(f"{name}_conv1d.bias", 0))
             for name, u in zip("qkv", (q, k, v), strict=True)

@@ -11,6 +11,7 @@ from tests.layers.oracle import FEATURE_MAPS
 from tests.layers.support import (
     CONVOLUTION,
     assert_matches_oracle,
+    feed,
     layer_tolerance,
     make_case,
     make_input,
@@ -23,6 +24,7 @@ CASES = ["dense", "masked", "packed", "masked and packed"]
 # A first token's output is (q . k) v, which the norm turns into nearly the sign of q . k. With the default epsilon,
 # rounding the inputs to bfloat16 can alone move the exact gradients by 3%.
 WELL_CONDITIONED = {"norm_eps": 1e-2}
+SHARED_CONVOLUTION = CONVOLUTION | {"share_conv_kernel": True}
 
 
 @pytest.mark.parametrize(
@@ -35,6 +37,9 @@ WELL_CONDITIONED = {"norm_eps": 1e-2}
         {"use_short_conv": True},
         {"use_short_conv": True, "conv_size": 1},
         {"use_short_conv": True, "conv_size": 7, "conv_bias": True},
+        {"share_conv_kernel": True},
+        {"use_short_conv": True, "share_conv_kernel": True, "conv_size": 1},
+        {"use_short_conv": True, "share_conv_kernel": True, "use_output_gate": False},
         {"use_output_gate": False},
         {"elementwise_affine": False, "norm_eps": 0.1},
         {"gate_logit_normalizer": 0.5, "gate_low_rank_dim": 3},
@@ -69,7 +74,7 @@ def test_options_set_the_parameters():
     }
 
 
-@pytest.mark.parametrize("options", [{}, CONVOLUTION], ids=["plain", "convolution"])
+@pytest.mark.parametrize("options", [{}, CONVOLUTION, SHARED_CONVOLUTION], ids=["plain", "convolution", "shared"])
 @pytest.mark.parametrize("case", CASES)
 def test_masks_and_packing_equal_separate_documents(case, options):
     batch, call = make_case(case)
@@ -77,6 +82,42 @@ def test_masks_and_packing_equal_separate_documents(case, options):
     if "attention_mask" in call:
         x.data[call["attention_mask"] == 0] = torch.nan
     assert_matches_oracle(layer, x, layer(x, **call), options, EXACT, **call)
+
+
+@pytest.mark.parametrize("rollback", [0, 3])
+@pytest.mark.parametrize("masked", [False, True])
+def test_shared_convolution_through_a_cache(masked, rollback):
+    layer, x = make_layer(**SHARED_CONVOLUTION), make_input(5, 24)
+    call = {"attention_mask": make_mask(24)} if masked else {}
+    output = feed(layer, layer.new_cache(rollback), x, [2, 7, 1, 0, 1, 10, 3], **call)
+    assert_matches_oracle(layer, x, output, SHARED_CONVOLUTION, EXACT, **call)
+
+
+def test_shared_convolution_forks_and_rolls_back():
+    layer, x, rows = make_layer(**SHARED_CONVOLUTION), make_input(2, 12), [1, 0, 1]
+    cache = layer.new_cache(rollback=3)
+    feed(layer, cache, torch.cat([x[:, :9], make_input(2, 3)], 1), [8, 4])
+    cache.drop(3)
+    assert_close(layer(x[rows, 9:], cache=cache.fork(rows)), layer(x)[rows, 9:], EXACT)
+
+
+def test_shared_convolution_continues_packed_sequences():
+    layer, x = make_layer(**SHARED_CONVOLUTION), make_input(3, 12)
+    cache, lengths = layer.new_cache(), [2, 0, 7]
+    packed = torch.cat([row[:length] for row, length in zip(x, lengths, strict=True)])
+    layer(packed[None], cu_seqlens=torch.tensor([0, 2, 2, 9], device=DEVICE), cache=cache)
+    following = torch.arange(3)[:, None], torch.tensor(lengths)[:, None] + torch.arange(5)
+    assert_close(layer(x[following], cache=cache), layer(x)[following], EXACT)
+
+
+def test_shared_convolution_trains_compiled_under_autocast():
+    torch.compiler.reset()
+    options = {"use_short_conv": True, "share_conv_kernel": True, **WELL_CONDITIONED}
+    layer, x = make_layer(torch.float32, **options), make_input(1, 70, torch.float32)
+    _, call = make_case("masked and packed")
+    with torch.autocast(DEVICE, torch.float16):
+        output = torch.compile(layer, fullgraph=True, backend="aot_eager")(x, **call)
+    assert_matches_oracle(layer, x, output, options, layer_tolerance(torch.float16), **call)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
@@ -178,6 +219,7 @@ def test_calls_every_projection_as_a_module():
         ({"expand_v": 64}, ValueError),
         ({"feature_map": "elu"}, ValueError),
         ({"use_short_conv": "false"}, TypeError),
+        ({"share_conv_kernel": "false"}, TypeError),
         ({"conv_size": 0}, ValueError),
         ({"norm_eps": None}, TypeError),
         ({"gate_logit_normalizer": 0}, ValueError),
