@@ -1,5 +1,7 @@
 """Build a preset or load a saved model, with its tokenizer."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -7,35 +9,76 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 from fla_layers.cli.console import CommandError
 from fla_layers.cli.data.byte_tokenizer import byte_tokenizer
+from fla_layers.cli.model_source import check_tokenizer_source
 from fla_layers.cli.presets import Preset
 from fla_layers.models import FLAConfig, FLAForCausalLM
+from fla_layers.models.fla_checkpoint import is_fla_checkpoint, load_fla_checkpoint
 
 
-def build_preset(preset: Preset) -> tuple[FLAForCausalLM, PreTrainedTokenizerBase]:
-    tokenizer = byte_tokenizer()
+def build_preset(preset: Preset, tokenizer: str | None = None) -> tuple[FLAForCausalLM, PreTrainedTokenizerBase]:
+    """`tokenizer` is a folder or Hub id. None means the byte tokenizer."""
+    loaded = byte_tokenizer() if tokenizer is None else load_tokenizer(tokenizer)
     from_tokenizer = {
-        "vocab_size": len(tokenizer),
-        "bos_token_id": None,
-        "eos_token_id": tokenizer.eos_token_id,
-        "pad_token_id": tokenizer.pad_token_id,
+        "vocab_size": max(_id_count(loaded), preset.config.get("vocab_size", 0)),
+        "bos_token_id": loaded.bos_token_id,
+        "eos_token_id": loaded.eos_token_id,
+        "pad_token_id": loaded.pad_token_id,
     }
-    return FLAForCausalLM(FLAConfig(**from_tokenizer | preset.config)), tokenizer
+    return FLAForCausalLM(FLAConfig(**preset.config | from_tokenizer)), loaded
 
 
-def load_saved(source: str, **model_options: Any) -> tuple[Any, PreTrainedTokenizerBase]:
-    try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            source, trust_remote_code=False, output_loading_info=True, **model_options
-        )
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    except Exception as error:  # the libraries underneath share no narrower type for a damaged file
-        where = source if Path(source).exists() else f"{source}, which is no folder here, from the Hub"
-        raise CommandError(f"cannot load {where}: {error}") from error
+def load_saved(source: str, tokenizer: str | None = None, **model_options: Any) -> tuple[Any, PreTrainedTokenizerBase]:
+    """Opens a model of ours, of fla's or of transformers'. `tokenizer` is a folder or Hub id; None means its own."""
+    with _loading(source):
+        from_fla = is_fla_checkpoint(source)
+    # Before the weights, which may be a long download.
+    loaded = _own_tokenizer(source) if tokenizer is None else load_tokenizer(tokenizer)
+    with _loading(source):
+        model = load_fla_checkpoint(source, **model_options) if from_fla else _load_complete(source, **model_options)
+    if (ids := _id_count(loaded)) > model.config.vocab_size:
+        whose = "its tokenizer" if tokenizer is None else f"the tokenizer {tokenizer}"
+        raise CommandError(f"cannot load {source}: {whose} has {ids} ids and its model {model.config.vocab_size}")
+    return model, loaded
+
+
+def load_tokenizer(source: str) -> PreTrainedTokenizerBase:
+    check_tokenizer_source(source)
+    with _loading(source, "the tokenizer "):
+        return _load_with_vocabulary(source)
+
+
+def _own_tokenizer(source: str) -> PreTrainedTokenizerBase:
+    with _loading(source, advice=" (--tokenizer can name another tokenizer)"):
+        return _load_with_vocabulary(source)
+
+
+def _load_with_vocabulary(source: str) -> PreTrainedTokenizerBase:
+    tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    # Where the vocabulary file is missing, transformers makes a tokenizer that knows only its special tokens.
+    if not tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys():
+        raise ValueError("it holds no vocabulary for a tokenizer")
+    return tokenizer
+
+
+def _load_complete(source: str, **model_options: Any) -> Any:
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        source, trust_remote_code=False, output_loading_info=True, **model_options
+    )
     model, loading = loaded
     if missing := sorted(loading["missing_keys"]):
-        raise CommandError(f"cannot load {source}: its weights lack {missing[0]} ({len(missing)} missing in all)")
-    if len(tokenizer) > model.config.vocab_size:
-        raise CommandError(
-            f"cannot load {source}: its tokenizer has {len(tokenizer)} ids and its model {model.config.vocab_size}"
-        )
-    return model, tokenizer
+        raise ValueError(f"its weights lack {missing[0]} ({len(missing)} missing in all)")
+    return model
+
+
+def _id_count(tokenizer: PreTrainedTokenizerBase) -> int:
+    """More than `len(tokenizer)` if its ids have gaps."""
+    return max(tokenizer.get_vocab().values()) + 1
+
+
+@contextmanager
+def _loading(source: str, what: str = "", advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the libraries underneath share no narrower type for a damaged file
+        where = source if Path(source).exists() else f"{source}, which is no folder here, from the Hub"
+        raise CommandError(f"cannot load {what}{where}: {error}{advice}") from error
