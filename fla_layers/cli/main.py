@@ -6,15 +6,15 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from fla_layers.cli import generate, train
+from fla_layers.cli import evaluate, generate, train
 from fla_layers.cli.console import CommandError, report
 from fla_layers.cli.flags import Parser, UsageError
 
-COMMANDS = {"train": train, "generate": generate}
+COMMANDS = {"train": train, "generate": generate, "evaluate": evaluate}
 
 
 def build_parser() -> Parser:
-    parser = Parser(prog="fla-layers", description="Train gated linear attention models and generate text with them.")
+    parser = Parser(prog="fla-layers", description="Train, run and evaluate gated linear attention models.")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():
         command.add_flags(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))

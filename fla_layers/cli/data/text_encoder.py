@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ def text_encoder(tokenizer: PreTrainedTokenizerBase) -> Encoder:
     return encode_on_all_cores
 
 
+@lru_cache(maxsize=1)  # it takes up to seconds, and each pass over a corpus asks again
 def _with_unspellable_special_tokens(backend: Tokenizer) -> Tokenizer:
     """A Unigram model such as T5's has `</s>` among its pieces, and would find it in the text by itself."""
     saved = json.loads(backend.to_str())

@@ -34,6 +34,9 @@ class _Span(NamedTuple):
     overlap: str  # the end of `text`, with which the next span starts; empty at the end of a document
 
 
+_Encoded = tuple[_Span, np.ndarray, np.ndarray]  # with the ids of its text, and of its overlap alone
+
+
 def start_token(tokenizer: PreTrainedTokenizerBase) -> int:
     """The token that a document follows."""
     for token in (tokenizer.bos_token_id, tokenizer.eos_token_id):
@@ -79,34 +82,35 @@ def _batches(spans: Iterable[_Span]) -> Iterator[list[_Span]]:
         yield batch
 
 
-def _encode_spans(spans: Iterable[_Span], encode: Encoder) -> Iterator[tuple[_Span, np.ndarray]]:
+def _encode_spans(spans: Iterable[_Span], encode: Encoder) -> Iterator[_Encoded]:
     for batch in _batches(spans):
-        yield from zip(batch, encode([span.text for span in batch]), strict=True)
+        overlaps = iter(encode([span.overlap for span in batch if span.overlap]))
+        for span, ids in zip(batch, encode([span.text for span in batch]), strict=True):
+            yield span, ids, next(overlaps) if span.overlap else ids[:0]
 
 
-def _splice(encoded: Iterator[tuple[_Span, np.ndarray]], encode: Encoder) -> Iterator[Tokens]:
+def _splice(encoded: Iterator[_Encoded], encode: Encoder) -> Iterator[Tokens]:
     warned = False
-    for span, ids in encoded:
+    for span, ids, overlap_ids in encoded:
         given = 0  # how many of `ids` the span before has stood in for
         while span.overlap:
-            following, following_ids = next(encoded)
-            (overlap_ids,) = encode([span.overlap])
-            seam = _find_seam(ids, overlap_ids, following_ids)
+            following, following_ids, next_overlap_ids = next(encoded)
             own_text = span.text.removesuffix(span.overlap)
+            seam = _find_seam(ids, overlap_ids, following_ids)
             if seam is not None:
-                ids = ids[: len(ids) - len(overlap_ids) + seam]
+                yield Tokens(ids[given : len(ids) - len(overlap_ids) + seam], len(own_text.encode()), False)
+                span, ids, given = following, following_ids, seam
             elif len(span.text) < MAX_JOINED_SPAN:
                 # As in a long run of one character, whose tokens depend on where the run began.
                 span = following._replace(text=own_text + following.text)
                 (ids,) = encode([span.text])
-                continue
             else:
                 if not warned:
-                    report(f"warning: {MAX_JOINED_SPAN:,} characters repeat a pattern, and are tokenized in parts")
+                    report(f"warning: a repetitive run of {len(span.text):,} characters is tokenized in parts")
                     warned = True
-                (ids,) = encode([own_text])
-            yield Tokens(ids[given:], len(own_text.encode()), False)
-            span, ids, given = following, following_ids, seam or 0
+                yield Tokens(encode([own_text])[0][given:], len(own_text.encode()), False)
+                span, ids, given = following, following_ids, 0
+            overlap_ids = next_overlap_ids
         yield Tokens(ids[given:], len(span.text.encode()), True)
 
 

@@ -1,0 +1,52 @@
+"""Measure a saved model's loss, perplexity and bits per byte on text, as JSON on standard output."""
+
+import argparse
+import json
+from os.path import expanduser
+
+from fla_layers.cli import flags
+from fla_layers.cli.data.corpus import add_data_flags, open_corpus
+from fla_layers.cli.model_source import check_folder_or_hub_id, check_tokenizer_source
+
+MEMORY_ADVICE = "lower --context-length or choose a smaller --model"
+SOFTMAX_CONTEXT_LENGTH = 8192
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, type=expanduser, metavar="DIR_OR_HUB_ID", help="a saved model")
+    add("--tokenizer", type=expanduser, metavar="DIR_OR_HUB_ID", help="(default: the one saved with the model)")
+    add("--max-bytes", type=flags.count, metavar="N", help="score only the first N bytes of text (default: all)")
+    add(
+        "--context-length",
+        type=flags.count,
+        metavar="N",
+        help="score a longer document in parts of N tokens (default: no limit for a model whose cache has a fixed size,"
+        f" and else {SOFTMAX_CONTEXT_LENGTH} or the model's own limit, whichever is less)",
+    )
+    add(
+        "--precision",
+        default="auto",
+        choices=["auto", "bfloat16", "float32"],
+        help="auto is bfloat16 autocast on a GPU that has it, and float32 elsewhere",
+    )
+    add(
+        "--backend",
+        default="auto",
+        choices=["auto", "triton", "torch"],
+        help="auto is Triton on a GPU, and PyTorch elsewhere",
+    )
+    add_data_flags(parser, required=True)
+
+
+def run(options: argparse.Namespace) -> None:
+    check_folder_or_hub_id(options.model, needs_tokenizer=options.tokenizer is None)
+    if options.tokenizer is not None:
+        check_tokenizer_source(options.tokenizer)
+    corpus = open_corpus(options)
+    corpus.check()
+
+    # Importing transformers takes seconds, which a typing mistake should not cost.
+    from fla_layers.cli.evaluation import evaluate_corpus
+
+    print(json.dumps(evaluate_corpus(corpus, options, SOFTMAX_CONTEXT_LENGTH), indent=2, allow_nan=False), flush=True)

@@ -1,0 +1,110 @@
+"""One evaluation: set the model up, feed it the corpus, and turn the sums into figures."""
+
+import argparse
+import math
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from fla_layers.cli.console import CommandError, report
+from fla_layers.cli.data.corpus import Corpus, Piece
+from fla_layers.cli.data.tokenizing import start_token, tokenize
+from fla_layers.cli.loading import load_saved
+from fla_layers.cli.scoring import Totals, check_streams, score, tokens_per_pass
+from fla_layers.models import FLAForCausalLM
+from fla_layers.ops._common.backend import uses_triton
+
+
+def evaluate_corpus(corpus: Corpus, options: argparse.Namespace, softmax_context_length: int) -> dict[str, Any]:
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    precision = _resolve_precision(options.precision, device)
+    model, tokenizer = load_saved(
+        options.model, options.tokenizer, dtype=torch.float32 if precision == "float32" else "auto"
+    )
+    if model.dtype != torch.bfloat16:
+        model.float()
+    model.to(device)
+    _set_backend(model, options.backend)
+    start = start_token(tokenizer)
+    if not isinstance(model, FLAForCausalLM):
+        check_streams(model, start)
+    context_length = _context_length(model, options.context_length, softmax_context_length)
+    report(f"{model.num_parameters():,} parameters, on {model.device} in {precision}")
+
+    pieces = corpus.pieces("Scoring")
+    if options.max_bytes is not None:
+        pieces = first_bytes(pieces, options.max_bytes)
+    started = time.perf_counter()
+    with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"):
+        totals = score(model, tokenize(pieces, tokenizer), start, tokens_per_pass(model), context_length)
+    if not totals.tokens:
+        raise CommandError(f"there is nothing to score: {totals.text_bytes:,} bytes of text gave no tokens")
+    report(f"{totals.tokens:,} tokens at {totals.tokens / (time.perf_counter() - started):,.0f} tokens/s")
+    return _figures(totals) | {"context_length": context_length, "precision": precision}
+
+
+def first_bytes(pieces: Iterable[Piece], limit: int) -> Iterator[Piece]:
+    """The whole characters that fit in `limit` bytes of UTF-8."""
+    in_document = False
+    for piece in pieces:
+        data = piece.text.encode()
+        if len(data) >= limit:
+            text = data[:limit].decode(errors="ignore")
+            if text or in_document:
+                yield Piece(text, True)
+            return
+        yield piece
+        limit -= len(data)
+        in_document = not piece.ends_document
+
+
+def _figures(totals: Totals) -> dict[str, Any]:
+    loss = totals.nats / totals.tokens
+    return {
+        "loss": loss,
+        "perplexity": math.exp(loss) if loss < math.log(sys.float_info.max) else None,
+        "bits_per_byte": totals.nats / math.log(2) / totals.text_bytes,
+        "tokens": totals.tokens,
+        "bytes": totals.text_bytes,
+        "documents": totals.documents,
+        "split_documents": totals.split_documents,
+    }
+
+
+def _context_length(model: Any, asked: int | None, softmax_default: int) -> int | None:
+    if isinstance(model, FLAForCausalLM) and "full_attention" not in model.config.layer_types:
+        return asked
+    limit = _position_limit(model.config.get_text_config())
+    if asked is not None and asked > limit:
+        raise CommandError(f"--context-length is {asked:,}; the model's limit is {limit:,}")
+    return asked or int(min(softmax_default, limit))
+
+
+def _position_limit(config: Any) -> float:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # further on, it rotates by other angles than the cached keys have
+        return rope["original_max_position_embeddings"]
+    return getattr(config, "max_position_embeddings", None) or math.inf
+
+
+def _resolve_precision(precision: str, device: torch.device) -> str:
+    gpu_has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    if precision == "auto":
+        return "bfloat16" if gpu_has_bfloat16 else "float32"
+    if precision == "bfloat16" and device.type == "cuda" and not gpu_has_bfloat16:
+        raise CommandError("this GPU has no bfloat16; pass --precision float32")
+    return precision
+
+
+def _set_backend(model: Any, backend: Any) -> None:
+    if isinstance(model, FLAForCausalLM):
+        try:
+            uses_triton(backend, torch.empty(0, device=model.device))
+        except ValueError as error:
+            raise CommandError(str(error)) from None
+        model.set_backend(backend)
+    elif backend != "auto":
+        raise CommandError(f"--backend applies to this package's models, and --model holds a {type(model).__name__}")
