@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.nn import functional as F
+from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from fla_layers.cli.console import CommandError
 from fla_layers.cli.data.tokenizing import Tokens
@@ -42,10 +43,13 @@ def tokens_per_pass(model: Any) -> int:
 
 @torch.no_grad()
 def check_streams(model: Any, start: int) -> None:
-    """An encoder would see the answers, and some recurrent models restart when a cache comes with several tokens."""
-    ids = torch.tensor([[start]], device=model.device)
-    if getattr(model, "_is_stateful", False) or model(input_ids=ids, use_cache=True).get(CACHE_NAME) is None:
-        raise CommandError(f"cannot evaluate a {type(model).__name__}: expected a GLA, hybrid or Llama-style decoder")
+    """An encoder would see the answers, and Mamba's layers lose their state when a cache comes with several tokens."""
+    cache = model(input_ids=torch.tensor([[start]], device=model.device), use_cache=True).get(CACHE_NAME)
+    layers = getattr(cache, "layers", None)
+    if not layers or any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers):
+        raise CommandError(
+            f"cannot evaluate a {type(model).__name__}: expected this package's or a Llama-style decoder"
+        )
 
 
 @torch.no_grad()
