@@ -17,12 +17,18 @@ def report(line: str) -> None:
     tqdm.write(line, file=sys.stderr)
 
 
-def progress_bar(description: str, total: int, unit: str, delay: float = 1) -> tqdm:
+def progress_bar(description: str, total: int | None, unit: str, delay: float = 1) -> tqdm:
     """A bar that appears after `delay` seconds, and redraws rarely when it goes to a log file."""
     interval = 0.1 if sys.stderr.isatty() else 10
     return tqdm(
         desc=description, total=total, unit=unit, delay=delay, mininterval=interval, leave=False, dynamic_ncols=True
     )
+
+
+def byte_progress_bar(description: str, total: int) -> tqdm:
+    bar = progress_bar(description, total, "B")
+    bar.unit_scale = True
+    return bar
 
 
 def with_progress(items: Sequence[Item], description: str, unit: str) -> Iterator[Item]:

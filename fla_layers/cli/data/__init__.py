@@ -1,1 +1,1 @@
-"""From text files to the windows of tokens that a model trains on."""
+"""From files and data sets to the tokens that a model trains on."""

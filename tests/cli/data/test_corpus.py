@@ -1,0 +1,156 @@
+import gzip
+import json
+import os
+import sys
+import tracemalloc
+
+import pytest
+
+from fla_layers.cli.console import CommandError
+from fla_layers.cli.data import corpus as corpus_module
+from fla_layers.cli.data.corpus import PIECE_CHARACTERS
+from tests.cli.data.reading import corpus, documents, join, write
+from tests.cli.support import CHECKOUT, run_python
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_folders_are_read_in_order_and_each_file_once(tmp_path, capsys):
+    for name in ["z.md", "b/inner.txt", "a", "README.md", ".git/index", "b/.hidden"]:
+        write(tmp_path / name, name)
+    write(tmp_path / "blank.txt", b"")
+    (tmp_path / "b" / "loop").symlink_to(tmp_path)
+    (tmp_path / "link").symlink_to(tmp_path / "a")
+    assert documents(".", "z.md") == ["README.md", "a", "b/inner.txt", "z.md"]
+    assert "Left out 1 empty file: blank.txt" in capsys.readouterr().err
+
+
+def test_globs_are_expanded_unless_a_file_has_that_name(tmp_path):
+    for name in ["d/2.txt", "d/1.txt", "d/deep/3.txt", "d/4.md", "d/[1].txt"]:
+        write(tmp_path / name, name)
+    assert documents("d/?.txt") == ["d/1.txt", "d/2.txt"]
+    assert documents("d/**/[23].txt") == ["d/2.txt", "d/deep/3.txt"]
+    assert documents("d/[1].txt") == ["d/[1].txt"]
+
+
+@pytest.mark.parametrize("name", ["d", "d/*"])
+def test_strays_beside_shards_are_left_out_and_named(tmp_path, capsys, name):
+    for stray in ["README.md", "LICENSE", "_SUCCESS", "dataset_infos.json", "logo.png"]:
+        write(tmp_path / "d" / stray, "{}")
+    write(tmp_path / "d/part.jsonl", '{"text": "a"}')
+    assert documents(name) == ["a"]
+    assert f"Left out of {name}, as not data: LICENSE, README.md, _SUCCESS and 2 more" in capsys.readouterr().err
+
+
+def test_surprises_that_are_read_all_the_same_are_reported(tmp_path, capsys):
+    for name in ["a.jsonl", "b.jsonl", "c.txt"]:
+        write(tmp_path / name, '{"text": "a"}')
+    assert documents(".") == ["a", "a", '{"text": "a"}']
+    assert capsys.readouterr().err.splitlines() == [
+        "Reading files of several formats (2 JSON, 1 text), among them c.txt",
+        "c.txt looks like JSON but is read as plain text; for its records, name it .jsonl",
+    ]
+
+
+def test_blank_records_are_reported_once_and_every_pass_is_the_same(tmp_path, capsys):
+    write(tmp_path / "a.jsonl", '{"text": "a"}\n{"text": " \\n"}\n{"text": null}\n{"text": "b"}')
+    source = corpus("a.jsonl")
+    source.check()
+    assert next(source.pieces("Abandoned")) == ("a", True)
+    assert join(source.pieces("Once")) == join(source.pieces("Twice")) == ["a", "b"]
+    assert capsys.readouterr().err == "Left out 2 blank records, the first being record 2 of a.jsonl\n"
+
+
+def test_check_reaches_the_end_of_the_last_file(tmp_path):
+    write(tmp_path / "a.txt", "fine")
+    write(tmp_path / "b.jsonl", '{"text": "fine"}\n' * 9999 + "{")
+    source = corpus(".")
+    with pytest.raises(CommandError, match=r"b\.jsonl, line 10000"):
+        source.check()
+
+
+@pytest.mark.parametrize("length", [PIECE_CHARACTERS - 1, PIECE_CHARACTERS, 2 * PIECE_CHARACTERS + 1])
+def test_long_documents_come_in_pieces_and_lose_nothing(tmp_path, length):
+    texts = [" " * (length - 1) + "é", "🦊" + "\n" * (length - 1)]
+    files = [write(tmp_path / f"{index}.txt", text) for index, text in enumerate(texts)]
+    assert documents(*files, write(tmp_path / "a.json", json.dumps(texts))) == texts * 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("missing", "missing does not exist"),
+        ("d/typo", "d/typo does not exist"),
+        ("./e/typo", "e/typo does not exist"),
+        ("e/train.jsonl.gz", "e/train.jsonl.gz does not exist"),
+        ("d/*.csv", r"no file matches d/\*.csv"),
+        ("bare", "bare holds no files"),
+        ("blank", "every file in blank is empty"),
+        ("d/a.txt blank/a.csv", "a.csv is empty"),
+        ("pipe", "neither a regular file nor a folder.*save a pipe to a file"),
+        ("d", r"d/b.jsonl.zst: .zst files cannot be read; decompress it.*glob"),
+        ("a.XLSX", r"\.xlsx files cannot be read; save it as CSV in UTF-8$"),
+        ("a.tar.gz", r"\.tar files cannot be read; unpack it"),
+        ("d/a.txt --text-column body", "--text-column is given, but"),
+        ("d/a.txt --split test", "--split are for a data set on the Hub"),
+        ("d/a.txt owner/name", "owner/name does not exist here; if it is a Hub id, it must be the only --data"),
+    ],
+)
+def test_unusable_data_is_refused_with_the_cause(tmp_path, arguments, message):
+    for name in ["d/a.txt", "d/b.jsonl.zst", "a.XLSX", "a.tar.gz"]:
+        write(tmp_path / name, "text")
+    write(tmp_path / "blank/a.csv", "text\n")
+    (tmp_path / "bare").mkdir()
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(CommandError, match=message):
+        documents(*arguments.split())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "library"),
+    [("owner/name", "datasets"), ("d/name --split train", "datasets"), ("d/a.parquet", "pyarrow")],
+)
+def test_a_missing_library_is_named_with_the_way_to_install_it(tmp_path, monkeypatch, arguments, library):
+    write(tmp_path / "d/a.parquet", b"")
+    monkeypatch.setitem(sys.modules, library, None)
+    with pytest.raises(CommandError, match=rf"needs {library}; in your clone .* pip install '\.\[data\]'"):
+        corpus(*arguments.split())
+
+
+def test_no_data_means_docstrings(monkeypatch):
+    texts = ["long " * PIECE_CHARACTERS, "short"]
+    monkeypatch.setattr(corpus_module, "read_docstrings", lambda: texts)
+    assert documents() == texts
+
+
+def test_importing_the_readers_loads_no_large_library():
+    loaded = run_python(
+        "-c", "import sys, fla_layers.cli.data.corpus; print(*sys.modules)", cwd=CHECKOUT
+    ).stdout.split()
+    assert "fla_layers.cli.data.hub" in loaded
+    assert {"torch", "transformers", "datasets", "pyarrow"}.isdisjoint(loaded)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "record", "end"),
+    [
+        ("a.txt", "", "{} ", ""),
+        ("a.jsonl.gz", "", '{{"text": "{}"}}\n', ""),
+        ("a.json", "[", '{{"text": "{}"}},', '"last"]'),
+        ("a.csv", "id,text\n", '1,"{}"\n', ""),
+    ],
+)
+def test_memory_stays_far_below_the_size_of_the_file(tmp_path, name, start, record, end):
+    content = (start + record.format("word " * 400) * 5000 + end).encode()
+    source = corpus(write(tmp_path / name, gzip.compress(content, 1) if name.endswith(".gz") else content))
+    tracemalloc.start()
+    try:
+        characters = sum(len(piece.text) for piece in source.pieces("Reading"))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert characters >= 10_000_000
+    assert peak < 1_000_000

@@ -1,0 +1,122 @@
+"""The real `datasets` library against a local server. It reads HF_ENDPOINT on import, so it runs in a new process."""
+
+import gzip
+import json
+import os
+import re
+import subprocess
+import threading
+from http.server import ThreadingHTTPServer
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from tests.cli.data.local_hub import HubHandler
+from tests.cli.data.reading import TEXTS, write
+from tests.cli.support import CHECKOUT, python_command
+
+CARD = """---
+configs:
+- config_name: en
+  data_files: [{split: train, path: en/train.jsonl}, {split: test, path: en/test.jsonl}]
+- config_name: fr
+  data_files: fr/*.jsonl
+---
+"""
+READER = """
+import itertools, json, sys
+import datasets
+from fla_layers.cli.console import CommandError
+from tests.cli.data.reading import corpus, join
+
+datasets.config.USE_PARQUET_EXPORT = False  # it would ask a second host
+results = {}
+for arguments in sys.argv[1:]:
+    try:
+        source = corpus(*arguments.split())
+        source.check()
+        results[arguments] = join(itertools.islice(source.pieces("Reading"), 20))
+    except CommandError as error:
+        results[arguments] = str(error)
+print(json.dumps(results))
+"""
+DOCUMENTS = {
+    "me/lines": TEXTS,
+    "me/table --text-column content": ["NA", "007", "null"],
+    "me/numbers": ["007", "1.50"],
+    "me/languages --dataset-config fr": ["bonjour"],
+    "me/languages --dataset-config en --split test": ["goodbye"],
+    "me/shards": [f"row {row}" for row in range(20)],
+}
+REFUSALS = {
+    "me/typo": "me/typo is no file or folder here, and cannot be loaded from the Hub: .*doesn't exist",
+    "me/table": r"no column 'text' among \['id', 'content'\].*--text-column",
+    "me/table --text-column id": "me/table, row 1: 'id' holds a number",
+    "me/languages": r"\['en', 'fr'\]; choose one with --dataset-config$",
+    "me/languages --dataset-config de": r"'de' not found.*--dataset-config$",
+    "me/languages --dataset-config en --split dev": r"no split 'dev' among \['train', 'test'\].*--split",
+    "me/broken": "me/broken, row 2 or soon after: cannot be read",
+    "me/blank": "me/blank holds no text",
+}
+
+
+def lines(*texts):
+    return "".join(json.dumps({"text": text}) + "\n" for text in texts)
+
+
+def publish(root):
+    write(root / "lines/train.json.gz", gzip.compress(lines("", *TEXTS, None).encode()))
+    write(root / "numbers/train.csv", "Text\n007\n1.50\n")
+    write(root / "languages/README.md", CARD)
+    for name, text in {"en/train": "hello", "en/test": "goodbye", "fr/a": "bonjour"}.items():
+        write(root / f"languages/{name}.jsonl", lines(text))
+    write(root / "broken/a.jsonl", lines("fine"))
+    write(root / "broken/b.jsonl", '{"text": "cut')
+    write(root / "blank/a.jsonl", lines(" "))
+    tables = {"table/a": {"id": [1, 2, 3], "content": ["NA", "007", "null"]}}
+    tables |= {f"shards/{name}": {"text": ["", *(f"row {row}" for row in range(999))]} for name in ["first", "last"]}
+    for name, columns in tables.items():
+        pyarrow.parquet.write_table(pyarrow.table(columns), write(root / f"{name}.parquet", b""), row_group_size=100)
+
+
+@pytest.fixture(scope="module")
+def hub(tmp_path_factory):
+    """The finished process that read every case, and the names of the files that it fetched."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
+        server.root, server.fetched = tmp_path_factory.mktemp("hub"), []
+        publish(server.root / "me")
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path_factory.mktemp("home")),
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "no_proxy": "127.0.0.1",
+            "USE_TORCH": "0",  # saves its import
+        }
+        command = python_command("-c", READER, *REFUSALS, *DOCUMENTS)
+        process = subprocess.run(command, cwd=CHECKOUT, env=environment, capture_output=True, text=True, timeout=120)
+        server.shutdown()
+    assert process.returncode == 0, process.stderr
+    return process, server.fetched
+
+
+@pytest.mark.parametrize("arguments", DOCUMENTS)
+def test_a_data_set_streams_its_text(hub, arguments):
+    assert json.loads(hub[0].stdout)[arguments] == DOCUMENTS[arguments]
+
+
+@pytest.mark.parametrize("arguments", REFUSALS)
+def test_a_refusal_names_the_cause(hub, arguments):
+    assert re.search(REFUSALS[arguments], json.loads(hub[0].stdout)[arguments])
+
+
+def test_an_abandoned_stream_fetches_no_further_file(hub):
+    assert "first.parquet" in hub[1]
+    assert "last.parquet" not in hub[1]
+
+
+def test_blank_rows_are_reported_whether_or_not_the_stream_is_finished(hub):
+    assert "Left out 2 blank records, the first being record 1 of me/lines" in hub[0].stderr
+    assert "Left out 1 blank record: record 1 of me/shards" in hub[0].stderr

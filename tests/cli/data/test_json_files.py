@@ -1,0 +1,93 @@
+import gzip
+import json
+import random
+import re
+
+import pytest
+
+from fla_layers.cli.console import CommandError
+from fla_layers.cli.data import records, text_files
+from tests.cli.data.reading import TEXTS, documents, write
+
+RECORDS = [{"id": index, "meta": {"text": [1.5e-7, None, True]}, "text": text} for index, text in enumerate(TEXTS)]
+LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
+GOOD = '{"text": "fine"}\n\n'
+LAYOUTS = {
+    "lines": "\n".join(LINES),
+    "blank lines and CRLF": "\r\n" + "\r\n \r\n".join(LINES) + "\r\n\r\n",
+    "joined files": "".join(f"\ufeff{line}\n" for line in LINES),
+    "array": json.dumps(RECORDS),
+    "indented array": json.dumps(RECORDS, indent=2),
+    "indented records": "".join(json.dumps(record, indent=2) for record in RECORDS),
+    "strings": json.dumps(TEXTS),
+}
+
+
+@pytest.fixture(params=[1, text_files.CHUNK_BYTES], autouse=True)
+def chunk_bytes(request, monkeypatch):
+    monkeypatch.setattr(text_files, "CHUNK_BYTES", request.param)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_reads_alike_under_every_name(tmp_path, layout):
+    content = LAYOUTS[layout]
+    assert documents(write(tmp_path / "a.json", content)) == TEXTS
+    assert documents(write(tmp_path / "A.JSONL", content.encode("utf-16"))) == TEXTS
+    assert documents(write(tmp_path / "c4-train.00000-of-01024.json.gz", gzip.compress(content.encode()))) == TEXTS
+    assert documents(write(tmp_path / "a.jsonl-00001-of-00002", content)) == TEXTS
+
+
+def test_a_chunk_may_end_inside_any_token(tmp_path, monkeypatch):
+    generator = random.Random(0)
+    for size in range(1, 60):
+        monkeypatch.setattr(text_files, "CHUNK_BYTES", size)
+        texts = ["x" + "".join(generator.choices('🦊é"\\\n]},', k=generator.randrange(9))) for _ in range(20)]
+        values = [-1.25e-30, float("-inf"), float("nan"), False, None, 10**40, [], {}]
+        content = json.dumps([{"other": generator.choice(values), "text": text} for text in texts])
+        assert documents(write(tmp_path / "a.json", content)) == texts
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (GOOD + '{"text": "cut\n' + GOOD, "line 3: not valid JSON: a string is not closed"),
+        (GOOD + '{"text": "cut', "line 3: not valid JSON: Unterminated string"),
+        (GOOD + '{"text": "a"\n' + GOOD, "line 3: not valid JSON: Expecting ',' delimiter on line 4"),
+        (GOOD + "{'text': 'a'}\n" + GOOD, "line 3: not valid JSON: Expecting property name"),
+        (GOOD + '{"body": "a"}', "line 3: no field 'text' among ['body']"),
+        (GOOD + '{"text": "a", "text": "b"}', "line 3: a repeated field 'text'"),
+        (GOOD + '{"text": 7}', "line 3: 'text' holds a number, not text"),
+        (GOOD + '{"text": ["a"]}', "line 3: 'text' holds a list, not text"),
+        (GOOD + '{"text": "a\\ud83e"}', "line 3: the text holds '\\ud83e', half of a surrogate pair"),
+        (GOOD + "17", "line 3: a record must be an object or a string"),
+        ('[\n"a",\n"b"', "line 3: the file ends before its array is closed"),
+        ('[\n"a"\n"b"]', "line 3: not valid JSON: expected ',' or ']'"),
+        ('["id", "a"]\n["id", "b"]', "line 2: more follows the end of the array"),
+        ('{"data": [{"text": "a"}]}', "line 1: the records are nested in 'data'"),
+        ('{"text": {"0": "a"}}', "line 1: 'text' holds an object, not text; a JSON file must hold one array"),
+        ('{"title": "a", "body": "b"}', "line 1: no column 'text' among ['title', 'body']; name the one with"),
+        ('{"Text": "a", "TEXT": "b"}', "line 1: several columns that could be the text, ['Text', 'TEXT']; pass"),
+        ('{"id": "a", "messages": [{"text": "b"}]}', "line 1: no column 'text' among ['id', 'messages']; chat"),
+    ],
+)
+def test_a_broken_record_is_named_by_file_and_line(tmp_path, content, message):
+    with pytest.raises(CommandError, match=re.escape(f"a.jsonl, {message}")):
+        documents(write(tmp_path / "a.jsonl", content))
+
+
+def test_endless_nesting_is_refused(tmp_path):
+    with pytest.raises(CommandError, match="line 1: the record is nested too deeply"):
+        documents(write(tmp_path / "a.json", "[" * 200_000))
+
+
+def test_the_flag_picks_the_field(tmp_path):
+    file = write(tmp_path / "a.jsonl", '{"text": "a", "Body": "b", "body": "c"}')
+    assert documents(file, "--text-column", "body") == ["c"]
+
+
+def test_the_limit_is_for_one_record_and_not_for_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 100)
+    assert documents(write(tmp_path / "a.json", json.dumps(["a" * 98] * 5))) == ["a" * 98] * 5
+    for record in [json.dumps("a" * 99), '"' + "a" * 200]:
+        with pytest.raises(CommandError, match="line 3: the record is longer than the limit of 100 characters"):
+            documents(write(tmp_path / "a.json", GOOD + record))
