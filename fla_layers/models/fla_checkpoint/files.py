@@ -42,7 +42,11 @@ class CheckpointFiles:
         """The tensors are mapped from their files, not copied into memory."""
         tensors: dict[str, Tensor] = {}
         for name in self._weight_files(use_safetensors, variant):
-            shard = load_state_dict(self.require(name), weights_only=weights_only)
+            path = self.require(name)
+            try:
+                shard = load_state_dict(path, weights_only=weights_only)
+            except Exception as error:  # safetensors and pickle share no narrower type, and do not name the file
+                raise ValueError(f"{name} of {self.source} cannot be read: {error}") from error
             if repeated := sorted(shard.keys() & tensors.keys()):
                 raise ValueError(f"{name} holds {repeated[0]}, which an earlier shard holds too")
             tensors |= shard
