@@ -7,7 +7,7 @@ from pathlib import Path
 from fla_layers.cli import flags
 from fla_layers.cli.console import CommandError
 from fla_layers.cli.data.text_files import read_documents
-from fla_layers.cli.model_source import check_folder_or_hub_id
+from fla_layers.cli.model_source import check_folder_or_hub_id, check_tokenizer_source
 
 MEMORY_ADVICE = "choose a smaller --model or a shorter --prompt or --prefix-file"
 MAX_PREFIX_BYTES = 4_000_000
@@ -15,7 +15,8 @@ MAX_PREFIX_BYTES = 4_000_000
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", required=True, type=expanduser, metavar="DIR_OR_HUB_ID", help="a saved model with its tokenizer")
+    add("--model", required=True, type=expanduser, metavar="DIR_OR_HUB_ID", help="a saved model, also one of fla's")
+    add("--tokenizer", type=expanduser, metavar="DIR_OR_HUB_ID", help="the tokenizer to use (default: the model's own)")
     add("--prompt", required=True, action="append", metavar="TEXT", help="text to continue; may be repeated")
     add("--prefix-file", type=flags.path, metavar="FILE", help="text that comes before each prompt, computed once")
     add(
@@ -34,7 +35,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    check_folder_or_hub_id(options.model)
+    check_folder_or_hub_id(options.model, needs_tokenizer=options.tokenizer is None)
+    if options.tokenizer is not None:
+        check_tokenizer_source(options.tokenizer)
     for number, prompt in enumerate(options.prompt, start=1):
         try:
             prompt.encode()

@@ -16,12 +16,12 @@ from fla_layers.models.shared_prefix import CannotSharePrefixes, shared_prefix_g
 
 
 def continue_prompts(options: argparse.Namespace, prefix: str | None) -> None:
-    model, tokenizer = load_saved(options.model)
+    model, tokenizer = load_saved(options.model, options.tokenizer)
     model.to(torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu"))
     # Joined before they are encoded, since a token may span the joint.
     prompts = [_encode((prefix or "") + prompt, tokenizer) for prompt in options.prompt]
     # A model may have more ids than its tokenizer, and those have no text.
-    unknown_ids = list(range(len(tokenizer), model.config.vocab_size))
+    unknown_ids = sorted(set(range(model.config.vocab_size)) - set(tokenizer.get_vocab().values()))
     arguments = {
         "max_new_tokens": options.max_new_tokens,
         "num_beams": 1,
@@ -86,11 +86,15 @@ def _report_speed(prompt_tokens: int, new_tokens: int, started: float, device: t
 
 
 def _encode(prompt: str, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    if ids := tokenizer.encode(prompt, split_special_tokens=True):
-        return ids
-    if tokenizer.eos_token_id is None:
-        raise CommandError("a prompt is empty, and the tokenizer has no end-of-text token to start a document from")
-    return [tokenizer.eos_token_id]  # in training, a document starts after this token
+    encoded = tokenizer(prompt, split_special_tokens=True, return_special_tokens_mask=True)
+    text_places = [place for place, added in enumerate(encoded["special_tokens_mask"]) if not added]
+    if text_places:
+        return encoded["input_ids"][: text_places[-1] + 1]  # some tokenizers add a token that ends the document
+    # In training, a document starts after this token.
+    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    if start is None:
+        raise CommandError("a prompt is empty, and the tokenizer has no BOS or EOS token to start a document from")
+    return [start]
 
 
 def _sampling_arguments(options: argparse.Namespace) -> dict[str, Any]:

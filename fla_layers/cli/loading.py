@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from fla_layers.cli.console import CommandError
 from fla_layers.cli.data.byte_tokenizer import byte_tokenizer
@@ -32,7 +32,7 @@ def load_saved(source: str, tokenizer: str | None = None, **model_options: Any) 
     with _loading(source):
         from_fla = is_fla_checkpoint(source)
     # Before the weights, which may be a long download.
-    loaded = _own_tokenizer(source) if tokenizer is None else load_tokenizer(tokenizer)
+    loaded = _own_tokenizer(source, from_fla) if tokenizer is None else load_tokenizer(tokenizer)
     with _loading(source):
         model = load_fla_checkpoint(source, **model_options) if from_fla else _load_complete(source, **model_options)
     if (ids := _id_count(loaded)) > model.config.vocab_size:
@@ -47,13 +47,14 @@ def load_tokenizer(source: str) -> PreTrainedTokenizerBase:
         return _load_with_vocabulary(source)
 
 
-def _own_tokenizer(source: str) -> PreTrainedTokenizerBase:
-    with _loading(source, advice=" (--tokenizer can name another tokenizer)"):
-        return _load_with_vocabulary(source)
+def _own_tokenizer(source: str, from_fla: bool) -> PreTrainedTokenizerBase:
+    with _loading(source, "the tokenizer of ", advice=" (--tokenizer can name another)"):
+        # Left to read fla's config, transformers would warn that it does not know the model.
+        return _load_with_vocabulary(source, config=PreTrainedConfig() if from_fla else None)
 
 
-def _load_with_vocabulary(source: str) -> PreTrainedTokenizerBase:
-    tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+def _load_with_vocabulary(source: str, config: PreTrainedConfig | None = None) -> PreTrainedTokenizerBase:
+    tokenizer = AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=False)
     # Where the vocabulary file is missing, transformers makes a tokenizer that knows only its special tokens.
     if not tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys():
         raise ValueError("it holds no vocabulary for a tokenizer")

@@ -74,7 +74,8 @@ def test_a_prompt_that_is_not_text_is_refused(refusal, trained):
 def test_a_damaged_model_is_refused(refusal, trained, tmp_path, name):
     folder = shutil.copytree(trained, tmp_path / "model")
     os.truncate(folder / name, 100)
-    assert f"cannot load {folder}" in refusal("generate", "--model", folder, "--prompt", "a")
+    line = refusal("generate", "--model", folder, "--prompt", "a")
+    assert "cannot load " in line and f" {folder}: " in line
 
 
 def test_missing_weights_are_not_made_up(refusal, trained, tmp_path):
