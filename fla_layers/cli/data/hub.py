@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fla_layers.cli.console import CommandError
+from fla_layers.cli.console import CommandError, report
 from fla_layers.cli.data import records
 from fla_layers.cli.data.formats import FORMATS, REFUSED, ending
 from fla_layers.cli.model_source import HUB_ID
@@ -28,6 +28,7 @@ class HubDataset:
     wanted_column: str | None
 
     def texts(self) -> Iterator[str]:
+        report(f"Streaming {self.name} from the Hub, as it is no file or folder here")
         builder = self._builder()
         number = 1
         try:
