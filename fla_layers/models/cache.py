@@ -10,7 +10,7 @@ from transformers import Cache
 from fla_layers.layers import LayerCache
 from fla_layers.layers._common.droppable import Droppable
 
-# Not every release of transformers says how many guessed tokens it may take back.
+# An assistant with another tokenizer also takes back tokens from before its latest guesses.
 _GUESSED_TOKENS = 64
 
 
@@ -25,7 +25,9 @@ class FLACache(Cache):
         self.layers: list[Any] = list(layers)
         self.seen_tokens = 0  # masked ones too, like the columns of the attention mask
         self.masked_tokens: Tensor | None = None  # [B]; None while no mask has come
+        self.text: Tensor | None = None  # the ids of the first tokens, as far as `generate` has noted them
         self.holds_beams = False
+        self.serves_assistant = False
         self._droppable = Droppable()
 
     @property
@@ -45,8 +47,10 @@ class FLACache(Cache):
         """A new cache whose row i continues row `rows[i]` of this one."""
         forked = copy(self)
         forked.layers = [layer.fork(rows) for layer in self.layers]
+        if self.text is not None:
+            forked.text = self.text[_index(rows, self.text)]
         if self.masked_tokens is not None:
-            index = rows.to(self.masked_tokens.device) if isinstance(rows, Tensor) else list(rows)
+            index = _index(rows, self.masked_tokens)
             forked.masked_tokens, forked._droppable = self.masked_tokens[index], self._droppable.fork(index)
         return forked
 
@@ -55,6 +59,7 @@ class FLACache(Cache):
         for layer in self.layers:
             layer.drop(n)
         self.seen_tokens -= n
+        self.text = None if self.text is None else self.text[:, : self.seen_tokens]
         self._droppable, masked = self._droppable.without(n)
         if masked is not None and self.masked_tokens is not None:
             self.masked_tokens = self.masked_tokens - masked
@@ -86,7 +91,7 @@ class FLACache(Cache):
     def reset(self) -> None:
         for layer in self.layers:
             layer.reset()
-        self.seen_tokens, self.masked_tokens, self.holds_beams = 0, None, False
+        self.seen_tokens, self.masked_tokens, self.text, self.holds_beams = 0, None, None, False
         self._droppable = Droppable()
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
@@ -94,8 +99,7 @@ class FLACache(Cache):
         self.holds_beams = True
 
     def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
-        forked = self.fork(indices)
-        self.layers, self.masked_tokens, self._droppable = forked.layers, forked.masked_tokens, forked._droppable
+        vars(self).update(vars(self.fork(indices)))
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.batch_select_indices([row for row in range(self.batch_size) for _ in range(repeats)])
@@ -103,8 +107,15 @@ class FLACache(Cache):
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove > 0:
             raise ValueError(f"tokens_to_remove is {tokens_to_remove}, expected minus the number of tokens to forget")
-        self.drop(-int(tokens_to_remove))
+        if self.serves_assistant and -tokens_to_remove > self._droppable.tokens:
+            self.reset()  # each round of guesses comes with the whole text
+        else:
+            self.drop(-int(tokens_to_remove))
 
     def activate_past_recording(self, recurrent_states_to_keep: int = 0, **kwargs: Any) -> None:
         for layer in self.layers:
             layer.rollback = max(layer.rollback, recurrent_states_to_keep, _GUESSED_TOKENS)
+
+
+def _index(rows: Tensor | Sequence[int], into: Tensor) -> Tensor | list[int]:
+    return rows.to(into.device) if isinstance(rows, Tensor) else list(rows)

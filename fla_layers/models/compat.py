@@ -3,6 +3,8 @@
 from dataclasses import fields
 from typing import Any
 
+from torch import Tensor
+from transformers import GenerationConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 # The name under which `generate` passes the cache in, and looks for it in the output.
@@ -15,3 +17,8 @@ def either_cache(cache: Any, past_key_values: Any) -> Any:
     if cache is not None and past_key_values is not None:
         raise ValueError("got both cache and past_key_values, expected one: they are two names for the same argument")
     return past_key_values if cache is None else cache
+
+
+def mask_length(mask: Tensor | None, options: GenerationConfig, default: int) -> int:
+    """Newer releases of `generate` drop a mask of all ones, and keep only its length."""
+    return getattr(options, "_mask_length", default) if mask is None else mask.shape[1]

@@ -1,13 +1,17 @@
 """Makes transformers' `generate` use this package's cache."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin
-from transformers.generation import GenerationMode
 
+from fla_layers.layers._common.checks import check_integers
 from fla_layers.models.cache import FLACache
 from fla_layers.models.compat import CACHE_NAME, TOKENIZER_ARGUMENTS, either_cache
+from fla_layers.models.continuation import Prompt, fit_cache, start_over
+
+_PER_TOKEN_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
 
 
 class FLAGenerationMixin(GenerationMixin):
@@ -15,13 +19,10 @@ class FLAGenerationMixin(GenerationMixin):
 
         def new_cache(self, rollback: int = 0) -> FLACache: ...
 
+        def __call__(self, **inputs: Any) -> Any: ...
+
     def _prepare_cache_for_generation(
-        self,
-        generation_config: GenerationConfig,
-        model_kwargs: dict[str, Any],
-        generation_mode: GenerationMode,
-        *args: Any,
-        **kwargs: Any,
+        self, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
         if generation_config.cache_implementation not in (None, "dynamic"):
             raise ValueError(
@@ -29,22 +30,65 @@ class FLAGenerationMixin(GenerationMixin):
                 "this model brings its own cache"
             )
         cache = either_cache(model_kwargs.pop("cache", None), model_kwargs.pop("past_key_values", None))
-        if isinstance(cache, FLACache) and cache.seen_tokens and not generation_config.is_assistant:
-            obstacle = _obstacle_to_reuse(cache, model_kwargs.get("attention_mask"), generation_mode)
-            if obstacle:
-                raise ValueError(f"cache cannot be continued: {obstacle}. Pass the whole text without it")
         if cache is not None:
             if generation_config.use_cache is False:
                 raise ValueError("use_cache is False, expected True when generate is given a cache")
             model_kwargs[CACHE_NAME] = cache
-            super()._prepare_cache_for_generation(generation_config, model_kwargs, generation_mode, *args, **kwargs)  # type: ignore[misc]
+            super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
         elif generation_config.use_cache is not False:
             model_kwargs[CACHE_NAME] = self.new_cache()
-            if generation_config.is_assistant:
-                model_kwargs[CACHE_NAME].activate_past_recording()
+        if generation_config.is_assistant and CACHE_NAME in model_kwargs:
+            model_kwargs[CACHE_NAME].serves_assistant = True
+            model_kwargs[CACHE_NAME].activate_past_recording((generation_config.max_new_tokens or 0) + 1)
 
     def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> None:
         """Positions would only mark packing, and searching them waits for the device."""
+
+    def _prefill(  # type: ignore[override]
+        self,
+        input_ids: Tensor,
+        generation_config: GenerationConfig,
+        model_kwargs: dict[str, Any],
+        is_first_iteration: bool = True,
+    ) -> Any:
+        """transformers' own chunks leave out embeddings and, in older releases, repeat the cached tokens."""
+        cache = model_kwargs.get(CACHE_NAME)
+        if not isinstance(cache, FLACache):
+            return super()._prefill(input_ids, generation_config, model_kwargs, is_first_iteration)  # type: ignore[misc,arg-type]
+        prompt = Prompt.of(input_ids, generation_config, model_kwargs)
+        fit_cache(cache, prompt)
+        inputs = self.prepare_inputs_for_generation(
+            input_ids, prompt.length - cache.seen_tokens, is_first_iteration=is_first_iteration, **model_kwargs
+        )
+        for chunk in _chunks(inputs, generation_config.prefill_chunk_size):
+            outputs = self(**chunk, return_dict=True)
+        return outputs
+
+    def _get_candidate_generator(  # type: ignore[override]
+        self, generation_config: GenerationConfig, input_ids: Tensor, model_kwargs: dict[str, Any], **kwargs: Any
+    ) -> Any:
+        """Starts assisted decoding, which has no prefill."""
+        create: Any = super()._get_candidate_generator  # type: ignore[misc]
+        guesser = create(generation_config, input_ids, model_kwargs=model_kwargs, **kwargs)
+        cache, guess = model_kwargs[CACHE_NAME], guesser.get_candidates
+        if not isinstance(cache, FLACache):
+            return guesser
+        prompt = Prompt.of(input_ids, generation_config, model_kwargs)
+        if prompt.tokens is not input_ids or not prompt.is_whole:
+            raise ValueError(
+                "assisted decoding got embeddings or only new tokens, expected the whole text as input_ids"
+            )
+        if generation_config.output_hidden_states and cache.seen_tokens:
+            start_over(cache, "assisted decoding returns the hidden states of all tokens")
+        fit_cache(cache, prompt)
+
+        def guess_and_allow_rollback(text: Tensor, **options: Any) -> Any:
+            longer, logits = guess(text, **options)
+            cache.activate_past_recording(longer.shape[1] - text.shape[1])
+            return longer, logits
+
+        guesser.get_candidates = guess_and_allow_rollback
+        return guesser
 
     def prepare_inputs_for_generation(  # type: ignore[override]
         self,
@@ -53,32 +97,23 @@ class FLAGenerationMixin(GenerationMixin):
         inputs_embeds: Tensor | None = None,  # generate looks for this name in the signature
         **kwargs: Any,
     ) -> dict[str, Any]:
-        """Refuses to feed tokens that the cache holds already: a recurrent state would count them twice."""
         for name in TOKENIZER_ARGUMENTS:
             kwargs.pop(name, None)
+        if isinstance(cache := kwargs.get(CACHE_NAME), FLACache) and inputs_embeds is None:
+            unread = input_ids.shape[1] - cache.seen_tokens
+            # Assisted decoding's first call asks for all tokens, and a recurrent state would count some twice.
+            if unread > 0 and next_sequence_length in (None, unread):
+                next_sequence_length, cache.text = unread, input_ids
         prepare: Any = super().prepare_inputs_for_generation  # type: ignore[misc]
-        inputs = prepare(input_ids, next_sequence_length=next_sequence_length, inputs_embeds=inputs_embeds, **kwargs)
-        cache, mask = inputs.get(CACHE_NAME), inputs.get("attention_mask")
-        if isinstance(cache, FLACache):
-            tokens = inputs["inputs_embeds"] if inputs["input_ids"] is None else inputs["input_ids"]
-            nothing_new = next_sequence_length is not None and next_sequence_length < 1
-            if nothing_new or (mask is not None and mask.shape[1] != cache.seen_tokens + tokens.shape[1]):
-                raise ValueError(
-                    f"input_ids does not continue the cache, expected its {cache.seen_tokens} tokens, then new ones"
-                )
-        return inputs
+        return prepare(input_ids, next_sequence_length=next_sequence_length, inputs_embeds=inputs_embeds, **kwargs)
 
 
-def _obstacle_to_reuse(cache: FLACache, mask: Tensor | None, mode: GenerationMode) -> str | None:
-    """Why continuing from `cache` would differ from starting afresh."""
-    if cache.holds_beams:
-        return "it holds the running beams of a search, not the sequences returned"
-    if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
-        return f"{mode.value} cannot start from a cache"
-    if mask is not None and len(mask) != cache.batch_size:
-        return f"it has {cache.batch_size} rows, not {len(mask)}"
-    none = [0] * cache.batch_size
-    hidden = none if mask is None else (mask[:, : cache.seen_tokens] == 0).sum(1).tolist()
-    if hidden != (none if cache.masked_tokens is None else cache.masked_tokens.tolist()):
-        return "attention_mask differs from the one it was made with, and a state cannot forget padding it has read"
-    return None
+def _chunks(inputs: dict[str, Any], size: int | None) -> Iterator[dict[str, Any]]:
+    if size is None:
+        yield inputs
+        return
+    check_integers(1, prefill_chunk_size=size)
+    per_token = {name: inputs[name] for name in _PER_TOKEN_INPUTS if inputs.get(name) is not None}
+    time = min(x.shape[1] for x in per_token.values())  # the mask covers the cached tokens too
+    for start in range(0, time, size):
+        yield inputs | {name: x[:, -time:][:, start : start + size] for name, x in per_token.items()}

@@ -4,20 +4,17 @@ import torch
 from fla_layers.cli.data.byte_tokenizer import byte_tokenizer
 from tests.helpers import TOLERANCE, assert_close
 from tests.layers.support import bytes_held
-from tests.models.support import EXACT, HYBRID, every_model, make_model, make_tokens, with_and_without_softmax
-
-
-@torch.no_grad()
-def greedy_by_full_passes(model, tokens, new_tokens):
-    for _ in range(new_tokens):
-        tokens = torch.cat([tokens, model(tokens, use_cache=False).logits[:, -1:].argmax(-1)], 1)
-    return tokens
-
-
-def left_padded(batch, time):
-    tokens = make_tokens(batch, time)
-    tokens[0, :4] = 0
-    return {"input_ids": tokens, "attention_mask": (tokens != 0).long()}
+from tests.models.support import (
+    EXACT,
+    HYBRID,
+    every_model,
+    gradients,
+    greedy_by_full_passes,
+    left_padded,
+    make_model,
+    make_tokens,
+    with_and_without_softmax,
+)
 
 
 @pytest.mark.parametrize("use_short_conv", [False, True])
@@ -60,65 +57,17 @@ def test_a_padded_row_continues_like_the_row_alone(mixers, batch_size, options):
     assert torch.equal(padded[:1, 4:], alone)
 
 
-@pytest.mark.parametrize("name", ["cache", "past_key_values"])
-@pytest.mark.parametrize("padded", [False, True])
-@every_model
-def test_a_second_turn_on_the_returned_cache(mixers, name, padded):
-    model, prompt = make_model(mixers=mixers), left_padded(2, 7)["input_ids"] if padded else make_tokens(2, 7)
-    options = {"max_new_tokens": 5, "suppress_tokens": [0]}
-    first = model.generate(prompt, attention_mask=(prompt != 0).long(), return_dict_in_generate=True, **options)
-    tokens, cache = torch.cat([first.sequences, make_tokens(2, 3)], 1), first["past_key_values"]
-    options["attention_mask"] = (tokens != 0).long()
-    second = model.generate(tokens, **{name: cache}, **options)
-    assert torch.equal(second, model.generate(tokens, use_cache=False, **options))
-    assert cache.get_seq_length() == second.shape[1] - 1
-
-
-@pytest.mark.parametrize(
-    ("batch_size", "first_turn", "second_turn", "reason"),
-    [
-        (2, {"num_beams": 3}, {"num_beams": 3}, "running beams"),
-        (2, {"num_beams": 3}, {}, "running beams"),
-        (2, {}, {"num_beams": 3}, "beam_search"),
-        (1, {}, {"prompt_lookup_num_tokens": 3}, "assisted"),
-    ],
-)
-def test_a_cache_that_cannot_continue_is_refused(batch_size, first_turn, second_turn, reason):
-    model, prompt = make_model(), make_tokens(batch_size, 7)
-    first = model.generate(prompt, max_new_tokens=5, suppress_tokens=[0], return_dict_in_generate=True, **first_turn)
-    tokens, cache = torch.cat([first.sequences, prompt], 1), first["past_key_values"]
-    with pytest.raises(ValueError, match=reason):
-        model.generate(tokens, max_new_tokens=5, cache=cache, **second_turn)
-
-
-def test_a_second_turn_cannot_hide_the_padding_read_after_an_early_end():
-    model, prompt = make_model(), make_tokens(2, 7)
-    options = {"max_new_tokens": 6, "suppress_tokens": [0], "return_dict_in_generate": True, "output_logits": True}
-    early_end = model.generate(prompt, **options).sequences[0, 8].item()
-    first = model.generate(prompt, eos_token_id=early_end, **options)
-    tokens = torch.cat([first.sequences, prompt[:, :2]], 1)
-    assert (tokens == 0).any()
-    with pytest.raises(ValueError, match="attention_mask differs"):
-        model.generate(tokens, attention_mask=(tokens != 0).long(), cache=first["past_key_values"], **options)
-    options["attention_mask"] = torch.ones_like(tokens)
-    second = model.generate(tokens, cache=first["past_key_values"], **options)
-    assert_close(second.logits[0], model.generate(tokens, use_cache=False, **options).logits[0], 1e-6)
-
-
-@pytest.mark.parametrize("guesser", ["assistant", "prompt lookup"])
-@every_model
-def test_wrong_guesses_are_taken_back(mixers, guesser):
-    model, prompt = make_model(mixers=mixers), make_tokens(1, 5).repeat(1, 3)
-    options = (
-        {"assistant_model": make_model(mixers=mixers)} if guesser == "assistant" else {"prompt_lookup_num_tokens": 3}
-    )
-    assert torch.equal(model.generate(prompt, max_new_tokens=6, **options), greedy_by_full_passes(model, prompt, 6))
-
-
-def test_generating_from_embeddings():
-    model, prompt = make_model(), make_tokens(2, 6)
-    continuation = model.generate(inputs_embeds=model.get_input_embeddings()(prompt), max_new_tokens=4)
-    assert torch.equal(continuation, greedy_by_full_passes(model, prompt, 4)[:, 6:])
+@pytest.mark.parametrize("chunk_size", [None, 1, 4, 100])
+@with_and_without_softmax
+def test_prefill_in_chunks_from_ids_and_from_embeddings(mixers, chunk_size):
+    model, batch, lengths = make_model(mixers=mixers), left_padded(2, 9), []
+    expected = model.generate(**batch, max_new_tokens=3, use_cache=False)
+    model.model.layers[0].register_forward_pre_hook(lambda _, x: lengths.append(x[0].shape[1]))
+    options = {"attention_mask": batch["attention_mask"], "max_new_tokens": 3, "prefill_chunk_size": chunk_size}
+    assert torch.equal(model.generate(batch["input_ids"], **options), expected)
+    embeddings = model.get_input_embeddings()(batch["input_ids"])
+    assert torch.equal(model.generate(inputs_embeds=embeddings, **options), expected[:, 9:])
+    assert lengths == 2 * [*map(len, torch.arange(9).split(chunk_size or 9)), 1, 1]
 
 
 def test_work_and_memory_per_token_do_not_grow_with_the_context():
@@ -148,6 +97,21 @@ def test_the_cache_forks_drops_and_resets(mixers):
     cache.reset()
     assert_close(model(tokens, cache=cache).logits, expected, EXACT)
     assert cache.get_seq_length() == 10
+
+
+@pytest.mark.parametrize("rollback", [0, 3])
+@pytest.mark.parametrize("steps", [1, 3])
+@every_model
+def test_a_cache_from_inference_mode_continues_with_gradients(mixers, rollback, steps):
+    model, tokens, results = make_model(mixers=mixers), make_tokens(2, 7 + steps), []
+    for mode in (torch.inference_mode, torch.no_grad):
+        with mode():
+            cache = model.new_cache(rollback)
+            model(tokens[:, :6], tokens[:, :6] % 4 != 0, cache=cache)
+            cache = cache.fork([1, 0])
+            model(tokens[:, 6:7], cache=cache)
+        results.append(gradients(model, model(tokens[:, 7:], cache=cache).logits.square().sum()))
+    assert_close(*results, EXACT)
 
 
 @every_model
@@ -186,6 +150,10 @@ def test_generate_refuses_what_it_would_get_wrong():
     for tokens in (prompt, prompt[:, :4]):
         with pytest.raises(ValueError, match="does not continue the cache"):
             model.generate(tokens, max_new_tokens=2, past_key_values=cache)
+    with pytest.raises(ValueError, match="attention_mask has 9 columns, expected 2, or 8"):
+        model.generate(prompt[:, :2], attention_mask=torch.ones_like(make_tokens(1, 9)), cache=cache, max_new_tokens=2)
+    with pytest.raises(ValueError, match="prefill_chunk_size is 0"):
+        model.generate(prompt, max_new_tokens=2, prefill_chunk_size=0)
     with pytest.raises(ValueError, match="use_cache is False"):
         model.generate(make_tokens(1, 8), max_new_tokens=2, past_key_values=cache, use_cache=False)
     with pytest.raises(ValueError, match="cache_implementation is 'static'"):

@@ -95,6 +95,9 @@ class RecurrentCache:
         """Runs `recurrence` on the tokens that follow the cached ones and returns their output."""
         batch, time = inputs[0].shape[:2]
         check_rows_continue(self, inputs[0], cu_seqlens)
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            # Tensors made in inference mode cannot be saved for a backward pass.
+            self.state = tuple(x.clone() if x.is_inference() else x for x in self.state)
         if not self.rollback and not self.waiting:
             output, self.state = recurrence(inputs, mask, cu_seqlens, self.state)
             return output
