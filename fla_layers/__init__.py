@@ -10,15 +10,25 @@ from fla_layers._import_hook import import_alongside
 
 if TYPE_CHECKING:
     from fla_layers.layers import CascadeAttention, GatedLinearAttention
-    from fla_layers.models import FLACache, FLAConfig, FLAForCausalLM, FLAModel, shared_prefix_generate
+    from fla_layers.models import (
+        FLACache,
+        FLAConfig,
+        FLAForCausalLM,
+        FLAForSequenceClassification,
+        FLAModel,
+        load_fla_checkpoint,
+        shared_prefix_generate,
+    )
 
 __all__ = [
     "CascadeAttention",
     "FLACache",
     "FLAConfig",
     "FLAForCausalLM",
+    "FLAForSequenceClassification",
     "FLAModel",
     "GatedLinearAttention",
+    "load_fla_checkpoint",
     "shared_prefix_generate",
 ]
 
@@ -28,7 +38,9 @@ _SUBPACKAGE_OF = {
     "FLACache": "models",
     "FLAConfig": "models",
     "FLAForCausalLM": "models",
+    "FLAForSequenceClassification": "models",
     "FLAModel": "models",
+    "load_fla_checkpoint": "models",
     "shared_prefix_generate": "models",
 }
 

@@ -1,15 +1,29 @@
 """Hugging Face models. Importing this package registers them with the Auto classes."""
 
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from fla_layers.models.cache import FLACache
 from fla_layers.models.causal_lm import FLAForCausalLM
 from fla_layers.models.config import FLAConfig
 from fla_layers.models.decoder import FLAModel
+from fla_layers.models.fla_checkpoint import load_fla_checkpoint
+from fla_layers.models.sequence_classification import FLAForSequenceClassification
 from fla_layers.models.shared_prefix import shared_prefix_generate
 
-__all__ = ["FLACache", "FLAConfig", "FLAForCausalLM", "FLAModel", "shared_prefix_generate"]
+__all__ = [
+    "FLACache",
+    "FLAConfig",
+    "FLAForCausalLM",
+    "FLAForSequenceClassification",
+    "FLAModel",
+    "load_fla_checkpoint",
+    "shared_prefix_generate",
+]
 
 AutoConfig.register(FLAConfig.model_type, FLAConfig)
 AutoModel.register(FLAConfig, FLAModel)
 AutoModelForCausalLM.register(FLAConfig, FLAForCausalLM)
+AutoModelForSequenceClassification.register(FLAConfig, FLAForSequenceClassification)
+# With label smoothing, Trainer shifts the labels only for these names. Others would learn to copy their input.
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[FLAConfig.model_type] = FLAForCausalLM.__name__

@@ -57,6 +57,7 @@ class FLAModel(FLAPreTrainedModel):
             cache, past_key_values: Two names for a cache from `new_cache`, which the call advances.
             use_cache: Starts a cache if none came. None means `config.use_cache`, except for training or packing.
             cu_seqlens, cu_seq_lens_q, seq_idx, position_ids: Marks of packed documents; the first one given counts.
+                Boundaries count the tokens of all rows, laid end to end.
             tree_walk: Set by the shared-prefix functions, whose one row holds a tree's tokens. It keeps the caches.
         """
         check_other_arguments(kwargs)
@@ -71,7 +72,9 @@ class FLAModel(FLAPreTrainedModel):
             hidden = torch.where(mask[..., None] | hidden.isfinite(), hidden, 0)
 
         cu_seqlens = cu_seq_lens_q if cu_seqlens is None else cu_seqlens
-        if cu_seqlens is None and (cu_seqlens := find_boundaries(hidden, mask, position_ids, seq_idx)) is not None:
+        if cu_seqlens is None:
+            cu_seqlens = find_boundaries(hidden, mask, position_ids, seq_idx)
+        if cu_seqlens is not None:
             hidden = hidden.flatten(0, 1)[None]
             mask = None if mask is None else mask.flatten()[None]
         cache = self._cache_to_advance(cache, use_cache, packed=cu_seqlens is not None)

@@ -4,7 +4,12 @@ import os
 from pathlib import Path
 
 _STUB_MODULE = "modeling_fla_layers"
-_CLASSES = {"AutoConfig": "FLAConfig", "AutoModel": "FLAModel", "AutoModelForCausalLM": "FLAForCausalLM"}
+_CLASSES = {
+    "AutoConfig": "FLAConfig",
+    "AutoModel": "FLAModel",
+    "AutoModelForCausalLM": "FLAForCausalLM",
+    "AutoModelForSequenceClassification": "FLAForSequenceClassification",
+}
 AUTO_MAP = {auto_class: f"{_STUB_MODULE}.{name}" for auto_class, name in _CLASSES.items()}
 
 

@@ -1,15 +1,21 @@
 import pytest
 import torch
-from transformers import AutoModel, DynamicCache, Trainer, TrainingArguments
+from transformers import AutoModel, DynamicCache
 
 from fla_layers import FLAConfig, FLAForCausalLM, FLAModel
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.layers.oracle import float64_weights
 from tests.models.oracle import document_logits, next_token_loss
-from tests.models.support import EXACT, TINY, every_model, gradients, make_model, make_tokens, with_and_without_softmax
-
-# transformers computes the loss in float32, whatever the model's dtype.
-LOSS = TOLERANCE[torch.float32]
+from tests.models.support import (
+    EXACT,
+    LOSS,
+    TINY,
+    every_model,
+    gradients,
+    make_model,
+    make_tokens,
+    with_and_without_softmax,
+)
 
 
 @pytest.mark.parametrize(
@@ -133,23 +139,14 @@ def test_trains_as_one_compiled_graph(mixer, case, compiler):
     assert_close(actual, expected, TOLERANCE[torch.float32])
 
 
-def test_trainer_lowers_the_evaluation_loss(tmp_path):
-    rows = [{"input_ids": row, "labels": row} for row in make_tokens(4, 16).cpu()]
-    arguments = TrainingArguments(
-        tmp_path, max_steps=8, learning_rate=1e-2, save_strategy="no", report_to=[], dataloader_pin_memory=False
-    )
-    trainer = Trainer(make_model(torch.float32), arguments, train_dataset=rows, eval_dataset=rows)
-    before = trainer.evaluate()["eval_loss"]
-    trainer.train()
-    assert trainer.model_accepts_loss_kwargs
-    assert trainer.evaluate()["eval_loss"] < before / 2
-
-
-def test_optional_outputs():
-    model, tokens = make_model(), make_tokens(2, 8)
+@with_and_without_softmax
+def test_optional_outputs(mixers):
+    model, tokens = make_model(mixers=mixers), make_tokens(2, 8)
     output = model(tokens, output_hidden_states=True)
     assert len(output.hidden_states) == 3
     assert torch.equal(output.hidden_states[0], model.get_input_embeddings()(tokens))
+    assert torch.equal(model(inputs_embeds=output.hidden_states[0]).logits, output.logits)
+    assert torch.equal(model.model.layers[0](output.hidden_states[0], None, None), output.hidden_states[1])
     assert torch.equal(model.lm_head(output.hidden_states[-1]), output.logits)
     assert torch.equal(model(tokens, return_dict=False)[0], output.logits)
     assert_close(model(tokens, logits_to_keep=3).logits, output.logits[:, -3:], EXACT)

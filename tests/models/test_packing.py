@@ -41,6 +41,14 @@ def test_cu_seqlens_equals_separate_runs(mixers):
     assert_close(logits, separate_logits(model, tokens, LENGTHS), EXACT)
 
 
+@with_and_without_softmax
+def test_boundaries_count_through_several_rows(mixers):
+    model, tokens = make_model(mixers=mixers), make_tokens(2, 8)
+    output = model(tokens, cu_seq_lens_q=torch.tensor([0, 5, 8, 9, 16, 16]), output_hidden_states=True)
+    assert_close(output.logits, separate_logits(model, tokens.view(1, 16), [5, 3, 1, 7]).view(2, 8, -1), EXACT)
+    assert [hidden.shape for hidden in output.hidden_states] == [(2, 8, 64)] * 3
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("mixer", ["gla", "cascade"])
 def test_several_packed_rows_with_padding_and_positions_from_two(mixer, compiled):

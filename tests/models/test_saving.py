@@ -1,16 +1,21 @@
+import pytest
 import torch
 from transformers import AutoModel, AutoModelForCausalLM
 
+from fla_layers.cli.data.byte_tokenizer import byte_tokenizer
 from tests.helpers import assert_close
-from tests.models.support import EXACT, make_model, make_tokens, run_python
+from tests.models.support import EXACT, HYBRID, VOCAB_SIZE, make_model, make_tokens, run_python
 
 MIXERS = ["gla", {"type": "cascade", "window": 4, "rotary_dim": 8, "qkv_bias": True}]
 LOAD_WITHOUT_IMPORT = """
 import sys
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+assert AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=False).encode("A") == [65]
 assert "fla_layers" not in sys.modules
+classifier = AutoModelForSequenceClassification.from_pretrained(sys.argv[1], trust_remote_code=True, num_labels=3)
+assert classifier(torch.arange(9)[None]).logits.shape == (1, 3)
 for folder in sys.argv[1:]:
     model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
     # Weights mapped from a file are aligned differently, which changes the last bit of a CPU matmul.
@@ -36,6 +41,7 @@ def test_a_fresh_process_loads_identical_models_without_an_import(tmp_path):
             models[tmp_path / f"model{len(models)}"] = model
     for folder, model in models.items():
         model.save_pretrained(folder)
+        byte_tokenizer().save_pretrained(folder)
 
     threads = str(torch.get_num_threads())
     run_python(LOAD_WITHOUT_IMPORT, *models, HF_MODULES_CACHE=str(tmp_path / "modules"), OMP_NUM_THREADS=threads)
@@ -70,3 +76,22 @@ def test_initialising_a_missing_weight_spares_the_loaded_ones(tmp_path):
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
     assert 0 < loaded.pop(missing).abs().max() <= 0.5
     torch.testing.assert_close(loaded, weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("size", [VOCAB_SIZE + 7, VOCAB_SIZE - 7])
+@pytest.mark.parametrize("tied", [False, True])
+def test_resized_embeddings_keep_the_old_tokens_train_and_reload(tied, size, tmp_path):
+    model, tokens = make_model(mixers=HYBRID, tie_word_embeddings=tied), make_tokens(2, 6) % 40
+    before, kept = model(tokens).logits.detach(), min(size, VOCAB_SIZE)
+    model.resize_token_embeddings(size)
+    assert_close(model(tokens).logits[..., :kept], before[..., :kept], EXACT)
+
+    tokens[:, 3] = size - 1
+    output = model(tokens, labels=tokens)
+    output.loss.backward()
+    assert output.logits.shape[-1] == model.config.vocab_size == size
+    assert model.get_input_embeddings().weight.grad[-1].any()
+    model.save_pretrained(tmp_path)
+    for version in (model, AutoModelForCausalLM.from_pretrained(tmp_path).to(model.device)):
+        assert (version.lm_head.weight is version.model.embeddings.weight) == tied
+        assert_close(version(tokens).logits, output.logits, EXACT)

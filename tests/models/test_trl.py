@@ -1,0 +1,60 @@
+import pytest
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoTokenizer
+from trl import SFTConfig, SFTTrainer
+
+from fla_layers.cli.data.byte_tokenizer import byte_tokenizer
+from tests.helpers import DEVICE
+from tests.models.support import HYBRID, assert_step_follows, every_model, make_model, one_plain_step, separate_loss
+
+TEXTS = ["a short one", "hi", "the longest of all these", "two words", "x"]
+
+
+def saved_model(folder, mixers):
+    tokenizer = byte_tokenizer()
+    ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
+    make_model(torch.float32, vocab_size=len(tokenizer), mixers=mixers, **ids).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def loss_of_separate_texts(trainer):
+    documents = [torch.tensor([*text.encode(), trainer.processing_class.eos_token_id], device=DEVICE) for text in TEXTS]
+    return separate_loss(trainer.model, documents)
+
+
+@pytest.mark.parametrize(
+    ("options", "lora"),
+    [
+        ({}, False),
+        ({"packing": True, "max_length": 32}, False),
+        ({"packing": True, "max_length": 32, "pad_to_multiple_of": 16}, True),
+        ({"padding_free": True, "max_length": None}, True),
+    ],
+    ids=["padded", "packing", "packing with lora", "padding_free with lora"],
+)
+@every_model
+def test_a_step_equals_separate_runs(mixers, options, lora, tmp_path):
+    batches = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2}
+    trainer = SFTTrainer(
+        saved_model(tmp_path / "model", mixers),
+        one_plain_step(tmp_path, SFTConfig, bf16=False, **batches, **options),
+        train_dataset=Dataset.from_dict({"text": TEXTS}),
+        # TRL ends a text by spelling out the end-of-text token.
+        processing_class=AutoTokenizer.from_pretrained(tmp_path / "model", split_special_tokens=False),
+        peft_config=LoraConfig(target_modules="all-linear", init_lora_weights=False) if lora else None,
+    )
+    assert_step_follows(trainer, loss_of_separate_texts(trainer))
+
+
+def test_default_settings_train_a_saved_folder(tmp_path):
+    # TRL's default, bfloat16, has to be told that there is no GPU.
+    arguments = SFTConfig(str(tmp_path), use_cpu=DEVICE == "cpu")
+    trainer = SFTTrainer(
+        saved_model(tmp_path / "model", HYBRID), arguments, train_dataset=Dataset.from_dict({"text": TEXTS})
+    )
+    before = loss_of_separate_texts(trainer)
+    trainer.train()
+    assert loss_of_separate_texts(trainer) < before
