@@ -1,12 +1,14 @@
 """Compiles kernels for a card that need not be there, and prints what they use as JSON lines.
 
 Usage: python -m tests.ops.build_for_card sm_86 gla:bfloat16:128:256 ...   (family:dtype:sizes)
+A case such as gla:bfloat16:128:256/sweep_kernel/2 builds only the second launch of that kernel.
 It runs in its own process because Triton cannot both interpret and compile in one.
 """
 
 import json
 import os
 import sys
+from collections import Counter
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -79,28 +81,32 @@ def launch_every_scan(dtype):
 LAUNCHES = {"gla": launch_gla, "attention": launch_attention, "scans": launch_scans, "every-scan": launch_every_scan}
 
 
-def build(card_name, launch):
-    """Returns the compiled form of every kernel that `launch()` would have run."""
+def build(card_name, launch, only=None):
+    """Compiles what `launch()` would have run, by names such as "sweep_kernel/2" for that kernel's second launch."""
     target, facts = CARDS[card_name]
-    built, run = [], triton.JITFunction.run
+    built, launches, run = {}, Counter(), triton.JITFunction.run
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     )
 
     def compile_only(kernel, *args, warmup, **kwargs):
-        built.append(run(kernel, *args, warmup=True, **kwargs))
+        launches[kernel.__name__] += 1
+        name = f"{kernel.__name__}/{launches[kernel.__name__]}"
+        if only in (None, name):
+            built[name] = run(kernel, *args, warmup=True, **kwargs)
 
     with mock.patch.object(triton.JITFunction, "run", compile_only), mock.patch.object(card, "_query", lambda _: facts):
         launch()
     return built
 
 
-def main(card_name, *cases):
-    for case in cases:
+def main(card_name, *requests):
+    for request in requests:
+        case, _, only = request.partition("/")
         family, dtype, *sizes = case.split(":")
         launch = partial(LAUNCHES[family], getattr(torch, dtype), *map(int, sizes))
-        for kernel in build(card_name, launch):
-            print(json.dumps({"case": case, "kernel": kernel.name, "shared_memory": kernel.metadata.shared}))
+        for name, kernel in build(card_name, launch, only or None).items():
+            print(json.dumps({"build": f"{case}/{name}", "shared_memory": kernel.metadata.shared}))
 
 
 if __name__ == "__main__":

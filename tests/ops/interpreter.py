@@ -1,0 +1,45 @@
+"""Makes Triton's interpreter more than twice as fast. Kernels run the same operations and give the same bits."""
+
+from dataclasses import replace
+
+import numpy as np
+from triton.runtime import interpreter
+
+
+def speed_up(monkeypatch):
+    builder = interpreter.interpreter_builder
+    # These checks feed an assertion that the interpreter drops, since its `debug` option is off.
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug))
+    monkeypatch.setattr(interpreter.ScanOps, "generic_scan", scan_by_slices)
+    patch_once_in_each_launch(monkeypatch)
+
+
+def scan_by_slices(scan, operands):
+    """Calls the kernel's combining function once for each step along the axis, not once for each element."""
+    steps = []
+    for index in range(operands[0].handle.data.shape[scan.axis]):
+        step = [scan.to_tensor(x.handle.data.take([index], scan.axis), x.dtype) for x in operands]
+        if steps:
+            combined = scan.combine_fn.fn(*steps[-1], *step)
+            step = combined if isinstance(combined, tuple) else [combined]
+        steps.append(step)
+    joined = [np.concatenate([x.handle.data for x in slices], scan.axis) for slices in zip(*steps, strict=True)]
+    return [scan.to_tensor(data, x.dtype) for data, x in zip(joined, operands, strict=True)]
+
+
+def patch_once_in_each_launch(monkeypatch):
+    """The interpreter patches all of `triton.language` again whenever one jitted function calls another."""
+    launch, patch_language, modules = interpreter.GridExecutor.__call__, interpreter._patch_lang, set()
+
+    def fresh_launch(executor, *args, **kwargs):
+        modules.clear()
+        return launch(executor, *args, **kwargs)
+
+    def patch_if_new(function):
+        if (module := function.__globals__["__name__"]) in modules:
+            return None
+        modules.add(module)
+        return patch_language(function)
+
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", fresh_launch)
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_if_new)

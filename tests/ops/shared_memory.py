@@ -1,0 +1,49 @@
+"""What each card allows, and the build of each kernel that comes closest to it."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+CHECKOUT = Path(__file__).parents[2]
+LIMITS = {"sm_86": 99 * 1024, "sm_90": 227 * 1024}
+
+# Named as build_for_card names them. `make compile-all` fails, and says what to put here, when another is larger.
+_ON_BOTH = [
+    "gla:bfloat16:512:512/recurrent_kernel/1",
+    "attention:bfloat16:128:128/attention_kernel/2",
+    "attention:bfloat16:256:256/key_gradients_kernel/1",
+    "attention:bfloat16:256:256/merge_stack_kernel/1",
+    "attention:bfloat16:256:256/merge_pair_kernel/1",
+    "attention:bfloat16:64:64/spread_kernel/1",
+    "scans:float64:64/walk_kernel/2",
+    "scans:float64:1/relay_kernel/1",
+]
+LARGEST = {
+    "sm_86": [
+        "gla:float16:128:128/prepare_kernel/1",
+        "gla:bfloat16:512:512/sweep_kernel/3",
+        "gla:float32:128:128/gradients_kernel/2",
+        "attention:float32:256:256/query_gradients_kernel/1",
+        *_ON_BOTH,
+    ],
+    "sm_90": [
+        "gla:float32:128:128/prepare_kernel/1",
+        "gla:bfloat16:512:512/sweep_kernel/6",
+        "gla:bfloat16:512:512/gradients_kernel/2",
+        "attention:bfloat16:256:256/query_gradients_kernel/1",
+        *_ON_BOTH,
+    ],
+}
+
+
+def kernel_of(build):
+    return build.split("/")[1]
+
+
+def shared_memory(card_name, *requests):
+    """The bytes that each build takes."""
+    command = [sys.executable, "-m", "tests.ops.build_for_card", card_name, *requests]
+    done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return {line["build"]: line["shared_memory"] for line in map(json.loads, done.stdout.splitlines())}

@@ -1,0 +1,14 @@
+import pytest
+import torch
+
+from fla_layers.ops import cumsum, normed_cumsum
+from tests.helpers import DEVICE
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="needs Triton's interpreter, which is off beside a GPU")
+@pytest.mark.parametrize("op", [cumsum, normed_cumsum])
+def test_the_sped_up_interpreter_gives_the_bits_of_the_plain_one(quick_interpreter, op):
+    x = torch.rand(2, 40, 16)
+    quick = op(x, 1, backend="triton")
+    quick_interpreter.undo()
+    assert torch.equal(quick, op(x, 1, backend="triton"))
