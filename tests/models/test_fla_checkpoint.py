@@ -7,8 +7,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
-from fla_layers import FLAForCausalLM
-from fla_layers.models.fla_checkpoint import load_fla_checkpoint
+from fla_layers import FLAForCausalLM, load_fla_checkpoint
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.layers.oracle import FEATURE_MAPS
 from tests.models.fla_format import (

@@ -106,7 +106,7 @@ def check_options(saved: dict[str, Any]) -> None:
 
 def model_options(saved: dict[str, Any], tensor_names: Collection[str]) -> dict[str, Any]:
     given = {_OLDER_NAMES.get(name, name): value for name, value in saved.items()}
-    options = {name: given.get(name, default) for name, default in _SAME_NAME.items()}
+    options: dict[str, Any] = {name: given.get(name, default) for name, default in _SAME_NAME.items()}
     options |= {name: meaning for name, meaning in _MEANING_OF_NULL.items() if options[name] is None}
     check_integers(1, num_hidden_layers=options["num_hidden_layers"])
     return {

@@ -27,7 +27,7 @@ def convert_tensors(saved: dict[str, Tensor], config: FLAConfig) -> dict[str, Te
         saved = _without_tied_head(saved)
     slots = _layout(shapes, saved)
     _check_fit(saved, slots)
-    converted = {}
+    converted: dict[str, Tensor] = {}
     for name, (_, targets) in slots.items():
         # Parameters that are views of one tensor would look tied to the tools that save and shard them.
         parts = [saved[name]] if len(targets) == 1 else [part.clone() for part in saved[name].chunk(len(targets))]
