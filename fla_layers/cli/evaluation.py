@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fla_layers.cli.console import CommandError, report
+from fla_layers.cli.console import CommandError, progress_bar, report
 from fla_layers.cli.data.corpus import Corpus, Piece
 from fla_layers.cli.data.tokenizing import start_token, tokenize
 from fla_layers.cli.loading import load_saved
@@ -34,12 +34,16 @@ def evaluate_corpus(corpus: Corpus, options: argparse.Namespace, softmax_context
     context_length = _context_length(model, options.context_length, softmax_context_length)
     report(f"{model.num_parameters():,} parameters, on {model.device} in {precision}")
 
-    pieces = corpus.pieces("Scoring")
+    pieces = corpus.pieces("Reading")
     if options.max_bytes is not None:
         pieces = first_bytes(pieces, options.max_bytes)
     started = time.perf_counter()
-    with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"):
-        totals = score(model, tokenize(pieces, tokenizer), start, tokens_per_pass(model), context_length)
+    # Reading runs ahead by what a large model may need many minutes for, so the passes get a bar of their own.
+    with (
+        progress_bar("Scoring", None, " tokens") as bar,
+        torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"),
+    ):
+        totals = score(model, tokenize(pieces, tokenizer), start, tokens_per_pass(model), context_length, bar.update)
     if not totals.tokens:
         raise CommandError(f"there is nothing to score: {totals.text_bytes:,} bytes of text gave no tokens")
     report(f"{totals.tokens:,} tokens at {totals.tokens / (time.perf_counter() - started):,.0f} tokens/s")

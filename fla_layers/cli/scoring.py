@@ -1,7 +1,7 @@
 """Sum a model's loss over a stream of tokens, a bounded number at a time."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -53,21 +53,24 @@ def check_streams(model: Any, start: int) -> None:
 
 
 @torch.no_grad()
-def score(model: Any, tokens: Iterable[Tokens], start: int, per_pass: int, context_length: int | None) -> Totals:
+def score(
+    model: Any,
+    tokens: Iterable[Tokens],
+    start: int,
+    per_pass: int,
+    context_length: int | None,
+    on_pass: Callable[[int], object] = lambda tokens: None,
+) -> Totals:
     """Scores each token once, given `start` and the earlier tokens of its document or part of `context_length`."""
     totals, cache = Totals(), None
-    waiting: list[np.ndarray] = []
-    waiting_cost = 0
-    for stretch in _stretches(tokens, start, per_pass, context_length or math.inf, totals):
-        if stretch.reads_cache or stretch.leaves_cache:
-            cache = _add_loss(model, [stretch.ids], totals, cache, stretch.leaves_cache)
-            continue
-        waiting.append(stretch.ids)
-        waiting_cost += _row_cost(stretch.ids)
-        if waiting_cost >= PASSES_SORTED_TOGETHER * per_pass:
-            _add_short_documents(model, waiting, per_pass, totals)
-            waiting, waiting_cost = [], 0
-    _add_short_documents(model, waiting, per_pass, totals)
+    for batch in _batches(_stretches(tokens, start, per_pass, context_length or math.inf, totals), per_pass):
+        nats, cache = _run(model, batch, cache)
+        if not math.isfinite(nats):
+            raise CommandError(f"the loss is {nats}: the model's weights are damaged, or its activations overflow")
+        scored = sum(len(stretch.ids) - 1 for stretch in batch)
+        totals.nats += nats
+        totals.tokens += scored
+        on_pass(scored)
     return totals
 
 
@@ -86,7 +89,6 @@ def _stretches(
                 ids, cached = ids[size:], cached + size
             else:
                 ids, cached, was_split = np.concatenate([beginning, ids[size + 1 :]]), 0, True
-        totals.tokens += len(part.ids)
         totals.text_bytes += part.text_bytes
         if part.ends_document:
             if len(ids) > 1:
@@ -96,34 +98,44 @@ def _stretches(
             ids, cached, was_split = beginning, 0, False
 
 
-def _row_cost(ids: np.ndarray) -> int:
-    return max(len(ids) - 1, MIN_ROW_COST)
+def _batches(stretches: Iterable[_Stretch], per_pass: int) -> Iterator[list[_Stretch]]:
+    """The stretches of a long document, alone and in order; between documents, batches of short ones."""
+    waiting, cost = [], 0
+    for stretch in stretches:
+        if stretch.reads_cache or stretch.leaves_cache:
+            yield [stretch]
+            continue
+        waiting.append(stretch)
+        cost += _row_cost(stretch)
+        if cost >= PASSES_SORTED_TOGETHER * per_pass:
+            yield from _of_similar_length(waiting, per_pass)
+            waiting, cost = [], 0
+    yield from _of_similar_length(waiting, per_pass)
 
 
-def _add_short_documents(model: Any, rows: list[np.ndarray], per_pass: int, totals: Totals) -> None:
-    """Batches rows of similar length, so that little of a pass is padding."""
-    rows = sorted(rows, key=len, reverse=True)
+def _of_similar_length(rows: list[_Stretch], per_pass: int) -> Iterator[list[_Stretch]]:
+    rows = sorted(rows, key=lambda row: len(row.ids), reverse=True)
     while rows:
         count = max(per_pass // _row_cost(rows[0]), 1)
-        _add_loss(model, rows[:count], totals)
+        yield rows[:count]
         rows = rows[count:]
 
 
-def _add_loss(model: Any, rows: list[np.ndarray], totals: Totals, cache: Any = None, keep_cache: bool = False) -> Any:
-    """One pass over `rows`, of which the first is the longest. Returns the cache if asked to keep it."""
-    padded = np.full((len(rows), len(rows[0])), IGNORED)
-    for row, ids in zip(padded, rows, strict=True):
-        row[: len(ids)] = ids
-    batch = torch.from_numpy(padded).to(model.device)
+def _row_cost(row: _Stretch) -> int:
+    return max(len(row.ids) - 1, MIN_ROW_COST)
+
+
+def _run(model: Any, batch: list[_Stretch], cache: Any) -> tuple[float, Any]:
+    """The summed loss of one pass, and the cache if the document goes on."""
+    padded = np.full((len(batch), max(len(stretch.ids) for stretch in batch)), IGNORED)
+    for row, stretch in zip(padded, batch, strict=True):
+        row[: len(stretch.ids)] = stretch.ids
+    ids = torch.from_numpy(padded).to(model.device)
     # No token looks ahead, so padding on the right needs no mask.
-    inputs = torch.where(batch == IGNORED, batch[:, :1], batch)[:, :-1]
-    past = {} if cache is None else {CACHE_NAME: cache}
-    output = model(input_ids=inputs, use_cache=keep_cache or cache is not None, **past)
-    logits, targets = output.logits.flatten(0, 1), batch[:, 1:].flatten()
-    losses = F.cross_entropy(
-        logits.to(torch.promote_types(logits.dtype, torch.float32)), targets, ignore_index=IGNORED, reduction="none"
-    )
-    totals.nats += losses.cpu().double().sum().item()  # Apple's GPUs have no float64
-    if not math.isfinite(totals.nats):
-        raise CommandError(f"the loss is {totals.nats}: the model's weights are damaged, or its activations overflow")
-    return output[CACHE_NAME] if keep_cache else None
+    inputs = torch.where(ids == IGNORED, ids[:, :1], ids)[:, :-1]
+    goes_on = batch[0].leaves_cache
+    output = model(input_ids=inputs, use_cache=goes_on or cache is not None, **{CACHE_NAME: cache})
+    logits = output.logits.flatten(0, 1).to(torch.promote_types(output.logits.dtype, torch.float32))
+    losses = F.cross_entropy(logits, ids[:, 1:].flatten(), ignore_index=IGNORED, reduction="none")
+    nats = losses.cpu().double().sum().item()  # Apple's GPUs have no float64
+    return nats, output[CACHE_NAME] if goes_on else None

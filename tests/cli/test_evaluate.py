@@ -17,7 +17,7 @@ from fla_layers.cli.main import main
 from fla_layers.cli.scoring import score, tokens_per_pass
 from tests.cli.support import CHECKOUT, LINE, run_python
 from tests.helpers import DEVICE
-from tests.layers.oracle import float64_weights
+from tests.models.fla_format import SMALL, as_saved, random_weights, write
 from tests.models.oracle import document_logits
 from tests.models.support import HYBRID, VOCAB_SIZE, make_model
 
@@ -41,16 +41,25 @@ def save(model, folder):
     return folder
 
 
-@torch.no_grad()
-def nats_in_one_pass(model, documents, start, context_length=None, logits_of=None):
-    """In float64, a document or part at a time, with no cache."""
-    model, nats = model.double(), 0.0
+def summed_nats(logits_of, documents, start, context_length=None):
+    nats = 0.0
     for ids in documents:
         for first in range(0, len(ids), context_length or len(ids) or 1):
-            row = torch.tensor([start, *ids[first:][:context_length]], device=DEVICE)
-            logits = logits_of(row[:-1]) if logits_of else model(row[None, :-1], use_cache=False).logits[0]
-            nats -= logits.log_softmax(1).gather(1, row[1:, None]).sum().item()
+            row = torch.tensor([start, *ids[first:][:context_length]])
+            nats -= logits_of(row[:-1]).cpu().log_softmax(1).gather(1, row[1:, None]).sum().item()
     return nats
+
+
+@torch.no_grad()
+def nats_in_one_pass(model, *arguments):
+    """In float64, a document or part at a time, with no cache."""
+    model.double()
+    return summed_nats(lambda ids: model(ids[None].to(DEVICE), use_cache=False).logits[0], *arguments)
+
+
+def oracle_nats(weights, layer_options, *arguments):
+    exact = {name: tensor.cpu().double() for name, tensor in weights.items()}
+    return summed_nats(lambda ids: document_logits(exact, ids, layer_options), *arguments)
 
 
 def random_documents(lengths):
@@ -86,10 +95,7 @@ def figures(capsys, data):
 
 def test_batched_and_streamed_documents_equal_the_oracle():
     model, documents = make_model(mixers=HYBRID), random_documents([3, 140, 1, 20])
-    weights, options = float64_weights(model), [{"use_short_conv": True}, {"num_heads": 4}]
-    expected = nats_in_one_pass(
-        model, documents, START, logits_of=lambda ids: document_logits(weights, ids.cpu(), options).to(DEVICE)
-    )
+    expected = oracle_nats(model.state_dict(), [{"use_short_conv": True}, {"num_heads": 4}], documents, START)
     assert score(model, in_parts(documents), START, 128, None).nats == pytest.approx(expected, rel=1e-10)
 
 
@@ -113,8 +119,10 @@ def test_short_documents_share_passes_and_wait_in_bounded_numbers():
     source, unread = iter(list(in_parts(documents, size=10))), []
     model.lm_head.register_forward_hook(lambda _, __, logits: shapes.append(logits.shape[:2]))
     model.register_forward_pre_hook(lambda *_: unread.append(source.__length_hint__()))
-    assert score(model, source, START, 256, None).nats == pytest.approx(expected, rel=1e-10)
-    assert len(shapes) == math.ceil(len(documents) / 4)
+    progress = []
+    assert score(model, source, START, 256, None, progress.append).nats == pytest.approx(expected, rel=1e-10)
+    assert sum(progress) == sum(map(len, documents))
+    assert len(shapes) == len(progress) == math.ceil(len(documents) / 4)
     assert sum(rows * width for rows, width in shapes) < 1.1 * sum(map(len, documents))
     assert unread[0] > 0
 
@@ -182,6 +190,15 @@ def test_another_tokenizer_changes_the_tokens_and_not_the_bytes(tmp_path, figure
     assert (result["tokens"], result["bytes"]) == (sum(map(len, documents)), size)
     assert result["loss"] == pytest.approx(nats / result["tokens"], rel=1e-5)
     assert result["bits_per_byte"] == pytest.approx(nats / math.log(2) / size, rel=1e-5)
+
+
+def test_a_checkpoint_of_flas_equals_the_oracle(tmp_path, figures):
+    config = SMALL | {"vocab_size": 257, "max_position_embeddings": 4}
+    weights = random_weights(config)
+    byte_tokenizer().save_pretrained(write(tmp_path, config, as_saved(config, weights)))
+    result = figures(tmp_path)
+    nats = oracle_nats(weights, [{}, {}], [list(text.encode()) for text in DOCUMENTS], 256)
+    assert result["loss"] == pytest.approx(nats / result["tokens"], rel=1e-5)
 
 
 @pytest.mark.parametrize("saved_as", [torch.float32, torch.float16, torch.bfloat16])
