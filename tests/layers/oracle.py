@@ -20,7 +20,7 @@ FEATURE_MAPS = {
     "logsigmoid": lambda x: -(-x).exp().log1p(),
     "silu": silu,
     "swish": silu,
-    "gelu": lambda x: x * (1 + (x / math.sqrt(2)).erf()) / 2,
+    "gelu": lambda x: x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()) / 2,
 }
 
 

@@ -11,8 +11,12 @@ def squared_relu(x: Tensor) -> Tensor:
     return F.relu(x).square()
 
 
+def tanh_gelu(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
 FEATURE_MAPS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": F.gelu,
+    "gelu": tanh_gelu,
     "logsigmoid": F.logsigmoid,
     "relu": F.relu,
     "sigmoid": torch.sigmoid,

@@ -97,8 +97,6 @@ def check_options(saved: dict[str, Any]) -> None:
     for name, only in _ONLY_VALUE.items():
         if saved.get(name, only) != only:
             raise ValueError(f"{name} is {saved[name]!r}, expected {only!r}: no other value is supported")
-    if saved.get("feature_map") == "gelu":
-        raise ValueError("feature_map is 'gelu', which in fla is the tanh approximation and here the exact function")
     for old, new in _OLDER_NAMES.items():
         if old in saved and saved.get(new, saved[old]) != saved[old]:
             raise ValueError(f"{new} is {saved[new]!r} and its older name {old} is {saved[old]!r}, expected one value")
