@@ -6,6 +6,7 @@ With no arguments it replaces the model in runs/demo. Otherwise it takes the fla
 import argparse
 import json
 import sys
+import tempfile
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[1]
@@ -14,12 +15,15 @@ sys.path.insert(0, str(CHECKOUT))
 import torch  # noqa: E402
 from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: E402
 
-from fla_layers.cli import train  # noqa: E402
 from fla_layers.cli.bigram import bigram_loss  # noqa: E402
-from fla_layers.cli.data.windows import split_into_windows, tokenize  # noqa: E402
+from fla_layers.cli.data.corpus import open_corpus  # noqa: E402
+from fla_layers.cli.data.token_file import write_token_file  # noqa: E402
+from fla_layers.cli.data.tokenizing import tokenize  # noqa: E402
+from fla_layers.cli.data.windows import split_into_windows  # noqa: E402
 from fla_layers.cli.main import build_parser  # noqa: E402
 from fla_layers.cli.main import main as run_command  # noqa: E402
 from fla_layers.cli.output_folder import LOG_NAME  # noqa: E402
+from fla_layers.cli.training.checkpoints import Checkpoint, Checkpoints  # noqa: E402
 
 PROMPTS = ["Return the ", "This module provides ", "If the file "]
 
@@ -28,11 +32,11 @@ def main(flags: list[str]) -> int:
     command = ["train", *(flags or ["--output-dir", str(CHECKOUT / "runs" / "demo"), "--overwrite"])]
     if status := run_command(command):
         return status
-    options = train.with_model_defaults(build_parser().parse_args(command))
+    folder = build_parser().parse_args(command).output_dir
 
-    print_samples(options.output_dir)
-    loss = json.loads((options.output_dir / LOG_NAME).read_text(encoding="utf-8"))["held_out_loss"]
-    baseline = baseline_loss(options)
+    print_samples(folder)
+    loss = json.loads((folder / LOG_NAME).read_text(encoding="utf-8"))["held_out_loss"]
+    baseline = baseline_loss(Checkpoint.read(Checkpoints(folder).complete()[-1]))
     print(f"\nHeld-out loss, in nats per token\n  trained model  {loss:.4f}\n  bigram counts  {baseline:.4f}")
     if loss >= baseline:
         print("The trained model did not beat the bigram model.", file=sys.stderr)
@@ -50,10 +54,12 @@ def print_samples(folder: Path) -> None:
         print(f"\n--- Sampled from {prompt!r}\n{text}")
 
 
-def baseline_loss(options: argparse.Namespace) -> float:
-    tokenizer = AutoTokenizer.from_pretrained(options.output_dir)
-    training, held_out = split_into_windows(tokenize(train.read_data(options), tokenizer), options.sequence_length)
-    return bigram_loss(training, held_out, len(tokenizer))
+def baseline_loss(run: Checkpoint) -> float:
+    settings, tokenizer = argparse.Namespace(**run.settings), AutoTokenizer.from_pretrained(run.folder)
+    ids = tokenize(open_corpus(settings).pieces("Tokenizing"), tokenizer)
+    with tempfile.TemporaryDirectory() as scratch:
+        tokens = write_token_file(Path(scratch) / "tokens", ids, len(tokenizer), run.tokens["count"])
+        return bigram_loss(*split_into_windows(tokens, settings.sequence_length), len(tokenizer))
 
 
 if __name__ == "__main__":

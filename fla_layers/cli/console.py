@@ -13,15 +13,30 @@ class CommandError(Exception):
     """A fault that the user can fix, shown as one line without a traceback."""
 
 
+class Stopped(Exception):
+    """A signal asked the command to end, and it did so in good order."""
+
+    def __init__(self, signal_number: int, message: str) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
 def report(line: str) -> None:
     tqdm.write(line, file=sys.stderr)
 
 
-def progress_bar(description: str, total: int | None, unit: str, delay: float = 1) -> tqdm:
+def progress_bar(description: str, total: int | None, unit: str, delay: float = 1, done: int = 0) -> tqdm:
     """A bar that appears after `delay` seconds, and redraws rarely when it goes to a log file."""
     interval = 0.1 if sys.stderr.isatty() else 10
     return tqdm(
-        desc=description, total=total, unit=unit, delay=delay, mininterval=interval, leave=False, dynamic_ncols=True
+        desc=description,
+        total=total,
+        initial=done,
+        unit=unit,
+        delay=delay,
+        mininterval=interval,
+        leave=False,
+        dynamic_ncols=True,
     )
 
 

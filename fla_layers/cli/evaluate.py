@@ -24,18 +24,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="score a longer document in parts of N tokens (default: no limit for a model whose cache has a fixed size,"
         f" and else {SOFTMAX_CONTEXT_LENGTH} or the model's own limit, whichever is less)",
     )
-    add(
-        "--precision",
-        default="auto",
-        choices=["auto", "bfloat16", "float32"],
-        help="auto is bfloat16 autocast on a GPU that has it, and float32 elsewhere",
-    )
-    add(
-        "--backend",
-        default="auto",
-        choices=["auto", "triton", "torch"],
-        help="auto is Triton on a GPU, and PyTorch elsewhere",
-    )
+    flags.add_compute_flags(parser)
     add_data_flags(parser, required=True)
 
 

@@ -9,25 +9,25 @@ from typing import Any
 
 import torch
 
+from fla_layers.cli.compute import best_device, resolve_precision, set_backend
 from fla_layers.cli.console import CommandError, progress_bar, report
 from fla_layers.cli.data.corpus import Corpus, Piece
 from fla_layers.cli.data.tokenizing import start_token, tokenize
 from fla_layers.cli.loading import load_saved
 from fla_layers.cli.scoring import Totals, check_streams, score, tokens_per_pass
 from fla_layers.models import FLAForCausalLM
-from fla_layers.ops._common.backend import uses_triton
 
 
 def evaluate_corpus(corpus: Corpus, options: argparse.Namespace, softmax_context_length: int) -> dict[str, Any]:
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    precision = _resolve_precision(options.precision, device)
+    device = best_device()
+    precision = resolve_precision(options.precision, device)
     model, tokenizer = load_saved(
         options.model, options.tokenizer, dtype=torch.float32 if precision == "float32" else "auto"
     )
     if model.dtype != torch.bfloat16:
         model.float()
     model.to(device)
-    _set_backend(model, options.backend)
+    set_backend(model, options.backend)
     start = start_token(tokenizer)
     if not isinstance(model, FLAForCausalLM):
         check_streams(model, start)
@@ -92,23 +92,3 @@ def _position_limit(config: Any) -> float:
     if rope.get("rope_type") == "longrope":  # further on, it rotates by other angles than the cached keys have
         return rope["original_max_position_embeddings"]
     return getattr(config, "max_position_embeddings", None) or math.inf
-
-
-def _resolve_precision(precision: str, device: torch.device) -> str:
-    gpu_has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    if precision == "auto":
-        return "bfloat16" if gpu_has_bfloat16 else "float32"
-    if precision == "bfloat16" and device.type == "cuda" and not gpu_has_bfloat16:
-        raise CommandError("this GPU has no bfloat16; pass --precision float32")
-    return precision
-
-
-def _set_backend(model: Any, backend: Any) -> None:
-    if isinstance(model, FLAForCausalLM):
-        try:
-            uses_triton(backend, torch.empty(0, device=model.device))
-        except ValueError as error:
-            raise CommandError(str(error)) from None
-        model.set_backend(backend)
-    elif backend != "auto":
-        raise CommandError(f"--backend applies to this package's models, and --model holds a {type(model).__name__}")

@@ -24,6 +24,22 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message} (see --help)")
 
 
+def add_compute_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("arithmetic").add_argument
+    add(
+        "--precision",
+        default="auto",
+        choices=["auto", "bfloat16", "float32"],
+        help="auto is bfloat16 autocast on a GPU that has it, and float32 elsewhere",
+    )
+    add(
+        "--backend",
+        default="auto",
+        choices=["auto", "triton", "torch"],
+        help="auto is Triton on a GPU, and PyTorch elsewhere",
+    )
+
+
 def _number(kind: type[Number], accept: Callable[[Number], bool], expected: str) -> Callable[[str], Number]:
     def parse(text: str) -> Number:
         refusal = argparse.ArgumentTypeError(f"expected {expected}, got {text!r}")

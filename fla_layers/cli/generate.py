@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fla_layers.cli import flags
 from fla_layers.cli.console import CommandError
-from fla_layers.cli.data.text_files import read_documents
+from fla_layers.cli.data.text_files import read_text
 from fla_layers.cli.model_source import check_folder_or_hub_id, check_tokenizer_source
 
 MEMORY_ADVICE = "choose a smaller --model or a shorter --prompt or --prefix-file"
@@ -58,5 +58,4 @@ def _read_prefix(file: Path, encoding: str) -> str:
         raise CommandError(f"{file} is not a regular file; --prefix-file takes one text file")
     if file.exists() and (size := file.stat().st_size) > MAX_PREFIX_BYTES:
         raise CommandError(f"{file} holds {size:,} bytes; the limit for --prefix-file is {MAX_PREFIX_BYTES:,}")
-    (text,) = read_documents([file], encoding)
-    return text
+    return read_text(file, encoding)

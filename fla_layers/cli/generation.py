@@ -9,7 +9,10 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from fla_layers.cli.compute import best_device
 from fla_layers.cli.console import CommandError, report
+from fla_layers.cli.data.text_encoder import text_encoder
+from fla_layers.cli.data.tokenizing import start_token
 from fla_layers.cli.loading import load_saved
 from fla_layers.cli.streaming import BatchStreamer, ContinuationStreamer
 from fla_layers.models.shared_prefix import CannotSharePrefixes, shared_prefix_generate
@@ -17,7 +20,7 @@ from fla_layers.models.shared_prefix import CannotSharePrefixes, shared_prefix_g
 
 def continue_prompts(options: argparse.Namespace, prefix: str | None) -> None:
     model, tokenizer = load_saved(options.model, options.tokenizer)
-    model.to(torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu"))
+    model.to(best_device())
     # Joined before they are encoded, since a token may span the joint.
     prompts = [_encode((prefix or "") + prompt, tokenizer) for prompt in options.prompt]
     # A model may have more ids than its tokenizer, and those have no text.
@@ -86,15 +89,12 @@ def _report_speed(prompt_tokens: int, new_tokens: int, started: float, device: t
 
 
 def _encode(prompt: str, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    encoded = tokenizer(prompt, split_special_tokens=True, return_special_tokens_mask=True)
-    text_places = [place for place, added in enumerate(encoded["special_tokens_mask"]) if not added]
-    if text_places:
-        return encoded["input_ids"][: text_places[-1] + 1]  # some tokenizers add a token that ends the document
-    # In training, a document starts after this token.
-    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-    if start is None:
-        raise CommandError("a prompt is empty, and the tokenizer has no BOS or EOS token to start a document from")
-    return [start]
+    (ids,) = text_encoder(tokenizer)([prompt])
+    if not len(ids):
+        return [start_token(tokenizer)]
+    # What the tokenizer puts before a text is kept; what it puts after would end the document.
+    framed = tokenizer(prompt, split_special_tokens=True, return_special_tokens_mask=True)
+    return framed["input_ids"][: framed["special_tokens_mask"].index(0)] + ids.tolist()
 
 
 def _sampling_arguments(options: argparse.Namespace) -> dict[str, Any]:

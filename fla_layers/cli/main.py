@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from fla_layers.cli import evaluate, generate, train
-from fla_layers.cli.console import CommandError, report
+from fla_layers.cli.console import CommandError, Stopped, report
 from fla_layers.cli.flags import Parser, UsageError
 
 COMMANDS = {"train": train, "generate": generate, "evaluate": evaluate}
@@ -39,6 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         report(f"fla-layers: error: out of memory; {COMMANDS[options.command].MEMORY_ADVICE}")
         return 1
+    except Stopped as stopped:
+        report(f"fla-layers: {stopped}")
+        return 128 + stopped.signal_number
     except KeyboardInterrupt:
         report("fla-layers: interrupted")
         return 128 + signal.SIGINT

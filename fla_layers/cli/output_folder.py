@@ -9,6 +9,7 @@ from pathlib import Path
 from fla_layers.cli.console import CommandError
 
 LOG_NAME = "training_log.json"
+PLOT_NAME = "training_loss.png"
 
 # Wider than what a run writes: a leftover shard or token table would be loaded along with the new model.
 MODEL_FILES = (
@@ -30,10 +31,11 @@ MODEL_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     LOG_NAME,
+    PLOT_NAME,
 )
 
 
-def check_output_folder(folder: Path, overwrite: bool) -> None:
+def check_writable(folder: Path) -> None:
     """Refuse now what would otherwise fail after training. Leaves nothing behind."""
     try:
         nearest = next(path for path in (folder, *folder.parents) if path.exists() or path.is_symlink())
@@ -42,6 +44,9 @@ def check_output_folder(folder: Path, overwrite: bool) -> None:
         tempfile.TemporaryDirectory(dir=nearest).cleanup()
     except OSError as error:
         raise CommandError(f"cannot save to {folder}: {error.strerror}") from None
+
+
+def check_replaceable(folder: Path, overwrite: bool) -> None:
     if not overwrite and (existing := _model_files(folder.resolve())):
         raise CommandError(
             f"{folder} already holds a model ({existing[0].name}); pass --overwrite or choose another --output-dir"

@@ -12,11 +12,11 @@ from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from fla_layers.cli.console import CommandError
 from fla_layers.cli.data.tokenizing import Tokens
+from fla_layers.cli.data.windows import IGNORED
 from fla_layers.models.compat import CACHE_NAME
 
 PASSES_SORTED_TOGETHER = 16
 MIN_ROW_COST = 64  # in tokens: however short a row is, it takes a recurrent state and a chunk
-IGNORED = -100
 
 
 @dataclass

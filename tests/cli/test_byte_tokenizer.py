@@ -26,7 +26,7 @@ def reloaded(tmp_path_factory):
     ids=["empty", "spaces", "special", "unicode", "every-low-character"],
 )
 def test_ids_are_the_bytes_and_decode_exactly(reloaded, text):
-    ids = reloaded(text)["input_ids"]
+    ids = reloaded(text, split_special_tokens=True)["input_ids"]
     assert ids == list(text.encode())
     assert reloaded.decode(ids, skip_special_tokens=True) == text
     (streamed,) = tokenize([Piece(text, True)], reloaded)
@@ -35,6 +35,7 @@ def test_ids_are_the_bytes_and_decode_exactly(reloaded, text):
 
 def test_the_only_other_id_ends_a_document(reloaded):
     assert (len(reloaded), reloaded.eos_token_id, reloaded.pad_token_id) == (257, 256, 256)
+    assert reloaded.encode(f"a{END_OF_TEXT}") == [97, 256]  # how TRL ends a text
 
 
 def test_the_shortcut_is_taken_only_while_ids_are_bytes(reloaded):

@@ -2,7 +2,6 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
 from fla_layers.cli.data.byte_tokenizer import byte_tokenizer
@@ -42,8 +41,6 @@ def test_a_step_equals_separate_runs(mixers, options, lora, tmp_path):
         saved_model(tmp_path / "model", mixers),
         one_plain_step(tmp_path, SFTConfig, bf16=False, **batches, **options),
         train_dataset=Dataset.from_dict({"text": TEXTS}),
-        # TRL ends a text by spelling out the end-of-text token.
-        processing_class=AutoTokenizer.from_pretrained(tmp_path / "model", split_special_tokens=False),
         peft_config=LoraConfig(target_modules="all-linear", init_lora_weights=False) if lora else None,
     )
     assert_step_follows(trainer, loss_of_separate_texts(trainer))

@@ -19,7 +19,6 @@ def byte_tokenizer() -> PreTrainedTokenizerFast:
         eos_token=END_OF_TEXT,
         pad_token=END_OF_TEXT,
         padding_side="left",
-        split_special_tokens=True,  # text that spells END_OF_TEXT stays text
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],
     )

@@ -1,15 +1,13 @@
 """Decode a file a little at a time, however an editor saved it."""
 
 import codecs
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from io import BufferedIOBase, IncrementalNewlineDecoder
 from pathlib import Path
 
 from fla_layers.cli.console import CommandError
-from fla_layers.cli.data.file_list import list_files
 from fla_layers.cli.data.formats import GZIP_ERRORS
 
-MAX_CORPUS_BYTES = 250_000_000
 CHUNK_BYTES = 2**16
 
 # UTF-32 comes first because its little-endian mark starts with UTF-16's.
@@ -20,10 +18,6 @@ BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "UTF-16-BE",
     codecs.BOM_UTF8: "UTF-8",
 }
-
-
-def read_documents(paths: Sequence[Path], encoding: str = "UTF-8") -> list[str]:
-    return [read_text(file, encoding) for file in list_files([str(path) for path in paths])]
 
 
 def read_text(file: Path, encoding: str = "UTF-8") -> str:

@@ -1,70 +1,114 @@
-"""Tokenize documents into one stream, split it, and cut each part into windows."""
+"""Cut a token file into a training and a held-out part, those into windows, and pack windows into batches."""
 
-from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch.utils.data import Dataset
-from transformers import PreTrainedTokenizerBase
 
-from fla_layers.cli.console import CommandError, with_progress
+from fla_layers.cli.console import CommandError
+from fla_layers.cli.data.shuffle import shuffled
+from fla_layers.cli.data.token_file import SEPARATOR, TokenFile
 
 HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT_TOKENS = 500_000
-MIN_TOKENS = 40  # holds out two: one to read and one to predict
-PIECE_CHARACTERS = 50_000  # while it works, a tokenizer takes some hundred bytes for each token
+MIN_TOKENS = 40
+IGNORED = -100
 
 
 @dataclass(frozen=True)
-class Windows(Dataset):
-    """Examples of equal length, so that a mean over examples is also the mean over predicted tokens."""
+class Windows:
+    """Predicts the `tokens` ids after place `start`, each once. A window begins with the last id of the one before."""
 
-    tokens: torch.Tensor
-    starts: Sequence[int]
+    file: TokenFile
+    start: int
+    tokens: int
     length: int
 
     def __len__(self) -> int:
-        return len(self.starts)
+        return -(-self.tokens // self.length)
 
-    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        start = self.starts[index]
-        window = self.tokens[start : start + self.length].long()
-        return {"input_ids": window, "labels": window}
-
-
-def tokenize(documents: Sequence[str], tokenizer: PreTrainedTokenizerBase) -> torch.Tensor:
-    """All documents in a row, each followed by the end-of-text token."""
-    if tokenizer.eos_token_id is None:
-        raise CommandError("the model's tokenizer has no end-of-text token to put between documents")
-    pieces = [(text, start) for text in documents for start in range(0, len(text), PIECE_CHARACTERS)]
-    tokens = array("i")
-    for text, start in with_progress(pieces, "Tokenizing", "piece"):
-        end = start + PIECE_CHARACTERS
-        tokens.extend(
-            tokenizer.encode(text[start:end], add_special_tokens=False, split_special_tokens=True, verbose=False)
-        )
-        if end >= len(text):
-            tokens.append(tokenizer.eos_token_id)
-    return torch.frombuffer(tokens, dtype=torch.int32)
+    def read(self, index: int) -> np.ndarray:
+        """Up to `length + 1` ids. Past the last window there are blank ones, which fill a batch and predict nothing."""
+        if index >= len(self):
+            return np.empty(0, np.int64)
+        first = index * self.length
+        return self.file.read(self.start + first, self.start + min(first + self.length, self.tokens) + 1)
 
 
-def split_into_windows(tokens: torch.Tensor, length: int) -> tuple[Windows, Windows]:
-    """Training and held-out windows. The stream is split first, so no token is in both."""
-    if len(tokens) < MIN_TOKENS:
-        raise CommandError(f"the data has {len(tokens)} tokens; training and holding some out takes {MIN_TOKENS}")
-    held_out_count = min(int(len(tokens) * HELD_OUT_SHARE), MAX_HELD_OUT_TOKENS)
-    training = _cut(tokens[:-held_out_count], length, keep_tail=True)
-    # A window over the tail would score some held-out tokens twice.
-    held_out = _cut(tokens[-held_out_count:], length, keep_tail=False)
-    return training, held_out
+def split_into_windows(file: TokenFile, length: int) -> tuple[Windows, Windows]:
+    """Training and held-out windows. No token is predicted in both."""
+    tokens = file.count - 1
+    if tokens < MIN_TOKENS:
+        raise CommandError(f"the data has {tokens} tokens; training and holding some out takes {MIN_TOKENS}")
+    held_out = min(int(tokens * HELD_OUT_SHARE), MAX_HELD_OUT_TOKENS)
+    training = tokens - held_out
+    return Windows(file, 0, training, min(length, training)), Windows(file, training, held_out, min(length, held_out))
 
 
-def _cut(tokens: torch.Tensor, length: int, keep_tail: bool) -> Windows:
-    length = min(length, len(tokens))
-    last_start = len(tokens) - length
-    # A window's first token is not predicted, so it repeats the last one of the window before.
-    starts = list(range(0, last_start + 1, length - 1))
-    if keep_tail and starts[-1] != last_start:
-        starts.append(last_start)
-    return Windows(tokens, starts, length)
+@dataclass(frozen=True)
+class ShuffledSamples(Dataset):
+    """A whole run's windows. What a step gets depends on its number alone, not on the processes or an earlier stop.
+
+    No window comes twice in an epoch. The few that would not fill its last step wait for another epoch.
+    """
+
+    windows: Windows
+    per_step: int
+    steps: int
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return max(len(self.windows) // self.per_step, 1)
+
+    @property
+    def tokens_per_step(self) -> int:
+        return min(self.per_step * self.windows.length, self.windows.tokens)
+
+    def __len__(self) -> int:
+        return self.steps * self.per_step
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        epoch, place = divmod(index, self.steps_per_epoch * self.per_step)
+        count = len(self.windows)
+        return self.windows.read(shuffled(place, count, f"{self.seed} {epoch}") if place < count else place)
+
+
+@dataclass(frozen=True)
+class OrderedSamples(Dataset):
+    """Each window once, and blank ones until all processes have as many full batches."""
+
+    windows: Windows
+    per_step: int
+
+    def __len__(self) -> int:
+        return -(-len(self.windows) // self.per_step) * self.per_step
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self.windows.read(index)
+
+
+@dataclass(frozen=True)
+class Packer:
+    """A separator is read as `start_token` and predicted as `end_token`, and the model starts afresh at each one."""
+
+    start_token: int
+    end_token: int
+
+    def __call__(self, windows: Sequence[np.ndarray]) -> dict[str, torch.Tensor]:
+        shape = len(windows), max(*map(len, windows), 2) - 1
+        # No token looks ahead, so padding on the right needs no mask.
+        inputs, targets = np.full(shape, self.start_token), np.full(shape, IGNORED)
+        for row, window in enumerate(windows):
+            inputs[row, : len(window[1:])], targets[row, : len(window[1:])] = window[:-1], window[1:]
+        starts = inputs == SEPARATOR
+        inputs[starts], targets[targets == SEPARATOR] = self.start_token, self.end_token
+
+        # The model goes by shift_labels, but the Trainer counts them only if there are labels too.
+        batch: dict[str, np.ndarray] = {"input_ids": inputs, "labels": targets, "shift_labels": targets}
+        if starts[:, 1:].any():
+            starts[:, 0] = True
+            batch["cu_seqlens"] = np.append(np.flatnonzero(starts), starts.size)
+        return {name: torch.from_numpy(values) for name, values in batch.items()}

@@ -1,0 +1,1 @@
+"""What `fla-layers train` is made of."""

@@ -1,0 +1,124 @@
+"""One training run: load the model, tokenize the data, and train from checkpoint to checkpoint."""
+
+import argparse
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from transformers import PreTrainedTokenizerBase, PrinterCallback, set_seed
+
+from fla_layers.cli.compute import resolve_backend
+from fla_layers.cli.console import CommandError, Stopped, report
+from fla_layers.cli.data.corpus import Corpus
+from fla_layers.cli.data.token_file import TokenFile, write_token_file
+from fla_layers.cli.data.tokenizing import start_token, tokenize
+from fla_layers.cli.data.windows import MAX_HELD_OUT_TOKENS, OrderedSamples, Packer, ShuffledSamples, split_into_windows
+from fla_layers.cli.loading import build_preset, load_saved
+from fla_layers.cli.presets import PRESETS
+from fla_layers.cli.training.callbacks import Cadence, NonFiniteError, Progress, StopOnNonFiniteLoss
+from fla_layers.cli.training.checkpoints import Checkpoint, Checkpoints
+from fla_layers.cli.training.ranks import Ranks
+from fla_layers.cli.training.saving import Saver
+from fla_layers.cli.training.settings import sequences_per_step
+from fla_layers.cli.training.sharding import shard
+from fla_layers.cli.training.signals import StopRequest
+from fla_layers.cli.training.trainer import PackedTrainer, trainer_arguments
+from fla_layers.models import FLAForCausalLM
+
+
+@dataclass(frozen=True)
+class Run:
+    settings: argparse.Namespace
+    ranks: Ranks
+    checkpoints: Checkpoints
+    resumed: Checkpoint | None
+
+    def train(self, corpus: Corpus | None, stop: StopRequest) -> None:
+        """Ends with a checkpoint of the last step. Without a corpus, it reads the resumed run's token file."""
+        settings, ranks = self.settings, self.ranks
+        arguments = trainer_arguments(settings, ranks)
+        precision = "bfloat16" if arguments.bf16 else "float32"
+        backend = resolve_backend(settings.backend, arguments.device)
+        model, tokenizer = self._load_model()
+        if tokenizer.eos_token_id is None:
+            raise CommandError("the tokenizer has no end-of-text token to end a document with")
+
+        tokens = ranks.on_first(partial(self._token_file, corpus, tokenizer, model.config.vocab_size))
+        if not tokens.is_on_disk():
+            raise CommandError(f"this machine does not see {tokens.path}; all must share the --output-dir")
+        training, held_out = split_into_windows(tokens, settings.sequence_length)
+        samples = ShuffledSamples(training, sequences_per_step(settings, ranks), settings.max_steps, settings.seed)
+        report(
+            f"{training.tokens:,} tokens to train on, in sequences of {training.length:,},"
+            f" for {samples.steps / samples.steps_per_epoch:,.2f} epochs; {held_out.tokens:,} held out"
+        )
+        report(
+            f"{model.num_parameters():,} parameters, on {arguments.device} in {precision}, {backend} backend"
+            + (f", {'FSDP2' if settings.fsdp else 'DDP'} over {ranks.count} processes" if ranks.launched else "")
+        )
+        if settings.fsdp:
+            shard(model, arguments.device, ranks)
+
+        progress = Progress(samples.tokens_per_step)
+        in_effect = {"precision": precision, "backend": backend, "device": str(arguments.device)}
+        trainer = PackedTrainer(
+            model,
+            arguments,
+            data_collator=Packer(start_token(tokenizer), tokenizer.eos_token_id),
+            train_dataset=samples,
+            eval_dataset=OrderedSamples(held_out, settings.batch_size * ranks.count),
+            callbacks=[Cadence(settings, samples.steps_per_epoch, stop), StopOnNonFiniteLoss(), progress],
+            save=Saver(self.checkpoints, settings, in_effect, ranks, tokenizer, tokens, progress).save,
+        )
+        trainer.remove_callback(PrinterCallback)
+        stop.listen()
+        try:
+            trainer.train(None if self.resumed is None else str(self.resumed.folder))
+        except NonFiniteError as error:
+            raise CommandError(f"{error}; {self._after_divergence()}") from None
+        finally:
+            progress.close()
+        if trainer.state.global_step < settings.max_steps:
+            raise Stopped(stop.agreed, f"stopped and saved at step {trainer.state.global_step}; go on with --resume")
+
+    def _load_model(self) -> tuple[FLAForCausalLM, PreTrainedTokenizerBase]:
+        settings = self.settings
+        set_seed(settings.seed)
+        if self.resumed is not None:
+            model, tokenizer = load_saved(str(self.resumed.folder), dtype=torch.float32)
+        elif settings.model in PRESETS:
+            model, tokenizer = build_preset(PRESETS[settings.model], settings.tokenizer)
+        else:
+            model, tokenizer = load_saved(settings.model, settings.tokenizer, dtype=torch.float32)
+        if not isinstance(model, FLAForCausalLM):
+            raise CommandError(f"{settings.model} holds a {type(model).__name__}, expected an FLAForCausalLM")
+        model.set_backend(settings.backend)
+        if settings.gradient_checkpointing:
+            model.gradient_checkpointing_enable()
+        return model, tokenizer
+
+    def _token_file(self, corpus: Corpus | None, tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> TokenFile:
+        checkpoints, settings = self.checkpoints, self.settings
+        earlier = None if self.resumed is None else self.resumed.token_file(checkpoints.tokens)
+        if corpus is None:
+            return earlier  # type: ignore[return-value]
+        needed = settings.max_steps * sequences_per_step(settings, self.ranks) * settings.sequence_length
+        limit = needed + MAX_HELD_OUT_TOKENS + 1 if earlier is None else earlier.count
+        ids = tokenize(corpus.pieces("Tokenizing"), tokenizer)
+        tokens = write_token_file(checkpoints.new_tokens, ids, vocab_size, limit if corpus.streams_from_hub else None)
+        del ids  # ends a stream from the Hub
+
+        split_into_windows(tokens, settings.sequence_length)  # refuses too few while an earlier run is still whole
+        if earlier is None:
+            checkpoints.keep_newest(0)
+        elif tokens.sha256 != earlier.sha256:
+            raise CommandError(
+                f"cannot resume: the data is not what the run began with ({tokens.count - 1:,} tokens,"
+                f" and then {earlier.count - 1:,}); to train on other data, start a new run with --model"
+            )
+        return tokens.moved_to(checkpoints.tokens)
+
+    def _after_divergence(self) -> str:
+        if saved := self.checkpoints.complete():
+            return f"the last good checkpoint is {saved[-1]}; try --resume with a lower --learning-rate"
+        return "nothing was saved; try a lower --learning-rate"

@@ -1,0 +1,70 @@
+"""What goes into a checkpoint."""
+
+import argparse
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from fla_layers.cli.console import CommandError
+from fla_layers.cli.data.token_file import TokenFile
+from fla_layers.cli.output_folder import LOG_NAME, PLOT_NAME
+from fla_layers.cli.training.callbacks import NonFiniteError, Progress
+from fla_layers.cli.training.checkpoints import OPTIMIZER_NAME, TRAINER_STATE_NAME, Checkpoint, Checkpoints, write_json
+from fla_layers.cli.training.loss_plot import save_loss_plot
+from fla_layers.cli.training.ranks import Ranks
+from fla_layers.cli.training.settings import remembered, sequences_per_step
+from fla_layers.cli.training.sharding import gather, optimizer_tensors
+
+
+@dataclass(frozen=True)
+class Saver:
+    checkpoints: Checkpoints
+    settings: argparse.Namespace
+    in_effect: dict[str, str]  # what `auto` came to mean
+    ranks: Ranks
+    tokenizer: PreTrainedTokenizerBase
+    tokens: TokenFile
+    progress: Progress
+
+    def save(self, trainer: Any) -> None:
+        """All processes must call this."""
+        weights = gather(trainer.model.named_parameters(), self.ranks)
+        optimizer = gather(optimizer_tensors(trainer.model, trainer.optimizer), self.ranks)
+        self.ranks.on_first(partial(self._write, trainer, weights, optimizer))
+
+    def _write(self, trainer: Any, weights: dict[str, Tensor], optimizer: dict[str, Tensor]) -> None:
+        step, history = trainer.state.global_step, trainer.state.log_history
+        # The step's loss was computed before its update, and so does not vouch for these.
+        for name, tensor in (weights | optimizer).items():
+            if not tensor.isfinite().all():
+                raise NonFiniteError(f"{name} is not finite after step {step}")
+        with self.checkpoints.adding(step) as folder:
+            try:
+                trainer.model.save_pretrained(folder, state_dict=weights)
+                save_file(optimizer, folder / OPTIMIZER_NAME)
+            except SafetensorError as error:  # how it reports a full disk
+                raise CommandError(f"cannot save step {step} in {self.checkpoints.folder}: {error}") from error
+            self.tokenizer.save_pretrained(folder)
+            self._write_log(folder, history)
+            # Only these fields, so that any version of the Trainer reads them.
+            state = {"global_step": step, "train_batch_size": self.settings.batch_size, "log_history": history}
+            write_json(folder / TRAINER_STATE_NAME, state)
+            sequences = sequences_per_step(self.settings, self.ranks)
+            Checkpoint(folder, step, remembered(self.settings), sequences, self.tokens.description()).write()
+        self.checkpoints.keep_newest(self.settings.keep_checkpoints)
+
+    def _write_log(self, folder: Path, history: list[dict[str, Any]]) -> None:
+        log = {
+            "held_out_loss": history[-1].get("eval_loss"),
+            "tokens_per_second": self.progress.tokens_per_second,
+            "settings": vars(self.settings) | self.in_effect | {"processes": self.ranks.count},
+            "history": history,
+        }
+        write_json(folder / LOG_NAME, log)
+        save_loss_plot(history, folder / PLOT_NAME)
