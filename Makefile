@@ -30,7 +30,8 @@ test-newest: setup
 # The environment's huggingface_hub announces a pytest plugin that the older one lacks.
 test-oldest: $(OLDEST)/.installed
 	PYTHONPATH=$(OLDEST) $(PYTEST) -p no:huggingface_hub -m 'not hub' \
-		tests/oldest/versions.py tests/models tests/cli/test_loading.py
+		tests/oldest/versions.py tests/models tests/cli/test_loading.py tests/cli/training/test_resume.py \
+		tests/cli/training/test_processes.py
 
 compile-all: setup
 	$(PYTEST) tests/ops/compile_all.py

@@ -4,7 +4,7 @@ from dataclasses import fields
 from typing import Any
 
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 # The name under which `generate` passes the cache in, and looks for it in the output.
@@ -22,3 +22,8 @@ def either_cache(cache: Any, past_key_values: Any) -> Any:
 def mask_length(mask: Tensor | None, options: GenerationConfig, default: int) -> int:
     """Newer releases of `generate` drop a mask of all ones, and keep only its length."""
     return getattr(options, "_mask_length", default) if mask is None else mask.shape[1]
+
+
+def enable_checkpointing(model: PreTrainedModel) -> None:
+    """Newer releases have renamed the method, and warn at the old name."""
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()

@@ -6,30 +6,17 @@ from dataclasses import replace
 import pytest
 import torch
 from huggingface_hub import constants
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
 from fla_layers import FLAForCausalLM
 from fla_layers.cli.console import CommandError
 from fla_layers.cli.loading import build_preset, load_saved
 from fla_layers.cli.main import main
 from fla_layers.cli.presets import PRESETS
-from tests.cli.support import QUICK
+from tests.cli.support import BOS_AND_EOS, QUICK, WORDS, save_tokenizer
 from tests.helpers import TOLERANCE, assert_close
 from tests.models.fla_format import SMALL, TOKENS, expected_logits, hub_folder, random_weights, write, write_random
 from tests.models.oracle import document_logits
-
-WORDS = {"<unk>": 0, "<s>": 1, "</s>": 2} | {f"w{number}": number for number in range(3, 50)}
-BOS_AND_EOS = {"bos_token": "<s>", "eos_token": "</s>"}
-
-
-def save_tokenizer(folder, special_tokens=BOS_AND_EOS, words=WORDS, template=None):
-    tokenizer = Tokenizer(models.WordLevel(words, "<unk>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    if template:
-        tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=[("<s>", 1), ("</s>", 2)])
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special_tokens).save_pretrained(folder)
-    return str(folder)
 
 
 @pytest.fixture
@@ -83,7 +70,7 @@ def test_generate_continues_the_prompt_with_an_fla_model(command, tmp_path, fla,
 
 def test_an_empty_prompt_needs_a_token_to_start_from(refusal, tmp_path, fla):
     flags = ["--tokenizer", save_tokenizer(tmp_path / "tokenizer", {}), "--prompt", ""]
-    assert "no BOS or EOS token" in refusal("generate", "--model", fla[0], *flags)
+    assert "neither a start-of-text nor an end-of-text token" in refusal("generate", "--model", fla[0], *flags)
 
 
 def test_training_from_an_fla_model_gives_one_of_ours_with_a_lower_loss(command, tmp_path, fla):

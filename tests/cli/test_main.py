@@ -20,6 +20,9 @@ GENERATE = ["generate", "--prompt", "a", "--model"]
         ([*TRAIN, "--seed", "-1"], "--seed: expected a whole number"),
         ([*TRAIN, "--backend", "cuda"], "--backend: invalid choice"),
         ([*TRAIN, "--encoding", "hex"], "'hex' is not a known text encoding"),
+        ([*TRAIN, "--fsdp"], "--fsdp needs torchrun"),
+        ([*TRAIN, "--tokenizer", "folder"], "folder holds no saved tokenizer"),
+        ([*TRAIN, "--data", "broken.jsonl"], "broken.jsonl, line 2"),
         ([*TRAIN, "--model", "huge"], "neither a preset (tiny, "),
         ([*TRAIN, "--model", "folder"], "config.json is missing"),
         ([*TRAIN, "--data", "missing.txt"], "missing.txt does not exist"),
@@ -38,9 +41,10 @@ GENERATE = ["generate", "--prompt", "a", "--model"]
 def test_a_mistake_gets_a_line_and_leaves_nothing(tmp_path, monkeypatch, refusal, arguments, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty.txt").touch()
+    (tmp_path / "broken.jsonl").write_text('{"text": "fine"}\n{"text": cut\n')
     (tmp_path / "folder").mkdir()
     assert message in refusal(*arguments)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["empty.txt", "folder"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["broken.jsonl", "empty.txt", "folder"]
 
 
 @pytest.mark.parametrize("arguments", [[*TRAIN, "--data", "missing"], [*GENERATE, "missing"]])

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from fla_layers.cli.console import CommandError
-from fla_layers.cli.output_folder import check_output_folder, saving_into
+from fla_layers.cli.output_folder import check_replaceable, check_writable, saving_into
 from tests.cli.support import contents
 
 OLD = {"config.json": b"old", "model-00001-of-00002.safetensors": b"old", "added_tokens.json": b"old", "notes": b"mine"}
@@ -16,7 +16,7 @@ def fill(folder, files):
 
 
 def test_checking_creates_nothing(tmp_path):
-    check_output_folder(tmp_path / "a" / "b", overwrite=False)
+    check_writable(tmp_path / "a" / "b")
     assert contents(tmp_path) == {}
 
 
@@ -38,7 +38,7 @@ def test_files_named_like_the_weights_stay(tmp_path):
 def test_a_model_is_found_behind_a_folder_that_does_not_exist_yet(tmp_path):
     fill(tmp_path, OLD)
     with pytest.raises(CommandError, match="already holds a model"):
-        check_output_folder(tmp_path / "new" / "..", overwrite=False)
+        check_replaceable(tmp_path / "new" / "..", overwrite=False)
 
 
 def test_a_failed_save_leaves_the_old_model(tmp_path):

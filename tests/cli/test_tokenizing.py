@@ -12,6 +12,7 @@ from fla_layers.cli.data import tokenizing
 from fla_layers.cli.data.byte_tokenizer import END_OF_TEXT, byte_tokenizer
 from fla_layers.cli.data.corpus import Piece
 from fla_layers.cli.data.tokenizing import SPAN, start_token, tokenize
+from fla_layers.cli.generation import _encode
 
 WORDS = ["the ", "fox", " naïve", "e\u0301", "漢字", "哈", "🦊", "'s", ". ", "\n", "\r\n", " ", "=", "a", "ab", *"0123"]
 SPECIAL = ["<unk>", "<s>", "</s>"]
@@ -133,6 +134,11 @@ def test_text_that_spells_a_special_token_stays_text(tokenizer):
     unknown = {tokenizer.unk_token_id} - {tokenizer.eos_token_id}
     assert set(ids) & set(tokenizer.all_special_ids) <= unknown
     assert len(ids) > 2 * len(tokenizer.all_special_tokens) + 4
+
+
+def test_a_prompt_that_spells_a_special_token_stays_text():
+    tokenizer = t5_kind()
+    assert tokenizer.convert_ids_to_tokens(_encode("a</s>", tokenizer)) == ["▁", *"a</s>"]
 
 
 @pytest.mark.parametrize("make", [byte_tokenizer, t5_kind])

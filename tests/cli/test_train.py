@@ -22,6 +22,7 @@ from tests.cli.support import (
     python_command,
     read_log,
     run_python,
+    save_tokenizer,
 )
 
 SCRIPT = CHECKOUT / "scripts" / "train.py"
@@ -47,7 +48,7 @@ def test_the_log_holds_the_loss_curve_and_the_speed(trained):
     steps = [entry for entry in log["history"] if "loss" in entry]
     assert [entry["step"] for entry in steps] == [1, 25, 50, 60]
     assert steps[0]["loss"] > 5 and steps[-1]["loss"] < 0.3
-    assert steps[-1]["num_input_tokens_seen"] == (56 * 4 + 4 * 1) * 48  # 53 windows: every 14th batch holds one
+    assert steps[-1]["epoch"] == 60 / 13  # 52 windows, 4 to a step
     speeds = [entry["tokens_per_second"] for entry in steps]
     assert 0 < min(speeds) <= log["tokens_per_second"] <= max(speeds)
 
@@ -55,9 +56,9 @@ def test_the_log_holds_the_loss_curve_and_the_speed(trained):
 def test_the_reloaded_model_has_the_reported_held_out_loss(trained):
     model = AutoModelForCausalLM.from_pretrained(trained)
     stream = torch.tensor([*AutoTokenizer.from_pretrained(trained).encode(TEXT), 256])
-    windows = stream[-(len(stream) // 20) :].unfold(0, 48, 47)
-    logits = model(windows).logits
-    expected = torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), windows[:, 1:].flatten())
+    held_out = stream[-(len(stream) // 20) - 1 :]
+    logits = torch.cat([model(window[None]).logits[0] for window in held_out[:-1].split(48)])
+    expected = torch.nn.functional.cross_entropy(logits, held_out[1:])
     assert read_log(trained)["held_out_loss"] == pytest.approx(expected.item(), rel=5e-3)
     assert model.config.use_cache and model.generation_config.use_cache is not False
 
@@ -141,7 +142,7 @@ def test_triton_without_a_gpu_is_refused(text_file, tmp_path):
     assert result.stderr.splitlines()[-1].startswith("fla-layers: error: backend='triton' cannot run")
 
 
-def test_an_interrupted_run_keeps_the_old_model(old_model, trained, text_file):
+def test_ctrl_c_saves_a_checkpoint_and_keeps_the_old_model(old_model, trained, text_file):
     flags = ["--data", text_file, "--output-dir", old_model, "--overwrite", *QUICK, "--max-steps", "5000"]
     command = python_command(SCRIPT, *flags, "--backend", "torch")
     # A test run started in the background would pass on its habit of ignoring Ctrl-C.
@@ -153,8 +154,30 @@ def test_an_interrupted_run_keeps_the_old_model(old_model, trained, text_file):
         process.send_signal(signal.SIGINT)
         rest = process.stderr.read()
     assert process.returncode == 130
-    assert rest.endswith("fla-layers: interrupted\n") and "Traceback" not in rest
+    assert rest.endswith("; go on with --resume\n") and "Traceback" not in rest
+    (checkpoint,) = (old_model / "checkpoints").glob("step-*")
+    assert f"stopped and saved at step {checkpoint.name.removeprefix('step-')};" in rest
     assert contents(old_model) == contents(trained)
+
+
+def test_a_preset_takes_the_size_and_the_special_tokens_of_a_tokenizer(train, tmp_path):
+    (text := tmp_path / "words.txt").write_text("w5 w8 w13 w21 " * 200)
+    folder = train("--tokenizer", save_tokenizer(tmp_path / "tokenizer"), "--max-steps", "30", data=text)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    assert (model.config.vocab_size, model.config.bos_token_id, model.config.eos_token_id) == (50, 1, 2)
+    assert tokenizer.decode(model.generate(torch.tensor([[5, 8]]), max_new_tokens=3)[0]) == "w5 w8 w13 w21 w5"
+
+
+@pytest.mark.hub
+def test_a_tokenizer_from_the_hub(train):
+    folder = train("--tokenizer", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert AutoModelForCausalLM.from_pretrained(folder).config.vocab_size == 49152
+    assert read_log(folder)["held_out_loss"] < losses(folder)[0]
+
+
+def test_a_tokenizer_without_an_end_token_is_refused(refusal, tmp_path):
+    tokenizer = save_tokenizer(tmp_path / "tokenizer", {"bos_token": "<s>"})
+    assert "no end-of-text token" in refusal("train", "--tokenizer", tokenizer, "--output-dir", tmp_path / "out")
 
 
 def test_presets_grow_and_the_largest_have_the_published_sizes():
@@ -191,5 +214,5 @@ def test_the_model_is_not_saved_among_its_data(text_file, refusal):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_running_out_of_memory_is_one_line(tmp_path, text_file, monkeypatch, refusal, device):
-    monkeypatch.setattr("fla_layers.cli.training.build_preset", lambda _: torch.empty(2**56, device=device))
+    monkeypatch.setattr("fla_layers.cli.training.run.build_preset", lambda *_: torch.empty(2**56, device=device))
     assert "out of memory; lower --batch-size" in refusal("train", "--data", text_file, "--output-dir", tmp_path)

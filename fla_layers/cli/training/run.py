@@ -24,6 +24,7 @@ from fla_layers.cli.training.sharding import shard
 from fla_layers.cli.training.signals import StopRequest
 from fla_layers.cli.training.trainer import PackedTrainer, trainer_arguments
 from fla_layers.models import FLAForCausalLM
+from fla_layers.models.compat import enable_checkpointing
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class Run:
             raise CommandError(f"{settings.model} holds a {type(model).__name__}, expected an FLAForCausalLM")
         model.set_backend(settings.backend)
         if settings.gradient_checkpointing:
-            model.gradient_checkpointing_enable()
+            enable_checkpointing(model)
         return model, tokenizer
 
     def _token_file(self, corpus: Corpus | None, tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> TokenFile:

@@ -41,6 +41,19 @@ for arguments in sys.argv[1:]:
         results[arguments] = str(error)
 print(json.dumps(results))
 """
+TRAINER = """
+import sys
+import datasets
+from fla_layers.cli.data import windows
+from fla_layers.cli.main import main
+from tests.cli.support import QUICK
+
+datasets.config.USE_PARQUET_EXPORT = False
+windows.MAX_HELD_OUT_TOKENS = 20
+assert main(["train", "--data", "me/shards", "--output-dir", sys.argv[1], *QUICK]) == 0
+assert main(["train", "--output-dir", sys.argv[1], "--resume", "--max-steps", "3"]) == 0
+assert main(["evaluate", "--data", "me/shards", "--model", sys.argv[1], "--max-bytes", "100"]) == 0
+"""
 DOCUMENTS = {
     "me/lines": TEXTS,
     "me/table --text-column content": ["NA", "007", "null"],
@@ -80,26 +93,31 @@ def publish(root):
         pyarrow.parquet.write_table(pyarrow.table(columns), write(root / f"{name}.parquet", b""), row_group_size=100)
 
 
-@pytest.fixture(scope="module")
-def hub(tmp_path_factory):
-    """The finished process that read every case, and the names of the files that it fetched."""
+def run_against_the_hub(folder, *arguments, **variables):
+    """The finished Python process, and the names of the files that it fetched."""
     with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
-        server.root, server.fetched = tmp_path_factory.mktemp("hub"), []
+        server.root, server.fetched = folder / "hub", []
         publish(server.root / "me")
         threading.Thread(target=server.serve_forever, daemon=True).start()
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HOME": str(tmp_path_factory.mktemp("home")),
+            "HF_HOME": str(folder / "home"),
             "HF_UPDATE_DOWNLOAD_COUNTS": "0",
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "no_proxy": "127.0.0.1",
-            "USE_TORCH": "0",  # saves its import
+            **variables,
         }
-        command = python_command("-c", READER, *REFUSALS, *DOCUMENTS)
+        command = python_command(*arguments)
         process = subprocess.run(command, cwd=CHECKOUT, env=environment, capture_output=True, text=True, timeout=120)
         server.shutdown()
     assert process.returncode == 0, process.stderr
     return process, server.fetched
+
+
+@pytest.fixture(scope="module")
+def hub(tmp_path_factory):
+    """One process reads every case, and spares itself the import of torch."""
+    return run_against_the_hub(tmp_path_factory.mktemp("hub"), "-c", READER, *REFUSALS, *DOCUMENTS, USE_TORCH="0")
 
 
 @pytest.mark.parametrize("arguments", DOCUMENTS)
@@ -120,3 +138,12 @@ def test_an_abandoned_stream_fetches_no_further_file(hub):
 def test_blank_rows_are_reported_whether_or_not_the_stream_is_finished(hub):
     assert "Left out 2 blank records, the first being record 1 of me/lines" in hub[0].stderr
     assert "Left out 1 blank record: record 1 of me/shards" in hub[0].stderr
+
+
+def test_training_streams_only_what_it_needs_and_evaluating_too(tmp_path):
+    process, fetched = run_against_the_hub(tmp_path, "-c", TRAINER, tmp_path / "model")
+    # Two steps of four sequences of 48 tokens, and 20 to hold out.
+    assert "384 tokens to train on" in process.stderr and "; 20 held out" in process.stderr
+    assert "Resuming from" in process.stderr
+    assert json.loads(process.stdout)["bytes"] == 100
+    assert "first.parquet" in fetched and "last.parquet" not in fetched
