@@ -1,13 +1,12 @@
 """The entry point: parse the flags, run a command, and turn the user's faults into one line."""
 
-import os
 import re
 import signal
 import sys
 from collections.abc import Sequence
 
 from fla_layers.cli import evaluate, generate, train
-from fla_layers.cli.console import CommandError, Stopped, report
+from fla_layers.cli.console import CommandError, Stopped, discard_output, report
 from fla_layers.cli.flags import Parser, UsageError
 
 COMMANDS = {"train": train, "generate": generate, "evaluate": evaluate}
@@ -28,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         COMMANDS[options.command].run(options)
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output(sys.stdout)
         return 1
     except (CommandError, OSError) as error:
         report(f"fla-layers: error: {' '.join(str(error).splitlines())}")

@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -46,25 +46,36 @@ def check_writable(folder: Path) -> None:
         raise CommandError(f"cannot save to {folder}: {error.strerror}") from None
 
 
-def check_replaceable(folder: Path, overwrite: bool) -> None:
-    if not overwrite and (existing := _model_files(folder.resolve())):
-        raise CommandError(
-            f"{folder} already holds a model ({existing[0].name}); pass --overwrite or choose another --output-dir"
-        )
+def stamps(folder: Path) -> list[str]:
+    """Tells the model files there from any that take their place later, but not from faithful copies."""
+    found = {file.name: file.stat() for file in _model_files(folder.resolve()) if file.exists()}
+    return [f"{name}/{status.st_size}/{status.st_mtime_ns}" for name, status in found.items()]
+
+
+def check_replaceable(folder: Path, replaceable: Collection[str], advice: str) -> None:
+    if others := [stamp.split("/")[0] for stamp in stamps(folder) if stamp not in replaceable]:
+        raise CommandError(f"{folder} already holds a model ({others[0]}); {advice}")
+
+
+def holds_model_of(folder: Path, source: Path) -> bool:
+    """Whether the model in `source` arrived in full, whatever its owner has done to it since."""
+    arrived = all((folder / file.name).exists() for file in _model_files(source))
+    logs = [each / LOG_NAME for each in (folder, source)]
+    return arrived and all(log.is_file() for log in logs) and logs[0].read_bytes() == logs[1].read_bytes()
 
 
 @contextmanager
-def saving_into(folder: Path, overwrite: bool) -> Iterator[Path]:
+def saving_into(folder: Path, replaceable: Collection[str]) -> Iterator[Path]:
     """Yield a scratch folder, whose files take the place of the model in `folder` if the block succeeds."""
     folder.mkdir(parents=True, exist_ok=True)
     new = Path(tempfile.mkdtemp(prefix="new-model-", dir=folder))
     try:
         yield new
+        advice = "it appeared or changed during this run, whose model --resume --overwrite would put in its place"
+        check_replaceable(folder, replaceable, advice)
     except BaseException:
         shutil.rmtree(new)
         raise
-    if not overwrite and _model_files(folder):
-        raise CommandError(f"another model appeared in {folder} during this run; this run's model is in {new}")
     _swap_in(new, folder)
 
 

@@ -20,6 +20,7 @@ GENERATE = ["generate", "--prompt", "a", "--model"]
         ([*TRAIN, "--seed", "-1"], "--seed: expected a whole number"),
         ([*TRAIN, "--backend", "cuda"], "--backend: invalid choice"),
         ([*TRAIN, "--encoding", "hex"], "'hex' is not a known text encoding"),
+        ([*TRAIN, "--resume"], "out has no checkpoint to resume; to start the run again, give its --data"),
         ([*TRAIN, "--fsdp"], "--fsdp needs torchrun"),
         ([*TRAIN, "--tokenizer", "folder"], "folder holds no saved tokenizer"),
         ([*TRAIN, "--data", "broken.jsonl"], "broken.jsonl, line 2"),

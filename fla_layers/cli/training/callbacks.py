@@ -91,7 +91,7 @@ class Progress(TrainerCallback):
         recent_speed = (step - self._step_when_logged) * self._tokens_per_step / (seconds - self._seconds_when_logged)
         self._seconds_when_logged, self._step_when_logged = seconds, step
         self.tokens_per_second = (step - self._first_step) * self._tokens_per_step / seconds
-        state.log_history[-1]["tokens_per_second"] = recent_speed
+        state.log_history[-1]["tokens_per_second"] = event["logs"]["tokens_per_second"] = recent_speed
         report(f"step {step}/{state.max_steps}  loss {event['logs']['loss']:.4f}  {recent_speed:,.0f} tokens/s")
 
     def close(self) -> None:

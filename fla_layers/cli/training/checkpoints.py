@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -31,6 +31,7 @@ class Checkpoint:
     settings: dict[str, Any]
     sequences_per_step: int
     tokens: dict[str, Any]
+    replaces: list[str]  # stamps of the files in the output folder that the run may replace
 
     @classmethod
     def read(cls, folder: Path) -> "Checkpoint":
@@ -43,12 +44,18 @@ class Checkpoint:
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise damaged(folder, error) from error
 
-    def token_file(self, path: Path) -> TokenFile:
-        return TokenFile(path, **self.tokens)
+    @property
+    def token_file(self) -> TokenFile:
+        return TokenFile(token_path(self.folder.parent, self.tokens["sha256"]), **self.tokens)
 
     def write(self) -> None:
         fields = {name: value for name, value in asdict(self).items() if name != "folder"}
         write_json(self.folder / RUN_NAME, {"format": FORMAT, **fields})
+
+
+def token_path(checkpoints: Path, sha256: str) -> Path:
+    """Named by its contents, so that no run reads another's."""
+    return checkpoints / f"tokens-{sha256[:16]}.bin"
 
 
 def damaged(folder: Path, cause: object) -> CommandError:
@@ -62,13 +69,12 @@ def write_json(file: Path, content: dict[str, Any]) -> None:
 class Checkpoints:
     def __init__(self, output_dir: Path) -> None:
         self.folder = output_dir / "checkpoints"
-        self.tokens = self.folder / "tokens.bin"
         self.new_tokens = self.folder / "tokens.incomplete"
-        self._scratch = self.folder / "incomplete"
+        self._superseded: list[Path] = []
 
     def complete(self) -> list[Path]:
         """Oldest first."""
-        found = [path for path in self.folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+        found = [path for path in self._named(r"step-\d+") if path not in self._superseded]
         return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
 
     def check_ours(self) -> None:
@@ -76,6 +82,10 @@ class Checkpoints:
         for folder in self.complete():
             if not (folder / RUN_NAME).is_file():
                 raise CommandError(f"{folder} has no {RUN_NAME}; move it away, or choose another --output-dir")
+
+    def supersede(self) -> None:
+        """Those there now are an earlier run's, and go when this run has one of its own."""
+        self._superseded = self.complete()
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -89,12 +99,13 @@ class Checkpoints:
             raise CommandError(f"another run is training into {self.folder.parent}") from None
         except NotImplementedError:
             report(f"warning: {self.folder} cannot be locked, so start no second run there")
+        earlier_tokens = self._token_files()
         try:
             yield
         finally:
             self.new_tokens.unlink(missing_ok=True)
             if not self.complete():
-                self.tokens.unlink(missing_ok=True)
+                self.delete_tokens(keep=earlier_tokens)
             lock.release()
             with suppress(OSError):  # a folder that holds something else stays
                 Path(lock.lock_file).unlink(missing_ok=True)
@@ -102,28 +113,40 @@ class Checkpoints:
                     folder.rmdir()
 
     @contextmanager
-    def _empty_scratch(self) -> Iterator[Path]:
-        """An empty folder that does not outlast the block. What a killed run left in it is cleared."""
-        shutil.rmtree(self._scratch, ignore_errors=True)
-        self._scratch.mkdir()
-        try:
-            yield self._scratch
-        finally:
-            shutil.rmtree(self._scratch, ignore_errors=True)
-
-    @contextmanager
-    def adding(self, step: int) -> Iterator[Path]:
-        """Yields a folder that becomes the checkpoint of `step` if the block succeeds."""
-        with self._empty_scratch() as new:
+    def adding(self, step: int, keep: int) -> Iterator[Path]:
+        """Yields a folder that becomes the checkpoint of `step` if the block succeeds. The newest `keep` stay."""
+        with _scratch(self.folder / "step.incomplete") as new, _scratch(self.folder / "step.discarded") as discarded:
             yield new
             for file in new.rglob("*"):
                 _flush_to_disk(file)
+            while self._superseded:
+                old = self._superseded.pop(0)
+                old.rename(discarded / old.name)
             new.rename(self.folder / f"step-{step}")
+            for old in self.complete()[:-keep]:
+                old.rename(discarded / old.name)
 
-    def keep_newest(self, count: int) -> None:
-        for checkpoint in self.complete()[::-1][count:]:
-            with self._empty_scratch() as discarded:
-                checkpoint.rename(discarded / checkpoint.name)
+    def delete_tokens(self, keep: Collection[Path] = ()) -> None:
+        for file in self._token_files():
+            if file not in keep:
+                file.unlink()
+
+    def _token_files(self) -> list[Path]:
+        return self._named(r"tokens-[0-9a-f]{16}\.bin")
+
+    def _named(self, pattern: str) -> list[Path]:
+        return [path for path in self.folder.glob("*") if re.fullmatch(pattern, path.name)]
+
+
+@contextmanager
+def _scratch(folder: Path) -> Iterator[Path]:
+    """An empty folder that does not outlast the block. What a killed run left in it is cleared."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _flush_to_disk(file: Path) -> None:

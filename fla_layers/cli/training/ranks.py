@@ -1,12 +1,13 @@
 """The processes of a run: one, or those that torchrun started."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from fla_layers.cli.console import CommandError, Stopped
+from fla_layers.cli.console import CommandError, Stopped, UnbreakableStream
 
 Result = TypeVar("Result")
 
@@ -26,8 +27,8 @@ class Ranks:
     def one_voice(self) -> Iterator[None]:
         """Only the first process shows progress."""
         with ExitStack() as stack:
-            if not self.is_first:
-                stack.enter_context(redirect_stderr(stack.enter_context(open(os.devnull, "w", encoding="utf-8"))))
+            stream = sys.stderr if self.is_first else stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
+            stack.enter_context(redirect_stderr(UnbreakableStream(stream)))  # type: ignore[type-var]
             yield
 
     @contextmanager

@@ -1,22 +1,22 @@
 """One training run: load the model, tokenize the data, and train from checkpoint to checkpoint."""
 
-import argparse
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import torch
 from transformers import PreTrainedTokenizerBase, PrinterCallback, set_seed
 
 from fla_layers.cli.compute import resolve_backend
 from fla_layers.cli.console import CommandError, Stopped, report
-from fla_layers.cli.data.corpus import Corpus
 from fla_layers.cli.data.token_file import TokenFile, write_token_file
 from fla_layers.cli.data.tokenizing import start_token, tokenize
 from fla_layers.cli.data.windows import MAX_HELD_OUT_TOKENS, OrderedSamples, Packer, ShuffledSamples, split_into_windows
 from fla_layers.cli.loading import build_preset, load_saved
 from fla_layers.cli.presets import PRESETS
 from fla_layers.cli.training.callbacks import Cadence, NonFiniteError, Progress, StopOnNonFiniteLoss
-from fla_layers.cli.training.checkpoints import Checkpoint, Checkpoints
+from fla_layers.cli.training.checkpoints import Checkpoints, token_path
+from fla_layers.cli.training.plan import Plan
 from fla_layers.cli.training.ranks import Ranks
 from fla_layers.cli.training.saving import Saver
 from fla_layers.cli.training.settings import sequences_per_step
@@ -29,14 +29,13 @@ from fla_layers.models.compat import enable_checkpointing
 
 @dataclass(frozen=True)
 class Run:
-    settings: argparse.Namespace
+    plan: Plan
     ranks: Ranks
     checkpoints: Checkpoints
-    resumed: Checkpoint | None
 
-    def train(self, corpus: Corpus | None, stop: StopRequest) -> None:
-        """Ends with a checkpoint of the last step. Without a corpus, it reads the resumed run's token file."""
-        settings, ranks = self.settings, self.ranks
+    def train(self, stop: StopRequest) -> None:
+        """Ends with a checkpoint of the last step."""
+        settings, resumed, ranks = self.plan.settings, self.plan.resumed, self.ranks
         arguments = trainer_arguments(settings, ranks)
         precision = "bfloat16" if arguments.bf16 else "float32"
         backend = resolve_backend(settings.backend, arguments.device)
@@ -44,7 +43,7 @@ class Run:
         if tokenizer.eos_token_id is None:
             raise CommandError("the tokenizer has no end-of-text token to end a document with")
 
-        tokens = ranks.on_first(partial(self._token_file, corpus, tokenizer, model.config.vocab_size))
+        tokens = ranks.on_first(partial(self._token_file, tokenizer, model.config.vocab_size))
         if not tokens.is_on_disk():
             raise CommandError(f"this machine does not see {tokens.path}; all must share the --output-dir")
         training, held_out = split_into_windows(tokens, settings.sequence_length)
@@ -68,13 +67,14 @@ class Run:
             data_collator=Packer(start_token(tokenizer), tokenizer.eos_token_id),
             train_dataset=samples,
             eval_dataset=OrderedSamples(held_out, settings.batch_size * ranks.count),
-            callbacks=[Cadence(settings, samples.steps_per_epoch, stop), StopOnNonFiniteLoss(), progress],
-            save=Saver(self.checkpoints, settings, in_effect, ranks, tokenizer, tokens, progress).save,
+            callbacks=[Cadence(settings, samples.steps_per_epoch, stop), StopOnNonFiniteLoss()],
+            save=Saver(self.checkpoints, self.plan, in_effect, ranks, tokenizer, tokens, progress).save,
         )
         trainer.remove_callback(PrinterCallback)
+        trainer.callback_handler.callbacks.insert(0, progress)  # so that the reporters get the speed too
         stop.listen()
         try:
-            trainer.train(None if self.resumed is None else str(self.resumed.folder))
+            trainer.train(None if resumed is None else str(resumed.folder))
         except NonFiniteError as error:
             raise CommandError(f"{error}; {self._after_divergence()}") from None
         finally:
@@ -83,10 +83,10 @@ class Run:
             raise Stopped(stop.agreed, f"stopped and saved at step {trainer.state.global_step}; go on with --resume")
 
     def _load_model(self) -> tuple[FLAForCausalLM, PreTrainedTokenizerBase]:
-        settings = self.settings
+        settings, resumed = self.plan.settings, self.plan.resumed
         set_seed(settings.seed)
-        if self.resumed is not None:
-            model, tokenizer = load_saved(str(self.resumed.folder), dtype=torch.float32)
+        if resumed is not None:
+            model, tokenizer = load_saved(str(resumed.folder), dtype=torch.float32)
         elif settings.model in PRESETS:
             model, tokenizer = build_preset(PRESETS[settings.model], settings.tokenizer)
         else:
@@ -98,26 +98,23 @@ class Run:
             enable_checkpointing(model)
         return model, tokenizer
 
-    def _token_file(self, corpus: Corpus | None, tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> TokenFile:
-        checkpoints, settings = self.checkpoints, self.settings
-        earlier = None if self.resumed is None else self.resumed.token_file(checkpoints.tokens)
+    def _token_file(self, tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> TokenFile:
+        settings, corpus = self.plan.settings, self.plan.corpus
+        earlier = None if self.plan.resumed is None else self.plan.resumed.token_file
         if corpus is None:
-            return earlier  # type: ignore[return-value]
+            return cast(TokenFile, earlier)
         needed = settings.max_steps * sequences_per_step(settings, self.ranks) * settings.sequence_length
         limit = needed + MAX_HELD_OUT_TOKENS + 1 if earlier is None else earlier.count
         ids = tokenize(corpus.pieces("Tokenizing"), tokenizer)
-        tokens = write_token_file(checkpoints.new_tokens, ids, vocab_size, limit if corpus.streams_from_hub else None)
-        del ids  # ends a stream from the Hub
-
-        split_into_windows(tokens, settings.sequence_length)  # refuses too few while an earlier run is still whole
-        if earlier is None:
-            checkpoints.keep_newest(0)
-        elif tokens.sha256 != earlier.sha256:
+        tokens = write_token_file(
+            self.checkpoints.new_tokens, ids, vocab_size, limit if corpus.streams_from_hub else None
+        )
+        if earlier is not None and tokens.sha256 != earlier.sha256:
             raise CommandError(
-                f"cannot resume: the data is not what the run began with ({tokens.count - 1:,} tokens,"
-                f" and then {earlier.count - 1:,}); to train on other data, start a new run with --model"
+                f"cannot resume: the data is not what the run began with ({tokens.count - 1:,} tokens now,"
+                f" {earlier.count - 1:,} then); to train on other data, start a new run with --model"
             )
-        return tokens.moved_to(checkpoints.tokens)
+        return tokens.moved_to(token_path(self.checkpoints.folder, tokens.sha256))
 
     def _after_divergence(self) -> str:
         if saved := self.checkpoints.complete():

@@ -1,6 +1,8 @@
 """What goes into a checkpoint."""
 
-import argparse
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
+from transformers.utils import logging
 
 from fla_layers.cli.console import CommandError
 from fla_layers.cli.data.token_file import TokenFile
@@ -17,6 +20,7 @@ from fla_layers.cli.output_folder import LOG_NAME, PLOT_NAME
 from fla_layers.cli.training.callbacks import NonFiniteError, Progress
 from fla_layers.cli.training.checkpoints import OPTIMIZER_NAME, TRAINER_STATE_NAME, Checkpoint, Checkpoints, write_json
 from fla_layers.cli.training.loss_plot import save_loss_plot
+from fla_layers.cli.training.plan import Plan
 from fla_layers.cli.training.ranks import Ranks
 from fla_layers.cli.training.settings import remembered, sequences_per_step
 from fla_layers.cli.training.sharding import gather, optimizer_tensors
@@ -25,7 +29,7 @@ from fla_layers.cli.training.sharding import gather, optimizer_tensors
 @dataclass(frozen=True)
 class Saver:
     checkpoints: Checkpoints
-    settings: argparse.Namespace
+    plan: Plan
     in_effect: dict[str, str]  # what `auto` came to mean
     ranks: Ranks
     tokenizer: PreTrainedTokenizerBase
@@ -39,32 +43,47 @@ class Saver:
         self.ranks.on_first(partial(self._write, trainer, weights, optimizer))
 
     def _write(self, trainer: Any, weights: dict[str, Tensor], optimizer: dict[str, Tensor]) -> None:
-        step, history = trainer.state.global_step, trainer.state.log_history
+        settings, step, history = self.plan.settings, trainer.state.global_step, trainer.state.log_history
         # The step's loss was computed before its update, and so does not vouch for these.
         for name, tensor in (weights | optimizer).items():
             if not tensor.isfinite().all():
                 raise NonFiniteError(f"{name} is not finite after step {step}")
-        with self.checkpoints.adding(step) as folder:
+        with self.checkpoints.adding(step, settings.keep_checkpoints) as folder, _without_transformers_bars():
             try:
                 trainer.model.save_pretrained(folder, state_dict=weights)
                 save_file(optimizer, folder / OPTIMIZER_NAME)
             except SafetensorError as error:  # how it reports a full disk
                 raise CommandError(f"cannot save step {step} in {self.checkpoints.folder}: {error}") from error
+            for file in folder.glob("*.safetensors"):  # which come readable by their owner alone
+                shutil.copymode(folder / "config.json", file)
             self.tokenizer.save_pretrained(folder)
             self._write_log(folder, history)
             # Only these fields, so that any version of the Trainer reads them.
-            state = {"global_step": step, "train_batch_size": self.settings.batch_size, "log_history": history}
+            state = {"global_step": step, "train_batch_size": settings.batch_size, "log_history": history}
             write_json(folder / TRAINER_STATE_NAME, state)
-            sequences = sequences_per_step(self.settings, self.ranks)
-            Checkpoint(folder, step, remembered(self.settings), sequences, self.tokens.description()).write()
-        self.checkpoints.keep_newest(self.settings.keep_checkpoints)
+            sequences = sequences_per_step(settings, self.ranks)
+            Checkpoint(
+                folder, step, remembered(settings), sequences, self.tokens.description(), self.plan.replaces
+            ).write()
 
     def _write_log(self, folder: Path, history: list[dict[str, Any]]) -> None:
         log = {
             "held_out_loss": history[-1].get("eval_loss"),
             "tokens_per_second": self.progress.tokens_per_second,
-            "settings": vars(self.settings) | self.in_effect | {"processes": self.ranks.count},
+            "settings": vars(self.plan.settings) | self.in_effect | {"processes": self.ranks.count},
             "history": history,
         }
         write_json(folder / LOG_NAME, log)
         save_loss_plot(history, folder / PLOT_NAME)
+
+
+@contextmanager
+def _without_transformers_bars() -> Iterator[None]:
+    """Each save would leave a finished bar in the log."""
+    were_enabled = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if were_enabled:
+            logging.enable_progress_bar()

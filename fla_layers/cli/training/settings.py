@@ -1,6 +1,8 @@
 """A run's settings, from its flags, the checkpoint it resumes, its model's recipe and the defaults."""
 
 import argparse
+import glob
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,6 @@ from fla_layers.cli.training.ranks import Ranks
 DEFAULTS = {
     "model": "tiny",
     "encoding": "UTF-8",
-    "overwrite": False,
     "gradient_accumulation": 1,
     "gradient_checkpointing": False,
     "fsdp": False,
@@ -29,6 +30,8 @@ DEFAULTS = {
 }
 DATA_SETTINGS = ("data", "encoding", "text_column", "dataset_config", "split")
 FIXED_FOR_A_RUN = ("model", "tokenizer", "seed", "sequence_length")
+PATH_SETTINGS = ("data", "model", "tokenizer")
+FOR_ONE_COMMAND = ("command", "output_dir", "resume", "overwrite")
 
 
 def resolve_settings(options: argparse.Namespace, resumed: Checkpoint | None, ranks: Ranks) -> argparse.Namespace:
@@ -40,15 +43,33 @@ def resolve_settings(options: argparse.Namespace, resumed: Checkpoint | None, ra
     settings = argparse.Namespace(**vars(options) | DEFAULTS | inherited | given)
     settings.fsdp = settings.fsdp and ranks.launched
     if resumed is not None:
+        for name in PATH_SETTINGS:
+            if _same_paths(getattr(settings, name), resumed.settings[name]):
+                setattr(settings, name, resumed.settings[name])
         _check_continues(settings, resumed, ranks)
-        # The model in the folder is this run's own.
-        settings.overwrite = settings.overwrite or resumed.step == resumed.settings["max_steps"]
     return settings
 
 
 def remembered(settings: argparse.Namespace) -> dict[str, Any]:
-    """What a checkpoint passes on to the run that resumes it."""
-    return {name: value for name, value in vars(settings).items() if name not in ("command", "output_dir", "resume")}
+    """What a checkpoint passes on to the run that resumes it, perhaps from another folder."""
+    kept = {name: value for name, value in vars(settings).items() if name not in FOR_ONE_COMMAND}
+    kept["data"] = settings.data and [_anchored(name) for name in settings.data]
+    kept["model"] = settings.model if settings.model in PRESETS else _anchored(settings.model)
+    kept["tokenizer"] = settings.tokenizer and _anchored(settings.tokenizer)
+    return kept
+
+
+def _anchored(name: str) -> str:
+    """A path or glob from the root. A Hub id stays as it is."""
+    if os.path.exists(name):
+        return os.path.abspath(name)
+    return name if glob.escape(name) == name else os.path.join(glob.escape(os.getcwd()), name)
+
+
+def _same_paths(new: str | list[str] | None, old: str | list[str] | None) -> bool:
+    if isinstance(new, list) and isinstance(old, list):
+        return len(new) == len(old) and all(map(_same_paths, new, old))
+    return isinstance(new, str) and old in (new, os.path.abspath(new), _anchored(new))
 
 
 def sequences_per_step(settings: argparse.Namespace, ranks: Ranks) -> int:
@@ -81,6 +102,8 @@ def _check_continues(settings: argparse.Namespace, resumed: Checkpoint, ranks: R
         )
     if "max_steps" in changed and settings.max_steps <= resumed.step:
         raise CommandError(f"{refusal} --max-steps is {settings.max_steps}, expected more than its {resumed.step}")
+    if resumed.step == settings.max_steps and (idle := changed.keys() & {*DATA_SETTINGS, "learning_rate"}):
+        raise CommandError(f"{refusal} the run is complete, so another {_flag(min(idle))} would have no effect")
     report(f"Resuming from {resumed.folder}")
     for name in ("max_steps", "learning_rate"):
         if name in changed:

@@ -1,10 +1,12 @@
-"""Hold back SIGTERM and Ctrl-C until the run has saved."""
+"""Hold back SIGTERM, Ctrl-C and a terminal's hang-up until the run has saved."""
 
 import signal
 import threading
 from contextlib import ExitStack
 
 from fla_layers.cli.training.ranks import Ranks
+
+SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP") if hasattr(signal, name)]
 
 
 class StopRequest(ExitStack):
@@ -22,7 +24,7 @@ class StopRequest(ExitStack):
     def listen(self) -> None:
         """From now until the `with` block ends."""
         if threading.current_thread() is threading.main_thread():  # the only one that gets signals
-            for number in (signal.SIGTERM, signal.SIGINT):
+            for number in SIGNALS:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self.callback(signal.signal, number, signal.signal(number, self._note))
 

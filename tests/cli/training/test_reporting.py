@@ -14,6 +14,7 @@ def test_tensorboard_gets_every_loss_also_after_resuming(tmp_path, start):
     events = [event for run in runs for event in run.Scalars("train/loss")]
     assert [event.step for event in events] == list(range(1, STEPS + 1))
     assert [event.value for event in events] == pytest.approx(losses(tmp_path))
+    assert runs[-1].Scalars("train/tokens_per_second")[-1].value > 0
     assert runs[-1].Scalars("eval/loss")[-1].value == pytest.approx(read_log(tmp_path)["held_out_loss"])
 
 

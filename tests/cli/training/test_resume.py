@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import signal
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,10 @@ main(sys.argv[1:])
 """
 
 
+def resume(folder):
+    return "train", "--output-dir", folder, "--resume"
+
+
 @pytest.fixture(scope="module")
 def stopped_once(tmp_path_factory, start):
     return stopped_run(tmp_path_factory.mktemp("stopped"), *start)
@@ -45,6 +50,7 @@ def test_sigterm_saves_a_model_that_opens(stopped):
     assert list(contents(stopped)) == ["checkpoints"] and saved_steps(stopped) == ["step-3"]
     model = AutoModelForCausalLM.from_pretrained(stopped / "checkpoints" / "step-3")
     assert model.lm_head.weight is model.model.embeddings.weight
+    assert len({file.stat().st_mode for file in stopped.glob("checkpoints/step-3/*")}) == 1
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
 
 
@@ -60,7 +66,7 @@ def test_a_run_killed_in_the_middle_of_a_save_equals_an_unbroken_one(tmp_path, s
     flags = [*start, "--save-steps", 2, "--resume"]
     killed = run_python("-c", KILLED_WHILE_SAVING, "train", "--output-dir", tmp_path, *flags, cwd=CHECKOUT)
     assert killed.returncode == -signal.SIGKILL and "no checkpoint to resume" in killed.stderr
-    assert saved_steps(tmp_path) == ["step-2"] and (tmp_path / "checkpoints/incomplete/model.safetensors").exists()
+    assert saved_steps(tmp_path) == ["step-2"] and (tmp_path / "checkpoints/step.incomplete/model.safetensors").exists()
     assert train(tmp_path, *flags, "--keep-checkpoints", 1) == 0
     assert_same_run(tmp_path, unbroken)
     assert list(contents(tmp_path / "checkpoints")) == ["step-8"]
@@ -73,13 +79,60 @@ def test_a_run_killed_while_its_model_is_put_in_place_is_completed(tmp_path, unb
     assert contents(folder) == contents(unbroken)
 
 
-def test_a_full_disk_keeps_the_last_checkpoint(stopped, refusal, monkeypatch):
+def test_resuming_a_complete_run_replaces_nothing_that_its_owner_changed(tmp_path, unbroken, refusal):
+    folder = shutil.copytree(unbroken, tmp_path / "run")
+    (folder / "chat_template.jinja").write_text("mine")
+    before = contents(folder)
+    assert "(chat_template.jinja); pass --overwrite" in refusal(*resume(folder), "--max-steps", 9)
+    assert "another --learning-rate would have no effect" in refusal(*resume(folder), "--learning-rate", 0.5)
+    os.truncate(folder / "checkpoints/step-8/model.safetensors", 100)
+    assert train(folder, "--resume") == 0
+    assert contents(folder) == before
+    (folder / "training_log.json").unlink()
+    assert "(model.safetensors); pass --overwrite" in refusal(*resume(folder))
+
+
+def test_leave_to_overwrite_lasts_for_the_files_it_was_given_for(tmp_path, start, unbroken, refusal):
+    (tmp_path / "config.json").write_text("old")
+    stopped_run(tmp_path, *start, "--overwrite")
+    (tmp_path / "adapter_config.json").write_text("later")
+    assert "(adapter_config.json); pass --overwrite" in refusal(*resume(tmp_path))
+    (tmp_path / "adapter_config.json").unlink()
+    assert train(tmp_path, "--resume") == 0
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_paths_hold_from_another_folder_and_in_another_spelling(tmp_path, start, monkeypatch):
+    monkeypatch.chdir(start[1].parent)
+    assert train(tmp_path, *start, "--model", "model", "--data", "*.jsonl", "--max-steps", 1) == 0
+    assert train(tmp_path, "--resume", "--model", "./model/", "--max-steps", 2) == 0
+    monkeypatch.chdir(tmp_path)
+    assert train(".", "--resume", "--max-steps", 3) == 0
+    assert len(losses(tmp_path)) == 3
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_that_ends_the_reader_of_the_log_too_still_saves(tmp_path, start, number):
+    reading, writing = os.pipe()
+
+    def end_both(_):
+        os.close(reading)
+        signal.raise_signal(number)
+
+    before = signal.signal(number, signal.SIG_DFL)  # under nohup, the tests would ignore SIGHUP
+    with open(writing, "w") as log, redirect_stderr(log), after_step(2, end_both):
+        status = train(tmp_path, *start)
+    signal.signal(number, before)
+    assert status == 128 + number and saved_steps(tmp_path) == ["step-2"]
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(stopped, stopped_once, refusal, monkeypatch):
     def fail(*_):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr("fla_layers.cli.training.saving.save_file", fail)
-    assert "No space left" in refusal("train", "--output-dir", stopped, "--resume", "--keep-checkpoints", 1)
-    assert sorted(contents(stopped / "checkpoints")) == ["step-3", "tokens.bin"]
+    assert "No space left" in refusal(*resume(stopped), "--keep-checkpoints", 1)
+    assert contents(stopped / "checkpoints") == contents(stopped_once / "checkpoints")
 
 
 def test_batches_may_be_split_differently_and_recomputed(stopped, unbroken):
@@ -114,9 +167,7 @@ def test_data_that_has_moved_is_accepted_and_other_data_refused(stopped, start, 
     text = start[start.index("--data") + 1].read_text()
     (moved := tmp_path / "moved.jsonl").write_text(text.replace("odd", "add"))
     before = contents(stopped / "checkpoints")
-    assert "the data is not what the run began with" in refusal(
-        "train", "--output-dir", stopped, "--resume", "--data", moved
-    )
+    assert "the data is not what the run began with" in refusal(*resume(stopped), "--data", moved)
     assert contents(stopped / "checkpoints") == before
     moved.write_text(text)
     assert train(stopped, "--resume", "--data", moved) == 0
@@ -133,7 +184,6 @@ def test_data_that_has_moved_is_accepted_and_other_data_refused(stopped, start, 
         (["--resume", "--tokenizer", "gpt2"], "--tokenizer was not given, and is now gpt2"),
         (["--resume", "--batch-size", 3], "its steps had 4 sequences"),
         (["--resume", "--max-steps", 3], "--max-steps is 3, expected more than its 3"),
-        (["--overwrite", "--model", "run/checkpoints/step-3"], "--overwrite would delete --model"),
         (["--overwrite", "--data", "short.txt"], "the data has 4 tokens"),
     ],
 )
@@ -148,26 +198,29 @@ def test_a_refusal_leaves_the_run_as_it_was(stopped, stopped_once, refusal, monk
 @pytest.mark.parametrize("damage", [os.remove, lambda file: os.truncate(file, 100)], ids=["lost", "cut"])
 def test_a_damaged_checkpoint_is_refused_by_name(stopped, refusal, name, damage):
     damage(stopped / "checkpoints" / "step-3" / name)
-    assert str(stopped / "checkpoints" / "step-3") in refusal("train", "--output-dir", stopped, "--resume")
+    assert str(stopped / "checkpoints" / "step-3") in refusal(*resume(stopped))
 
 
 def test_a_later_format_is_refused(stopped, refusal):
     (stopped / "checkpoints/step-3/run.json").write_text('{"format": 99}')
-    assert "has checkpoint format 99; upgrade" in refusal("train", "--output-dir", stopped, "--resume")
+    assert "has checkpoint format 99; upgrade" in refusal(*resume(stopped))
 
 
 def test_overwriting_drops_the_earlier_run_and_nothing_else(stopped, start, refusal):
     (mine := stopped / "checkpoints" / "step-7").mkdir()
     assert "step-7 has no run.json" in refusal("train", "--output-dir", stopped, *start, "--overwrite")
     mine.rename(mine.with_name("step-7-best"))
-    assert train(stopped, *start, "--overwrite", "--max-steps", 1) == 0
-    assert saved_steps(stopped) == ["step-1", "step-7-best"]
+    with after_step(1, lambda optimizer: optimizer.param_groups[0]["params"][1].data.fill_(torch.nan)):
+        assert "nothing was saved" in refusal("train", "--output-dir", stopped, *start, "--overwrite")
+    assert saved_steps(stopped) == ["step-3", "step-7-best"]
+    assert train(stopped, *start, "--overwrite", "--max-steps", 3, "--save-steps", 1, "--keep-checkpoints", 9) == 0
+    assert saved_steps(stopped) == ["step-1", "step-2", "step-3", "step-7-best"]
 
 
 def test_two_runs_cannot_share_a_folder(stopped, refusal):
     with FileLock(stopped / "checkpoints" / "run.lock"):
-        assert "another run is training into" in refusal("train", "--output-dir", stopped, "--resume")
-    assert (stopped / "checkpoints" / "tokens.bin").exists()
+        assert "another run is training into" in refusal(*resume(stopped))
+    assert len(list(stopped.glob("checkpoints/tokens-*.bin"))) == 1
 
 
 @pytest.mark.parametrize("fixture", ["format-1"])
