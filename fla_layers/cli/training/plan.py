@@ -16,25 +16,23 @@ from fla_layers.cli.training.settings import DATA_SETTINGS, resolve_settings
 class Plan:
     settings: argparse.Namespace
     resumed: Checkpoint | None
+    steps_remain: bool
     corpus: Corpus | None  # None if nothing has to be tokenized
     replaces: list[str]  # stamps of the model files that are in the output folder now
-
-    @property
-    def steps_remain(self) -> bool:
-        return self.resumed is None or self.resumed.step < self.settings.max_steps
 
 
 def make_plan(options: argparse.Namespace, checkpoints: Checkpoints, ranks: Ranks) -> Plan | None:
     """None if the run is complete and its model in place."""
     resumed = _checkpoint_to_resume(options, checkpoints)
     settings, folder = resolve_settings(options, resumed, ranks), options.output_dir
-    is_complete = resumed is not None and resumed.step == settings.max_steps
-    if resumed is not None and is_complete and holds_model_of(folder, resumed.folder):
+    steps_remain = resumed is None or resumed.step < settings.max_steps
+    if resumed is not None and not steps_remain and holds_model_of(folder, resumed.folder):
         return None
     if not options.overwrite:
         ours = [] if resumed is None else [*resumed.replaces, *stamps(resumed.folder)]
         check_replaceable(folder, ours, "pass --overwrite or choose another --output-dir")
-    return Plan(settings, resumed, None if is_complete else _corpus_to_tokenize(settings, resumed), stamps(folder))
+    corpus = _corpus_to_tokenize(settings, resumed) if steps_remain else None
+    return Plan(settings, resumed, steps_remain, corpus, stamps(folder))
 
 
 def _checkpoint_to_resume(options: argparse.Namespace, checkpoints: Checkpoints) -> Checkpoint | None:
