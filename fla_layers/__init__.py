@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         FLAModel,
         load_fla_checkpoint,
         shared_prefix_generate,
+        shared_prefix_logprobs,
     )
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "GatedLinearAttention",
     "load_fla_checkpoint",
     "shared_prefix_generate",
+    "shared_prefix_logprobs",
 ]
 
 _SUBPACKAGE_OF = {
@@ -42,6 +44,7 @@ _SUBPACKAGE_OF = {
     "FLAModel": "models",
     "load_fla_checkpoint": "models",
     "shared_prefix_generate": "models",
+    "shared_prefix_logprobs": "models",
 }
 
 

@@ -2,7 +2,6 @@
 
 from torch import Tensor, nn
 
-from fla_layers.layers._common.cache import check_rows_continue
 from fla_layers.layers._common.checks import (
     boolean_mask,
     check_flags,
@@ -14,10 +13,10 @@ from fla_layers.layers._common.checks import (
 from fla_layers.layers._common.levels import LevelCache
 from fla_layers.layers._common.positions import inverse, real_tokens_first, token_positions, zero_masked
 from fla_layers.layers._common.rotary import Rotation
-from fla_layers.layers._common.sdpa import causal_sdpa, has_fused_kernel
+from fla_layers.layers._common.sdpa import causal_attention
 from fla_layers.ops._common.backend import Backend, check_backend
 from fla_layers.ops._common.precision import follow_autocast
-from fla_layers.ops.attention import MAX_HEAD_SIZE, attention
+from fla_layers.ops.attention import MAX_HEAD_SIZE
 
 
 class CascadeAttention(nn.Module):
@@ -96,8 +95,7 @@ class CascadeAttention(nn.Module):
 
         x = zero_masked(follow_autocast(x), mask)
         if cache is not None:
-            check_rows_continue(cache, x, cu_seqlens)
-            q, k, v = self._project(x, mask, cu_seqlens, cache.lengths)
+            q, k, v = self._project(x, cache.positions_of(x, mask, cu_seqlens))
             heads = cache.attend(q, k, v, mask, cu_seqlens, window=self.window, backend=self.backend).flatten(2)
         elif mask is None:
             heads = self._attend(x, cu_seqlens)
@@ -107,32 +105,18 @@ class CascadeAttention(nn.Module):
             heads = _reorder(self._attend(_reorder(x, order), cu_seqlens), inverse(order))
         return zero_masked(self.o_proj(heads), mask)
 
-    def _project(
-        self, x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, past: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def _project(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q = self.q_proj(x).unflatten(-1, (self.num_heads, self.head_dim))
         k = self.k_proj(x).unflatten(-1, (self.num_kv_heads, self.head_dim))
         v = self.v_proj(x).unflatten(-1, (self.num_kv_heads, self.head_dim))
         if not self.rotary_dim:
             return q, k, v
-        rotation = Rotation.at(token_positions(x, mask, cu_seqlens, past), self.rotary_dim, self.rope_theta, q.dtype)
+        rotation = Rotation.at(positions, self.rotary_dim, self.rope_theta, q.dtype)
         return rotation.apply(q), rotation.apply(k), v
 
     def _attend(self, x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
-        q, k, v = self._project(x, None, cu_seqlens, None)
-        if self.backend == "auto" and self.window is None and cu_seqlens is None and has_fused_kernel(q):
-            return causal_sdpa(q, k, v).flatten(2)
-        heads, _ = attention(
-            q,
-            k,
-            v,
-            causal=True,
-            window=self.window,
-            cu_seqlens_q=cu_seqlens,
-            cu_seqlens_k=cu_seqlens,
-            backend=self.backend,
-        )
-        return heads.flatten(2)
+        q, k, v = self._project(x, token_positions(x, None, cu_seqlens))
+        return causal_attention(q, k, v, cu_seqlens, window=self.window, backend=self.backend).flatten(2)
 
 
 def _head_size(head_dim: int | None, hidden_size: int, num_heads: int) -> int:

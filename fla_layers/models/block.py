@@ -44,8 +44,7 @@ class FLABlock(GradientCheckpointingLayer):
         cache: LayerCache | None = None,
         tree_walk: "TreeWalk | None" = None,
     ) -> Tensor:
-        if tree_walk is None:
-            hidden = hidden + self.attn(self.attn_norm(hidden), attention_mask, cu_seqlens, cache)
-        else:
-            hidden = hidden + tree_walk.mix(self.attn, self.attn.new_cache(), self.attn_norm(hidden))
+        if tree_walk is not None:
+            cache = tree_walk.in_place_of(self.attn.new_cache())
+        hidden = hidden + self.attn(self.attn_norm(hidden), attention_mask, cu_seqlens, cache)
         return hidden + self.mlp(self.mlp_norm(hidden))

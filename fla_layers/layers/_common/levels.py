@@ -13,7 +13,7 @@ from fla_layers.layers._common.cache import check_drop, check_rows_continue, che
 from fla_layers.layers._common.checks import boolean_mask, check_integers
 from fla_layers.layers._common.droppable import Droppable
 from fla_layers.layers._common.level_storage import Level, Tail
-from fla_layers.layers._common.positions import inverse
+from fla_layers.layers._common.positions import inverse, token_positions
 from fla_layers.ops import cascade_attention
 from fla_layers.ops._common.backend import Backend
 from fla_layers.ops._common.checks import check_boundaries, check_device, check_dtype, check_shape
@@ -65,6 +65,11 @@ class LevelCache:
         """The bytes of key and value storage that this cache keeps alive, spare room included."""
         levels = self.levels if self._tail is None else [*self.levels, self._tail.level]
         return storage_bytes(x for level in levels for x in (level.k, level.v))
+
+    def positions_of(self, x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
+        """The [B, T] positions of the tokens `x`, if they come next."""
+        check_rows_continue(self, x, cu_seqlens)
+        return token_positions(x, mask, cu_seqlens, self.lengths)
 
     def fork(self, rows: Tensor | Sequence[int]) -> "LevelCache":
         """A new cache whose row i continues row `rows[i]` of this one. It copies no keys."""

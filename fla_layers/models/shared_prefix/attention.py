@@ -1,14 +1,14 @@
 """Cascade attention for Llama-style models, through transformers' attention interface."""
 
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from threading import Lock
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
-from fla_layers.layers._common.levels import LevelCache
 from fla_layers.models.shared_prefix.masks import MaskRule, make_mask_rule
 from fla_layers.models.shared_prefix.refusals import refusal
 from fla_layers.models.shared_prefix.walk import TreeWalk
@@ -42,17 +42,15 @@ class TreeAttention:
         """`longest` is the length that a row may reach; `has_gaps`, whether one has padding between its tokens."""
         self._walk, self.longest, self._has_gaps = walk, longest, has_gaps
         self.rules: list[MaskRule] = []  # those met so far
+        self.callers: list[nn.Module] = []  # the module of each call so far
 
     def attend(
         self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Any, scale: float | None, extras: dict[str, Any]
     ) -> Tensor:
         if obstacle := _obstacle_in_arguments(module, rule, extras) or self._obstacle_in_shapes(q, k, v, rule):
             raise refusal(module, obstacle)
-
-        def attend_level(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, cache: LevelCache) -> Tensor:
-            return cache.attend(q, k, v, cu_seqlens=cu_seqlens, scale=scale, window=rule.window)
-
-        return self._walk.mix(attend_level, LevelCache(), q, k, v)
+        self.callers.append(module)
+        return self._walk.attend(q, k, v, scale=scale, window=rule.window)
 
     def _obstacle_in_shapes(self, q: Tensor, k: Tensor, v: Tensor, rule: MaskRule) -> str | None:
         if not q.shape[:2] == k.shape[:2] == (1, len(self._walk.tree.tokens)):
@@ -60,7 +58,7 @@ class TreeAttention:
         if k.shape != v.shape or k.shape[3] > MAX_HEAD_SIZE:
             return f"its keys have size {k.shape[3]} and its values {v.shape[3]}, not one size up to {MAX_HEAD_SIZE}"
         if self._has_gaps and rule.window is not None and rule.window < self.longest:
-            return "its sliding window would count the zeros between the tokens of attention_mask; pad on the left only"
+            return "its sliding window would count the zeros between the tokens of attention_mask; pad at the ends only"
         if rule not in self.rules:
             if not rule.is_causal(q.shape[1], q.device):
                 return "its mask is neither causal nor a causal sliding window"
@@ -117,6 +115,24 @@ def cascade_attention_in(model: nn.Module) -> Iterator[None]:
     finally:
         for config, implementation in zip(configs, before, strict=True):
             config._attn_implementation_internal = implementation
+
+
+def switch_for_recomputation(attention: TreeAttention) -> None:
+    """Gradient checkpointing runs layers again after `cascade_attention_in` has ended, perhaps among ordinary calls.
+
+    So hooks switch each layer whenever it gets `attention`, for as long as a checkpoint keeps that alive.
+    """
+    ours, switched = weakref.ref(attention), ExitStack()
+
+    def before(module: nn.Module, args: tuple, inputs: dict[str, Any]) -> None:
+        if "cascade" in inputs and inputs["cascade"] is ours():
+            switched.enter_context(cascade_attention_in(module))
+
+    hooks = ExitStack()
+    for module in set(attention.callers):
+        hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+        hooks.enter_context(module.register_forward_hook(lambda *_: switched.close(), always_call=True))
+    weakref.finalize(attention, hooks.close)
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -9,15 +9,14 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from fla_layers.layers import LevelCache
-from fla_layers.layers._common.checks import MASK_DTYPES, check_flags, check_mask_values
+from fla_layers.layers._common.checks import check_flags
 from fla_layers.models.causal_lm import FLAForCausalLM
 from fla_layers.models.compat import CACHE_NAME, TOKENIZER_ARGUMENTS
-from fla_layers.models.shared_prefix.refusals import checked_options, language_model, refusal
+from fla_layers.models.shared_prefix.refusals import check_batch, checked_options, language_model, refusal
 from fla_layers.models.shared_prefix.replay import StepReplay, obstacle_to_replay
 from fla_layers.models.shared_prefix.routes import route_for
 from fla_layers.models.shared_prefix.tree import find_tree
 from fla_layers.models.shared_prefix.walk import TreeWalk
-from fla_layers.ops._common.checks import INDEX_DTYPES, check_dtype, check_shape
 
 # Room for new tokens starts at this and then doubles, since a large max_new_tokens is seldom reached.
 FIRST_RESERVE = 256
@@ -47,7 +46,9 @@ def shared_prefix_generate(
         CannotSharePrefixes: A `ValueError` that names the model's feature or the option that stands in the way.
     """
     inner = language_model(model)
-    _check_batch(input_ids, attention_mask)
+    if not hasattr(model, "generate"):
+        raise TypeError(f"model is a {type(model).__name__}, which has no generate; pass the model inside it")
+    check_batch(input_ids, attention_mask)
     options = checked_options(inner, generate_kwargs)
     takeover = _Takeover(inner, options, _choose_replay(inner, options, cuda_graph))
     generate: Any = model.generate
@@ -71,19 +72,6 @@ def _choose_replay(model: nn.Module, options: Any, cuda_graph: bool | None) -> S
     if cuda_graph and obstacle:
         raise ValueError(f"cuda_graph is True, but {obstacle}")
     return None if obstacle or cuda_graph is False else StepReplay(required=bool(cuda_graph))
-
-
-def _check_batch(input_ids: Tensor, attention_mask: Tensor | None) -> None:
-    check_dtype("input_ids", input_ids, INDEX_DTYPES)
-    check_shape("input_ids", input_ids, batch=None, time=None)
-    if input_ids.numel() == 0:
-        raise ValueError(f"input_ids has shape {list(input_ids.shape)}, expected at least one row and one token")
-    if (lowest := int(input_ids.min())) < 0:
-        raise ValueError(f"input_ids holds {lowest}, expected ids of at least 0")
-    if attention_mask is not None:
-        check_dtype("attention_mask", attention_mask, MASK_DTYPES)
-        check_shape("attention_mask", attention_mask, batch=input_ids.shape[0], time=input_ids.shape[1])
-        check_mask_values(attention_mask)
 
 
 def _check_rows_end_in_tokens(mask: Tensor) -> None:

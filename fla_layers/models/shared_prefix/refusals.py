@@ -3,8 +3,12 @@
 import inspect
 from typing import Any
 
+from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.generation import GenerationMode
+
+from fla_layers.layers._common.checks import MASK_DTYPES, check_mask_values
+from fla_layers.ops._common.checks import INDEX_DTYPES, check_dtype, check_shape
 
 _MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
 # The arguments of `generate` that change nothing in how the prompt is read.
@@ -45,10 +49,23 @@ def refusal(model: object, obstacle: str) -> CannotSharePrefixes:
 
 def language_model(model: Any) -> Any:
     """`model` itself, or the one inside a wrapper such as PEFT's."""
-    for module in model.modules() if hasattr(model, "modules") and hasattr(model, "generate") else ():
+    for module in model.modules() if hasattr(model, "modules") else ():
         if isinstance(module, PreTrainedModel) and isinstance(module, GenerationMixin):
             return module
     raise TypeError(f"model is a {type(model).__name__}, expected a transformers model that can generate")
+
+
+def check_batch(input_ids: Tensor, attention_mask: Tensor | None) -> None:
+    check_dtype("input_ids", input_ids, INDEX_DTYPES)
+    check_shape("input_ids", input_ids, batch=None, time=None)
+    if input_ids.numel() == 0:
+        raise ValueError(f"input_ids has shape {list(input_ids.shape)}, expected at least one row and one token")
+    if (lowest := int(input_ids.min())) < 0:
+        raise ValueError(f"input_ids holds {lowest}, expected ids of at least 0")
+    if attention_mask is not None:
+        check_dtype("attention_mask", attention_mask, MASK_DTYPES)
+        check_shape("attention_mask", attention_mask, batch=input_ids.shape[0], time=input_ids.shape[1])
+        check_mask_values(attention_mask)
 
 
 def checked_options(model: Any, generate_kwargs: dict[str, Any]) -> GenerationConfig:

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fla_layers.models.cache import FLACache
 from fla_layers.models.causal_lm import FLAForCausalLM
 from fla_layers.models.compat import CACHE_NAME
-from fla_layers.models.shared_prefix.attention import TreeAttention, cascade_attention_in
+from fla_layers.models.shared_prefix.attention import TreeAttention, cascade_attention_in, switch_for_recomputation
 from fla_layers.models.shared_prefix.cache import SharedPrefixCache
 from fla_layers.models.shared_prefix.refusals import check_llama_style, refusal
 from fla_layers.models.shared_prefix.walk import TreeWalk
@@ -23,6 +24,9 @@ class FLARoute:
 
     def tree_arguments(self, walk: TreeWalk, mask: Tensor, longest: int) -> dict[str, Any]:
         return {"tree_walk": walk, "use_cache": False}
+
+    def prepare_backward(self) -> None:
+        """The walk is among the arguments of a block that is run again."""
 
     def cache_after(self, walk: TreeWalk, mask: Tensor) -> FLACache:
         cache = FLACache(walk.caches)
@@ -50,21 +54,21 @@ class LlamaRoute:
             self._cache.is_open = False
 
     def tree_arguments(self, walk: TreeWalk, mask: Tensor, longest: int) -> dict[str, Any]:
-        has_gaps = bool((mask[:, :-1] & ~mask[:, 1:]).any())
-        self._attention = TreeAttention(walk, longest, has_gaps)
-        return {
-            "position_ids": walk.tree.positions[None].to(mask.device),
-            "cascade": self._attention,
-            # Without a cache, transformers would take each step back in position for a new document.
-            CACHE_NAME: self._cache,
-            "use_cache": True,
-        }
+        runs_of_tokens = mask[:, 0] + (mask[:, 1:] & ~mask[:, :-1]).sum(1)
+        self._attention = TreeAttention(walk, longest, has_gaps=bool((runs_of_tokens > 1).any()))
+        arguments = {"position_ids": walk.positions, "cascade": self._attention, "use_cache": walk.keep_caches}
+        # With neither a cache nor a mask, transformers would take each step back in position for a new document.
+        if walk.keep_caches:
+            return arguments | {CACHE_NAME: self._cache}
+        return arguments | {"attention_mask": torch.ones_like(walk.positions)}
+
+    def prepare_backward(self) -> None:
+        self._check_all_layers_attended()
+        switch_for_recomputation(self._attention)
 
     def cache_after(self, walk: TreeWalk, mask: Tensor) -> SharedPrefixCache:
+        self._check_all_layers_attended()
         config = self._model.config.get_text_config(decoder=True)
-        layers = getattr(config, "num_hidden_layers", 1)
-        if len(walk.caches) < layers:
-            raise refusal(self._model, f"only {len(walk.caches)} of its {layers} layers call the attention interface")
         # Without layer types, transformers' own cache keeps only so many keys, whatever the masks say.
         windows = {rule.window for rule in self._attention.rules}
         for name in () if getattr(config, "layer_types", None) else ("sliding_window", "attention_chunk_size"):
@@ -75,6 +79,11 @@ class LlamaRoute:
 
     def step_arguments(self) -> dict[str, Any]:
         return {"attention_mask": None, "cascade": self._cache}
+
+    def _check_all_layers_attended(self) -> None:
+        layers = getattr(self._model.config.get_text_config(decoder=True), "num_hidden_layers", 1)
+        if (calls := len(self._attention.callers)) < layers:
+            raise refusal(self._model, f"only {calls} of its {layers} layers call the attention interface")
 
 
 def route_for(model: Any) -> FLARoute | LlamaRoute:

@@ -1,10 +1,11 @@
 import random
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
+import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from fla_layers import shared_prefix_generate
+from fla_layers import shared_prefix_generate, shared_prefix_logprobs
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.models.support import VOCAB_SIZE, make_model
 
@@ -46,6 +47,32 @@ def random_rows(seed, count=7, longest_piece=9):
     return draw.sample(rows[1:], count)
 
 
+MODELS = {
+    "gla": lambda: ours(use_short_conv=False),
+    "gla with convolution": ours,
+    "hybrid": lambda: ours(mixers=["gla", "cascade"]),
+    "hybrid with window": lambda: ours(mixers=[{"type": "cascade", "window": 5}, "gla"]),
+    "llama": llama_style,
+    "qwen2": lambda: llama_style("qwen2"),
+    "qwen3": lambda: llama_style("qwen3"),
+    "mistral with window": lambda: llama_style("mistral", sliding_window=5),
+    "mixed windows": lambda: llama_style("qwen2", use_sliding_window=True, sliding_window=5, max_window_layers=1),
+    "own scale": lambda: llama_style("granite", attention_multiplier=0.1),
+}
+both_kinds = pytest.mark.parametrize("name", ["hybrid", "llama"])
+STEM = [*range(1, 10)]
+SHAPES_OF_TREES = [
+    pytest.param([STEM], id="one row"),
+    pytest.param([[7]], id="one token"),
+    pytest.param([STEM] * 3, id="identical"),
+    pytest.param([[3], [2], [1]], id="a token each"),
+    pytest.param([STEM[2:], STEM, STEM[1:]], id="nothing shared"),
+    pytest.param([STEM, STEM[:4], STEM[:1]], id="prefixes of each other"),
+    pytest.param([[*STEM[:length], 20] for length in range(10)], id="deeper than the levels"),
+    pytest.param(random_rows(9, count=12), id="random"),
+]
+
+
 def left_padded(rows):
     width = max(map(len, rows))
     input_ids = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=DEVICE)
@@ -57,10 +84,12 @@ def distinct_prefixes(rows):
 
 
 @contextmanager
-def counting_tokens(module):
-    """The number of tokens in each call of `module`."""
+def counting_tokens(*modules):
+    """The number of tokens in each call of one of `modules`."""
     counts = []
-    with module.register_forward_pre_hook(lambda _, args: counts.append(args[0].shape[:2].numel())):
+    with ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(module.register_forward_pre_hook(lambda _, x: counts.append(x[0].shape[:2].numel())))
         yield counts
 
 
@@ -74,3 +103,25 @@ def assert_same_as_generate(model, input_ids, attention_mask, **options):
     assert actual.sequences.tolist() == expected.sequences.tolist()
     assert_close(torch.stack(actual.logits), torch.stack(expected.logits), TOLERANCE[torch.float32], "logits")
     return actual, expected
+
+
+def plain_logprobs(model, input_ids, mask, temperature=1.0):
+    """For padding at the ends of the rows."""
+    logits = model(input_ids=input_ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp_min(0)).logits
+    logits = logits[:, :-1].to(torch.promote_types(logits.dtype, torch.float32)) / temperature
+    return logits.log_softmax(2).gather(2, input_ids[:, 1:, None])[..., 0] * (mask[:, 1:] * mask[:, :-1])
+
+
+def named_gradients(model, loss):
+    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    return dict(zip(weights, torch.autograd.grad(loss, list(weights.values())), strict=True))
+
+
+def assert_same_as_plain_batch(model, input_ids, mask, **options):
+    """Log-probabilities, and each weight's gradient for another weighting of every row and column."""
+    actual, expected = shared_prefix_logprobs(model, input_ids, mask, **options), plain_logprobs(model, input_ids, mask)
+    assert_close(actual, expected, TOLERANCE[torch.float32], "logprobs")
+    upstream = torch.randn_like(actual)
+    found, wanted = (named_gradients(model, (result * upstream).sum()) for result in (actual, expected))
+    for name, gradient in found.items():
+        assert_close(gradient, wanted[name], TOLERANCE[torch.float32], name)

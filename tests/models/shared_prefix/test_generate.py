@@ -11,7 +11,11 @@ from fla_layers.models.compat import CACHE_NAME
 from fla_layers.models.shared_prefix import generate as generate_module
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.models.shared_prefix.support import (
+    MODELS,
+    SHAPES_OF_TREES,
+    STEM,
     assert_same_as_generate,
+    both_kinds,
     counting_tokens,
     distinct_prefixes,
     left_padded,
@@ -22,21 +26,6 @@ from tests.models.shared_prefix.support import (
 
 pytestmark = pytest.mark.usefixtures("every_prefix_a_level")
 
-MODELS = {
-    "gla": lambda: ours(use_short_conv=False),
-    "gla with convolution": ours,
-    "hybrid": lambda: ours(mixers=["gla", "cascade"]),
-    "hybrid with window": lambda: ours(mixers=[{"type": "cascade", "window": 5}, "gla"]),
-    "llama": llama_style,
-    "qwen2": lambda: llama_style("qwen2"),
-    "qwen3": lambda: llama_style("qwen3"),
-    "mistral with window": lambda: llama_style("mistral", sliding_window=5),
-    "mixed windows": lambda: llama_style("qwen2", use_sliding_window=True, sliding_window=5, max_window_layers=1),
-    "own scale": lambda: llama_style("granite", attention_multiplier=0.1),
-}
-both_kinds = pytest.mark.parametrize("name", ["hybrid", "llama"])
-STEM = [*range(1, 10)]
-
 
 @pytest.mark.parametrize("name", MODELS)
 def test_random_trees_give_the_same_tokens_and_logits(name):
@@ -46,19 +35,7 @@ def test_random_trees_give_the_same_tokens_and_logits(name):
 
 
 @both_kinds
-@pytest.mark.parametrize(
-    "rows",
-    [
-        pytest.param([STEM], id="one row"),
-        pytest.param([[7]], id="one token"),
-        pytest.param([STEM] * 3, id="identical"),
-        pytest.param([[3], [2], [1]], id="a token each"),
-        pytest.param([STEM[2:], STEM, STEM[1:]], id="nothing shared"),
-        pytest.param([STEM, STEM[:4], STEM[:1]], id="prefixes of each other"),
-        pytest.param([[*STEM[:length], 20] for length in range(10)], id="deeper than the levels"),
-        pytest.param(random_rows(9, count=12), id="random"),
-    ],
-)
+@pytest.mark.parametrize("rows", SHAPES_OF_TREES)
 def test_each_token_of_the_tree_is_computed_once(name, rows):
     model = MODELS[name]()
     with counting_tokens(model.get_input_embeddings()) as embedded, counting_tokens(model.lm_head) as scored:

@@ -4,7 +4,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fla_layers.cli.main import main
 from tests.helpers import DEVICE
-from tests.models.shared_prefix.support import assert_same_as_generate
+from tests.models.shared_prefix.support import assert_same_as_generate, assert_same_as_plain_batch
 
 pytestmark = pytest.mark.hub
 
@@ -33,3 +33,15 @@ def test_the_command_takes_its_hub_id(tmp_path, capsys):
     assert main(["generate", "--model", NAME, "--prefix-file", str(file), *prompts, "--max-new-tokens", "5"]) == 0
     year, name = capsys.readouterr().out.splitlines()
     assert year == " 1871" and name.startswith(" Dunn")
+
+
+def test_logprobs_and_gradients_equal_those_of_the_plain_batch():
+    tokenizer = AutoTokenizer.from_pretrained(NAME, padding_side="right")
+    model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).to(DEVICE).train()
+    chats = [
+        [{"role": "user", "content": f"{DOCUMENT}\n\n{question}"}, {"role": "assistant", "content": answer}]
+        for question in QUESTIONS[:2]
+        for answer in ("It was built in 1871.", "It was called Bran, and lived with two goats.")
+    ]
+    batch = tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt").to(DEVICE)
+    assert_same_as_plain_batch(model, batch["input_ids"], batch["attention_mask"], chunk_size=64)

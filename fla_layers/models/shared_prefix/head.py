@@ -1,0 +1,94 @@
+"""Takes a model's output layer out of its forward pass, so that it can be applied to a few tokens at a time."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fla_layers.models.shared_prefix.refusals import refusal
+from fla_layers.ops._common.backend import accumulator_dtype
+from fla_layers.ops._common.precision import autocast_is_on
+
+# Some models scale or soft-cap their logits, each under its own names. What becomes of these logits tells how.
+_TINY, _HUGE = 2.0**-20, 2.0**40
+_PROBES = (_TINY, _HUGE, -40.0, -1.0, 5.0)
+
+Project = Callable[[Tensor], Tensor]  # hidden states [1, tokens, D] -> the model's logits [1, tokens, vocabulary]
+
+
+class DeferredHead:
+    """Makes a model return `reduce(project, hidden_states)` as its logits.
+
+    That happens inside the call, where FSDP has the weights gathered and DDP sees which of them were used.
+    """
+
+    def __init__(self, inner: Any, reduce: Callable[[Project, Tensor], Tensor]) -> None:
+        self._inner, self._head, self._reduce = inner, inner.get_output_embeddings(), reduce
+        self._thread = get_ident()
+        self._hidden: Tensor | None = None
+        self._is_done = False
+        if not isinstance(self._head, nn.Module):
+            raise refusal(inner, "it names no output layer")
+        if hasattr(self._head, "unshard"):
+            # Ranks with more tokens would gather it more often, and wait for the others forever.
+            raise refusal(inner, "FSDP shards its output layer separately, not with the whole model")
+
+    @contextmanager
+    def installed(self, model: nn.Module) -> Iterator[None]:
+        """`model` is the one with the head, or a wrapper around it."""
+        path = next(name for name, module in model.named_modules() if module is self._inner).split(".")
+        with ExitStack() as hooks:
+            hooks.enter_context(self._head.register_forward_pre_hook(self._before_head, prepend=True))
+            hooks.enter_context(self._head.register_forward_hook(self._after_head))
+            # The innermost of these that runs its hooks; PEFT calls `forward` directly.
+            for module in {model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)}:
+                hooks.enter_context(module.register_forward_hook(self._after_model, prepend=True))
+            yield
+
+    def _is_waiting(self) -> bool:
+        return not self._is_done and get_ident() == self._thread
+
+    def _before_head(self, head: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        if not self._is_waiting():
+            return None
+        if self._hidden is not None or len(args) != 1 or args[0].ndim != 3:
+            raise refusal(self._inner, "it does not call its output layer once, with hidden states alone")
+        self._hidden = hidden = args[0]
+        # accelerate turns autocast on inside `forward`, so it is off again by the time of the hooks.
+        device = hidden.device.type
+        self._autocast = torch.autocast(device, torch.get_autocast_dtype(device), enabled=autocast_is_on(hidden))
+        return (hidden[:, :0],)
+
+    def _after_head(self, head: nn.Module, args: tuple, logits: Tensor) -> Tensor | None:
+        if not self._is_waiting():
+            return None
+        probes = logits.new_tensor(_PROBES, dtype=accumulator_dtype(logits.dtype))
+        self._probes = probes[None, :, None].expand(1, -1, logits.shape[-1])
+        return self._probes.clone()
+
+    def _after_model(self, model: nn.Module, args: tuple, output: Any) -> None:
+        if not self._is_waiting():
+            return
+        self._is_done = True
+        if self._hidden is None:
+            raise refusal(self._inner, "it computes logits without calling its output layer, or is compiled")
+        head, finish = self._head, self._what_became_of_probes(output.logits)
+        with self._autocast:
+            output["logits"] = self._reduce(lambda hidden: finish(head(hidden)), self._hidden)
+
+    def _what_became_of_probes(self, results: Tensor) -> Callable[[Tensor], Tensor]:
+        tiny, huge = results[0, :2, 0].tolist()
+        scale = tiny / _TINY
+
+        def finish(logits: Tensor) -> Tensor:
+            if huge < scale * _HUGE / 2:
+                return (logits * (scale / huge)).tanh() * huge
+            return logits if scale == 1 else logits * scale
+
+        expected = finish(self._probes).to(results)
+        if results.shape != expected.shape or not torch.allclose(results, expected, rtol=1e-5, atol=0):
+            raise refusal(self._inner, "it changes its output layer's logits by more than a scale and a soft cap")
+        return finish

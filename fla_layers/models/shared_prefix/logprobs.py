@@ -1,0 +1,109 @@
+"""Next-token log-probabilities of a padded batch, from one pass over the tree of its shared prefixes."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from fla_layers.layers._common.checks import check_integers, check_positive
+from fla_layers.layers._common.positions import inverse
+from fla_layers.models.shared_prefix.head import DeferredHead, Project
+from fla_layers.models.shared_prefix.refusals import check_batch, language_model, refusal
+from fla_layers.models.shared_prefix.routes import route_for
+from fla_layers.models.shared_prefix.tree import PrefixTree, find_tree
+from fla_layers.models.shared_prefix.walk import TreeWalk
+from fla_layers.ops._common.backend import accumulator_dtype
+from fla_layers.ops._common.sequences import to_device
+
+
+def shared_prefix_logprobs(
+    model: nn.Module,
+    input_ids: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    temperature: float = 1.0,
+    chunk_size: int = 1024,
+) -> Tensor:
+    """Log-probabilities with gradients, computing once what rows have in common at their start.
+
+    Args:
+        model: An `FLAForCausalLM` or a Llama-style model of transformers, possibly wrapped by PEFT, DDP or FSDP2. A
+            Llama-style model can serve no other thread during this call and its backward pass.
+        input_ids: [B, T], in any order. The shared prefixes are found here.
+        attention_mask: [B, T], zero at padding, which may lie anywhere.
+        temperature: Divides the logits.
+        chunk_size: How many tokens have logits at one time, forward and backward.
+
+    Returns:
+        [B, T - 1] in float32 (float64 if the model is). Column t is for `input_ids[:, t + 1]`, given the real tokens
+        before it. It is 0 for padding and for a row's first real token.
+
+    Raises:
+        CannotSharePrefixes: A `ValueError` that names the model's feature that stands in the way.
+    """
+    model = getattr(model, "_orig_mod", model)  # each tree has its own shapes, and compiled code skips new hooks
+    inner = language_model(model)
+    check_batch(input_ids, attention_mask)
+    check_positive(temperature=temperature)
+    check_integers(1, chunk_size=chunk_size)
+    _check_no_virtual_tokens(model)
+    device = input_ids.device
+    mask = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.to(device).bool()
+    if not mask.any():
+        raise ValueError("attention_mask is all zeros, expected at least one token")
+    tree = find_tree(input_ids, mask)
+    _check_vocabulary(inner, tree.tokens)
+
+    route, walk = route_for(inner), TreeWalk(tree, device, keep_caches=False)
+    head = DeferredHead(inner, _Scorer(tree, temperature, chunk_size))
+    arguments = route.tree_arguments(walk, mask, longest=mask.shape[1])
+    with route.installed(), head.installed(model):
+        logprobs = model(input_ids=tree.tokens[None].to(device), return_dict=True, **arguments).logits
+    route.prepare_backward()
+    return logprobs.to(device)
+
+
+def _check_no_virtual_tokens(model: nn.Module) -> None:
+    if any("prompt_encoder" in name.split(".") for name, _ in model.named_modules()):
+        raise refusal(model, "its adapter puts virtual tokens before the prompt")
+
+
+def _check_vocabulary(model: Any, tokens: Tensor) -> None:
+    """On a GPU, the embedding's own error would name nothing and end the process."""
+    size = getattr(model.get_input_embeddings(), "num_embeddings", None)
+    if size is not None and (highest := int(tokens.max())) >= size:
+        raise ValueError(f"input_ids holds {highest}, expected ids below the model's {size}")
+
+
+class _Scorer:
+    """Scores each token of the tree by the logits of the one before it, which is its parent in all rows."""
+
+    def __init__(self, tree: PrefixTree, temperature: float, chunk_size: int) -> None:
+        self._temperature, self._chunk_size = temperature, chunk_size
+        places = tree.places.cpu()
+        real = places[places >= 0]
+        parents = torch.empty_like(tree.tokens).index_put_((real,), real.roll(1)).masked_fill_(tree.positions == 0, -1)
+        # In their parents' order, the tokens that one chunk of logits predicts are neighbours. First tokens lead.
+        parents, order = parents.sort(stable=True)
+        self._counts = torch.bincount(parents // chunk_size + 1, minlength=1 - -len(parents) // chunk_size).tolist()
+        self._cells = torch.stack([parents % chunk_size, tree.tokens[order]])
+        self._slots = torch.where(places >= 0, inverse(order)[places], 0)[:, 1:]
+
+    def __call__(self, project: Project, hidden: Tensor) -> Tensor:
+        _, *cells = to_device(self._cells, hidden.device).split(self._counts, 1)
+        score = partial(self._score, project)
+        if torch.is_grad_enabled():
+            score = partial(checkpoint, score, use_reentrant=False)
+        scores = [score(*chunk) for chunk in zip(hidden.split(self._chunk_size, 1), cells, strict=True)]
+        table = F.pad(torch.cat(scores), (self._counts[0], 0))
+        # Unlike indexing, this adds up the gradients of a shared token in a fixed order.
+        return F.embedding(to_device(self._slots, table.device), table[:, None]).squeeze(2)
+
+    def _score(self, project: Project, hidden: Tensor, cells: Tensor) -> Tensor:
+        logits = project(hidden).squeeze(0)
+        logits = logits.to(accumulator_dtype(logits.dtype))
+        rows, tokens = cells.to(logits.device)
+        return (logits if self._temperature == 1 else logits / self._temperature).log_softmax(1)[rows, tokens]

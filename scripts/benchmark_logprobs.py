@@ -1,0 +1,153 @@
+"""Times shared_prefix_logprobs beside the plain batch on a GPU, forward plus backward, and measures their memory."""
+
+import argparse
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import torch
+import transformers
+from torch import Tensor
+from torch.autograd import DeviceType
+from torch.nn import functional as F
+from torch.profiler import ProfilerActivity, profile
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from fla_layers import FLAConfig, shared_prefix_logprobs
+from fla_layers.cli.presets import PRESETS
+
+MODELS = {
+    "gla": FLAConfig(**PRESETS["340M"].config),
+    "hybrid": FLAConfig(**PRESETS["340M-hybrid"].config),
+    "llama": LlamaConfig(
+        **{name: value for name, value in PRESETS["340M"].config.items() if name != "num_heads"},
+        num_attention_heads=16,
+        max_position_embeddings=8192,
+    ),
+}
+# Rows, the tokens that they share, and those of their own.
+BATCHES = {"shared": (16, 4096, 256), "unshared": (16, 0, 4352)}
+ROUNDS = 5
+AGREEMENT = 0.1  # between two bfloat16 gradients, through 24 layers; accuracy itself is the tests' job
+FIGURES = {"kernel_ms": "Kernels, ms", "wall_ms": "Wall, ms", "activation_mib": "Activations, MiB"}
+
+Logprobs = Callable[[Any, Tensor], Tensor]
+
+
+def plain_logprobs(model: Any, input_ids: Tensor) -> Tensor:
+    """In pieces like ours, but kept for the backward pass. That is as fast as all at once, and fits the card."""
+    hidden = model.model(input_ids, use_cache=False).last_hidden_state
+    rows = zip(hidden.unbind(), input_ids.roll(-1, 1), strict=True)
+    losses = [F.cross_entropy(model.lm_head(row).float(), targets, reduction="none") for row, targets in rows]
+    return -torch.stack(losses)[:, :-1]
+
+
+def make_batch(rows: int, shared: int, own: int, vocab_size: int) -> Tensor:
+    """Without padding, so that the plain batch needs no mask."""
+    input_ids = torch.randint(vocab_size, (rows, shared + own))
+    input_ids[1:, :shared] = input_ids[0, :shared]
+    input_ids[:, shared] = torch.arange(rows)
+    return input_ids.cuda()
+
+
+def step(logprobs: Logprobs, model: Any, input_ids: Tensor) -> float:
+    """Forward plus backward, in milliseconds on the clock."""
+    model.zero_grad()
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    logprobs(model, input_ids).mean().backward()
+    torch.cuda.synchronize()
+    return 1e3 * (time.perf_counter() - started)
+
+
+def kernel_ms(run: Callable[[], float]) -> float:
+    """The sum over all that ran on the GPU, copies included."""
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        run()
+    return sum(event.device_time for event in trace.events() if event.device_type == DeviceType.CUDA) / 1e3
+
+
+def activation_mib(run: Callable[[], float], model: Any) -> float:
+    """The peak above the weights. It includes the gradients that exist by then."""
+    model.zero_grad()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+def compare(model: Any, input_ids: Tensor) -> dict[str, Any]:
+    runs = {
+        "plain": partial(step, plain_logprobs, model, input_ids),
+        "ours": partial(step, shared_prefix_logprobs, model, input_ids),
+    }
+    gradients = []
+    for run in runs.values():
+        run()
+        gradients.append(torch.cat([weight.grad.flatten() for weight in model.parameters()]))
+    difference = float((gradients[1] - gradients[0]).float().norm() / gradients[0].float().norm())
+    if not difference < AGREEMENT:
+        raise SystemExit(f"the gradients differ by {difference:.1e}; not timing them")
+    del gradients
+
+    # Taking turns, since the host's speed drifts.
+    rounds = [{side: run() for side, run in runs.items()} for _ in range(ROUNDS)]
+    result: dict[str, Any] = {"gradient_difference": difference}
+    for side, run in runs.items():
+        result[side] = {
+            "kernel_ms": kernel_ms(run),
+            "wall_ms": statistics.median(times[side] for times in rounds),
+            "activation_mib": activation_mib(run, model),
+        }
+    return result
+
+
+def format_table(run: dict[str, Any]) -> str:
+    versions = ", ".join(f"{package} {version}" for package, version in run["versions"].items())
+    lines = [
+        f"{run['device']}, {versions}. Each cell is plain / ours = ratio.",
+        "",
+        f"| Model | Batch | {' | '.join(FIGURES.values())} | Gradients differ by |",
+        "|---" * (len(FIGURES) + 3) + "|",
+    ]
+    for case in run["cases"]:
+        pairs = [(case["plain"][key], case["ours"][key]) for key in FIGURES]
+        cells = " | ".join(f"{plain:,.0f} / {ours:,.0f} = {plain / ours:.2f}" for plain, ours in pairs)
+        lines.append(f"| {case['model']} | {case['batch']} | {cells} | {case['gradient_difference']:.1e} |")
+    return "\n".join(lines)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), help="default: all")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    arguments = parser.parse_args(argv)
+    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
+        parser.error(f"cannot write {arguments.json}: expected a file in a folder that exists")
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a CUDA device")
+
+    cases = []
+    for name in arguments.models:
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            model = AutoModelForCausalLM.from_config(MODELS[name], dtype=torch.bfloat16).train()
+        for batch, shape in BATCHES.items():
+            print(f"Timing {name}, {batch}", file=sys.stderr, flush=True)
+            cases.append({"model": name, "batch": batch, **compare(model, make_batch(*shape, model.config.vocab_size))})
+    versions = {"torch": torch.__version__, "transformers": transformers.__version__}
+    run = {"device": torch.cuda.get_device_name(), "versions": versions, "cases": cases}
+    print(format_table(run))
+    if arguments.json:
+        arguments.json.write_text(json.dumps(run, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
