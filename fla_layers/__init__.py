@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fla_layers._import_hook import import_alongside
 
 if TYPE_CHECKING:
-    from fla_layers.layers import CascadeAttention, GatedLinearAttention
+    from fla_layers.layers import CascadeAttention, ContextGroup, GatedLinearAttention
     from fla_layers.models import (
         FLACache,
         FLAConfig,
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CascadeAttention",
+    "ContextGroup",
     "FLACache",
     "FLAConfig",
     "FLAForCausalLM",
@@ -36,6 +37,7 @@ __all__ = [
 
 _SUBPACKAGE_OF = {
     "CascadeAttention": "layers",
+    "ContextGroup": "layers",
     "GatedLinearAttention": "layers",
     "FLACache": "models",
     "FLAConfig": "models",

@@ -1,7 +1,10 @@
 import os
+from contextlib import closing
 
 import pytest
 import torch
+
+from tests.ranks import RankPool
 
 # Triton reads this when it is first imported.
 if not torch.cuda.is_available():
@@ -21,3 +24,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    with closing(RankPool(tmp_path_factory)) as ranks:
+        yield ranks

@@ -35,7 +35,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("settings whose defaults depend on --model").add_argument
     add("--max-steps", type=flags.count, metavar="N", help="optimizer steps")
-    add("--batch-size", type=flags.count, metavar="N", help="sequences in one forward pass of one process")
+    add("--batch-size", type=flags.count, metavar="N", help="sequences in one forward pass")
     add("--sequence-length", type=flags.sequence_length, metavar="N", help="tokens in one sequence")
     add("--learning-rate", type=flags.fraction, metavar="RATE", help="at the peak of the schedule")
 
@@ -51,6 +51,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--gradient-accumulation", type=flags.count, metavar="N", help="batches in one step (default: 1)")
     add("--gradient-checkpointing", action=argparse.BooleanOptionalAction, help="trade time for activation memory")
     add("--fsdp", action=argparse.BooleanOptionalAction, help="under torchrun, shard with FSDP2 instead of using DDP")
+    add(
+        "--context-parallel",
+        type=flags.count,
+        metavar="N",
+        help="under torchrun, N processes split each batch's tokens",
+    )
+    add("--share-gpus", action="store_true", help="allow more processes than GPUs, slowly, to try a setup out")
     flags.add_compute_flags(parser)
     # A flag that is left out may come from the checkpoint, so the defaults are filled in later.
     parser.set_defaults(**dict.fromkeys(DEFAULTS))
@@ -58,7 +65,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     ranks, checkpoints = Ranks(), Checkpoints(options.output_dir)
-    with ranks.one_voice(), ranks.joined(), StopRequest(ranks) as stop, ExitStack() as cleanup:
+    with ranks.one_voice(), ranks.joined(options.share_gpus), StopRequest(ranks) as stop, ExitStack() as cleanup:
         ranks.on_first(lambda: check_writable(options.output_dir))
         ranks.on_first(lambda: cleanup.enter_context(checkpoints.in_use()))
         plan = ranks.on_first(lambda: make_plan(options, checkpoints, ranks))

@@ -1,6 +1,8 @@
 """Causal softmax attention whose cache stores and reads a shared prefix once."""
 
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.nn import functional as F
 
 from fla_layers.layers._common.checks import (
     boolean_mask,
@@ -14,9 +16,13 @@ from fla_layers.layers._common.levels import LevelCache
 from fla_layers.layers._common.positions import inverse, real_tokens_first, token_positions, zero_masked
 from fla_layers.layers._common.rotary import Rotation
 from fla_layers.layers._common.sdpa import causal_attention
+from fla_layers.layers._common.slices import token_counts
+from fla_layers.layers.context_group import ContextGroup, bare_group, check_slice_call
 from fla_layers.ops._common.backend import Backend, check_backend
 from fla_layers.ops._common.precision import follow_autocast
+from fla_layers.ops._common.sequences import to_device
 from fla_layers.ops.attention import MAX_HEAD_SIZE
+from fla_layers.ops.attention.across_ranks import attention_across_ranks
 
 
 class CascadeAttention(nn.Module):
@@ -80,6 +86,8 @@ class CascadeAttention(nn.Module):
         attention_mask: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
         cache: LevelCache | None = None,
+        *,
+        process_group: ProcessGroup | ContextGroup | None = None,
     ) -> Tensor:
         """Maps [B, T, D] to [B, T, D].
 
@@ -87,6 +95,7 @@ class CascadeAttention(nn.Module):
             attention_mask: [B, T], zero at the tokens of this call to skip. Their output is zero.
             cu_seqlens: [documents + 1] boundaries of the documents packed in a batch of one row.
             cache: From `new_cache`. The call continues from it and advances it; document n continues row n.
+            process_group: Its ranks hold consecutive slices of `x` and the mask; `cu_seqlens` covers them all.
         """
         check_layer_call(x, cu_seqlens, self.hidden_size)
         if cache is not None and not isinstance(cache, LevelCache):
@@ -94,7 +103,11 @@ class CascadeAttention(nn.Module):
         mask = None if attention_mask is None else boolean_mask(attention_mask, x)
 
         x = zero_masked(follow_autocast(x), mask)
-        if cache is not None:
+        if process_group is not None:
+            check_slice_call(process_group, x, with_cache=cache is not None)
+            counts = token_counts(process_group, x, mask, cu_seqlens)
+            heads = self._attend_across_ranks(x, mask, counts, bare_group(process_group))
+        elif cache is not None:
             q, k, v = self._project(x, cache.positions_of(x, mask, cu_seqlens))
             heads = cache.attend(q, k, v, mask, cu_seqlens, window=self.window, backend=self.backend).flatten(2)
         elif mask is None:
@@ -117,6 +130,15 @@ class CascadeAttention(nn.Module):
     def _attend(self, x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
         q, k, v = self._project(x, token_positions(x, None, cu_seqlens))
         return causal_attention(q, k, v, cu_seqlens, window=self.window, backend=self.backend).flatten(2)
+
+    def _attend_across_ranks(self, x: Tensor, mask: Tensor | None, counts: Tensor, group: ProcessGroup) -> Tensor:
+        """Packs the real tokens, of which `counts` [ranks, sequences] says how many each rank has."""
+        real = (x.flatten(0, 1) if mask is None else x[mask])[None]
+        boundaries, past = F.pad(counts[group.rank()].cumsum(0), (1, 0)), counts[: group.rank()].sum(0)
+        q, k, v = self._project(real, token_positions(real, None, boundaries, to_device(past, x.device)))
+        heads = attention_across_ranks(q, k, v, counts, group, self.window, self.backend).flatten(2)
+        shape = *x.shape[:2], heads.shape[2]
+        return heads.view(shape) if mask is None else heads.new_zeros(shape).masked_scatter(mask[..., None], heads)
 
 
 def _head_size(head_dim: int | None, hidden_size: int, num_heads: int) -> int:

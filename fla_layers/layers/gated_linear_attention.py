@@ -3,6 +3,7 @@
 import math
 
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.nn import functional as F
 
 from fla_layers.layers._common.cache import RecurrentCache, Tensors
@@ -18,10 +19,13 @@ from fla_layers.layers._common.convolution import ShortConvolution, plan_timelin
 from fla_layers.layers._common.feature_maps import FEATURE_MAPS
 from fla_layers.layers._common.positions import zero_masked
 from fla_layers.layers._common.precision import RMSNorm
+from fla_layers.layers._common.slices import histories_from_earlier_ranks, own_boundaries
+from fla_layers.layers.context_group import ContextGroup, bare_group, check_slice_call
 from fla_layers.ops import chunk_gla, fused_recurrent_gla
 from fla_layers.ops._common.backend import Backend, check_backend
 from fla_layers.ops._common.precision import follow_autocast
 from fla_layers.ops.gla import MAX_HEAD_SIZE
+from fla_layers.ops.gla.across_ranks import gla_across_ranks
 
 
 class GatedLinearAttention(nn.Module):
@@ -116,6 +120,8 @@ class GatedLinearAttention(nn.Module):
         attention_mask: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
         cache: RecurrentCache | None = None,
+        *,
+        process_group: ProcessGroup | ContextGroup | None = None,
     ) -> Tensor:
         """Maps [B, T, D] to [B, T, D].
 
@@ -123,17 +129,23 @@ class GatedLinearAttention(nn.Module):
             attention_mask: [B, T], zero at the tokens of this call to skip. Their output is zero.
             cu_seqlens: [documents + 1] boundaries of the documents packed in a batch of one row.
             cache: From `new_cache`. The call continues from it and advances it; document n continues row n.
+            process_group: Its ranks hold consecutive slices of `x` and the mask; `cu_seqlens` covers them all.
         """
         check_layer_call(x, cu_seqlens, self.hidden_size)
         if cache is not None and not isinstance(cache, RecurrentCache):
             raise TypeError(f"cache is a {type(cache).__name__}, expected the result of this layer's new_cache()")
         mask = None if attention_mask is None else boolean_mask(attention_mask, x)
+        group = None
+        if process_group is not None:
+            check_slice_call(process_group, x, with_cache=cache is not None)
+            group = bare_group(process_group)
+            cu_seqlens = None if cu_seqlens is None else own_boundaries(process_group, x, cu_seqlens)
 
         x = zero_masked(follow_autocast(x), mask)
         recur = self._convolve_and_mix if self.share_conv_kernel else self._recur
         inputs = (x,) if self.share_conv_kernel else self._project(x)
         if cache is None:
-            mixed, _ = recur(inputs, mask, cu_seqlens, (), keep_state=False)
+            mixed, _ = recur(inputs, mask, cu_seqlens, (), keep_state=False, group=group)
         else:
             mixed = cache.advance(recur, inputs, mask, cu_seqlens)
         gated = mixed if self.share_conv_kernel else self._gate(mixed, x)
@@ -158,13 +170,12 @@ class GatedLinearAttention(nn.Module):
         state: Tensors,
         *,
         keep_state: bool = True,
+        group: ProcessGroup | None = None,
     ) -> tuple[Tensor, Tensors]:
         """Behind a shared convolution, the projections and the gate look back in time too."""
-        (x,) = inputs
-        timeline = plan_timeline(x, mask, cu_seqlens, gap=self.conv_size - 1, with_histories=keep_state)
-        x, history = self.h_conv1d(x, state[1] if state else None, timeline)
-        heads, state = self._recur(self._project(x), mask, cu_seqlens, state[:1], keep_state=keep_state)
-        return self._gate(heads, x), (*state, history) if keep_state else ()
+        (x,), histories = self._convolve(inputs, mask, cu_seqlens, state[1:], keep_state, group)
+        heads, state = self._recur(self._project(x), mask, cu_seqlens, state[:1], keep_state=keep_state, group=group)
+        return self._gate(heads, x), (*state, *histories) if keep_state else ()
 
     def _recur(
         self,
@@ -174,32 +185,52 @@ class GatedLinearAttention(nn.Module):
         state: Tensors,
         *,
         keep_state: bool = True,
+        group: ProcessGroup | None = None,
     ) -> tuple[Tensor, Tensors]:
         """All that looks back in time. The state is the [B, H, K, V] matrix, then each convolution's history."""
         q, k, v, log_decay = inputs
-        matrix, *histories = state or (None,)
+        histories = state[1:]
         if self.use_short_conv and not self.share_conv_kernel:
-            timeline = plan_timeline(q, mask, cu_seqlens, gap=self.conv_size - 1, with_histories=keep_state)
-            q_history, k_history, v_history = histories or (None, None, None)
-            q, q_history = self.q_conv1d(q, q_history, timeline)
-            k, k_history = self.k_conv1d(k, k_history, timeline)
-            v, v_history = self.v_conv1d(v, v_history, timeline)
-            histories = [q_history, k_history, v_history]
+            (q, k, v), histories = self._convolve((q, k, v), mask, cu_seqlens, histories, keep_state, group)
         if self.feature_map is not None:
             q, k = FEATURE_MAPS[self.feature_map](q), FEATURE_MAPS[self.feature_map](k)
-
-        gla = fused_recurrent_gla if q.shape[1] == 1 else chunk_gla
-        heads, matrix = gla(
+        operands = (
             q.unflatten(-1, (self.num_heads, self.head_k_dim)),
             self._per_query_head(zero_masked(k, mask), self.head_k_dim),
             self._per_query_head(v, self.head_v_dim),
             self._per_query_head(zero_masked(log_decay, mask), self.head_k_dim),
-            initial_state=matrix,
+        )
+        if group is not None:
+            return gla_across_ranks(*operands, cu_seqlens, group, self.backend), ()
+        heads, matrix = (fused_recurrent_gla if q.shape[1] == 1 else chunk_gla)(
+            *operands,
+            initial_state=state[0] if state else None,
             output_final_state=keep_state,
             cu_seqlens=cu_seqlens,
             backend=self.backend,
         )
         return heads, () if matrix is None else (matrix, *histories)
+
+    def _convolve(
+        self,
+        inputs: Tensors,
+        mask: Tensor | None,
+        cu_seqlens: Tensor | None,
+        histories: Tensors,
+        keep_state: bool,
+        group: ProcessGroup | None,
+    ) -> tuple[Tensors, Tensors]:
+        """The output of each convolution, and its next history."""
+        convolutions = [self.h_conv1d] if self.share_conv_kernel else [self.q_conv1d, self.k_conv1d, self.v_conv1d]
+        reach = self.conv_size - 1
+        if group is not None and reach:
+            histories = histories_from_earlier_ranks(inputs, mask, cu_seqlens, reach, group)
+        timeline = plan_timeline(inputs[0], mask, cu_seqlens, gap=reach, with_histories=keep_state)
+        results = [
+            convolve(x, histories[index] if histories else None, timeline)
+            for index, (convolve, x) in enumerate(zip(convolutions, inputs, strict=True))
+        ]
+        return tuple(output for output, _ in results), tuple(history for _, history in results)
 
     def _per_query_head(self, x: Tensor, head_size: int) -> Tensor:
         x = x.unflatten(-1, (self.num_kv_heads, head_size))

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from fla_layers.layers import LayerCache
+from fla_layers.layers import ContextGroup, LayerCache
 from fla_layers.layers._common.precision import RMSNorm
 from fla_layers.models.config import FLAConfig
 from fla_layers.models.mixers import MixerEntry, build_mixer
@@ -43,8 +43,9 @@ class FLABlock(GradientCheckpointingLayer):
         cu_seqlens: Tensor | None,
         cache: LayerCache | None = None,
         tree_walk: "TreeWalk | None" = None,
+        context: ContextGroup | None = None,
     ) -> Tensor:
         if tree_walk is not None:
             cache = tree_walk.in_place_of(self.attn.new_cache())
-        hidden = hidden + self.attn(self.attn_norm(hidden), attention_mask, cu_seqlens, cache)
+        hidden = hidden + self.attn(self.attn_norm(hidden), attention_mask, cu_seqlens, cache, process_group=context)
         return hidden + self.mlp(self.mlp_norm(hidden))

@@ -55,6 +55,8 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
         """
         # Not in the signature: Trainer reports no evaluation loss unless it gets every argument named *label*.
         shift_labels = kwargs.pop("shift_labels", None)
+        if kwargs.get("process_group") is not None and labels is not None and shift_labels is None:
+            raise ValueError("labels came with process_group, expected shift_labels: shift them first, then slice")
         decoded = self.model(
             input_ids,
             attention_mask,

@@ -4,17 +4,19 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils import can_return_tuple
 
 from fla_layers.layers._common.precision import RMSNorm
+from fla_layers.layers.context_group import ContextGroup, check_slice_call, with_lengths
 from fla_layers.models.base import FLAPreTrainedModel
 from fla_layers.models.block import FLABlock
 from fla_layers.models.cache import FLACache
 from fla_layers.models.compat import CACHE_NAME, either_cache
 from fla_layers.models.config import FLAConfig
 from fla_layers.models.inputs import check_other_arguments, mask_of_new_tokens
-from fla_layers.models.packing import find_boundaries
+from fla_layers.models.packing import boundaries_across_ranks, find_boundaries
 from fla_layers.ops._common.checks import INDEX_DTYPES, check_dtype, check_shape
 
 if TYPE_CHECKING:
@@ -47,6 +49,7 @@ class FLAModel(FLAPreTrainedModel):
         seq_idx: Tensor | None = None,
         past_key_values: FLACache | None = None,
         output_hidden_states: bool | None = None,
+        process_group: ProcessGroup | ContextGroup | None = None,
         tree_walk: "TreeWalk | None" = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
@@ -58,6 +61,8 @@ class FLAModel(FLAPreTrainedModel):
             use_cache: Starts a cache if none came. None means `config.use_cache`, except for training or packing.
             cu_seqlens, cu_seq_lens_q, seq_idx, position_ids: Marks of packed documents; the first one given counts.
                 Boundaries count the tokens of all rows, laid end to end.
+            process_group: Its ranks hold consecutive slices of the input and the mask. Packed input has one row, and
+                `cu_seqlens` for all slices together.
             tree_walk: Set by the shared-prefix functions, whose one row holds a tree's tokens. It keeps the caches.
         """
         check_other_arguments(kwargs)
@@ -72,9 +77,14 @@ class FLAModel(FLAPreTrainedModel):
             hidden = torch.where(mask[..., None] | hidden.isfinite(), hidden, 0)
 
         cu_seqlens = cu_seq_lens_q if cu_seqlens is None else cu_seqlens
-        if cu_seqlens is None:
+        context = None
+        if process_group is not None:
+            check_slice_call(process_group, hidden, with_cache=cache is not None or bool(use_cache))
+            context, use_cache = with_lengths(process_group, hidden), False
+            cu_seqlens = boundaries_across_ranks(cu_seqlens, position_ids, seq_idx)
+        elif cu_seqlens is None:
             cu_seqlens = find_boundaries(hidden, mask, position_ids, seq_idx)
-        if cu_seqlens is not None:
+        if cu_seqlens is not None and context is None:
             hidden = hidden.flatten(0, 1)[None]
             mask = None if mask is None else mask.flatten()[None]
         cache = self._cache_to_advance(cache, use_cache, packed=cu_seqlens is not None)
@@ -85,7 +95,7 @@ class FLAModel(FLAPreTrainedModel):
         for index, block in enumerate(self.layers):
             if output_hidden_states:
                 block_inputs.append(hidden.reshape(shape))
-            hidden = block(hidden, mask, cu_seqlens, None if cache is None else cache.layers[index], tree_walk)
+            hidden = block(hidden, mask, cu_seqlens, None if cache is None else cache.layers[index], tree_walk, context)
         if cache is not None:
             cache.count(shape[1], mask)
 

@@ -39,3 +39,16 @@ def find_boundaries(
         torch._check(boundaries.shape[0] >= 2)
         return boundaries
     return boundaries if boundaries.shape[0] > batch + 1 else None
+
+
+def boundaries_across_ranks(
+    cu_seqlens: Tensor | None, position_ids: Tensor | None, seq_idx: Tensor | None
+) -> Tensor | None:
+    """`cu_seqlens` on the CPU, where every layer reads it. A slice of the other marks says too little."""
+    if cu_seqlens is not None:
+        check_dtype("cu_seqlens", cu_seqlens, INDEX_DTYPES)
+        return cu_seqlens.cpu()
+    if position_ids is not None or seq_idx is not None:
+        name = "position_ids" if seq_idx is None else "seq_idx"
+        raise ValueError(f"{name} came with process_group, expected cu_seqlens for packed documents, or nothing")
+    return None

@@ -32,7 +32,7 @@ class Ranks:
             yield
 
     @contextmanager
-    def joined(self) -> Iterator[None]:
+    def joined(self, share_gpus: bool) -> Iterator[None]:
         """Waits for all processes, and gives each its GPU."""
         if not self.launched:
             yield
@@ -40,12 +40,19 @@ class Ranks:
         import torch
         import torch.distributed as dist
 
+        backend = "gloo"
         if torch.cuda.is_available():
             processes, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
-            if processes > gpus:
-                raise CommandError(f"--nproc-per-node is {processes}, more than this machine's GPUs ({gpus})")
+            if share_gpus:  # which NCCL cannot do
+                os.environ["LOCAL_RANK"] = str(int(os.environ["LOCAL_RANK"]) % gpus)  # accelerate's choice of GPU
+            elif processes > gpus:
+                raise CommandError(
+                    f"--nproc-per-node is {processes}, more than this machine's GPUs ({gpus}); see --share-gpus"
+                )
+            else:
+                backend = "nccl"
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+        dist.init_process_group(backend)
         # On the CPU, so that talking here never waits for a GPU's queue.
         self._group = dist.new_group(backend="gloo", timeout=LONGEST_WAIT)
         try:

@@ -19,9 +19,10 @@ from fla_layers.cli.training.checkpoints import Checkpoints, token_path
 from fla_layers.cli.training.plan import Plan
 from fla_layers.cli.training.ranks import Ranks
 from fla_layers.cli.training.saving import Saver
-from fla_layers.cli.training.settings import sequences_per_step
+from fla_layers.cli.training.settings import sequences_per_pass, sequences_per_step
 from fla_layers.cli.training.sharding import shard
 from fla_layers.cli.training.signals import StopRequest
+from fla_layers.cli.training.slicing import RepeatedBatches, Slicer
 from fla_layers.cli.training.trainer import PackedTrainer, trainer_arguments
 from fla_layers.models import FLAForCausalLM
 from fla_layers.models.compat import enable_checkpointing
@@ -48,6 +49,8 @@ class Run:
             raise CommandError(f"this machine does not see {tokens.path}; all must share the --output-dir")
         training, held_out = split_into_windows(tokens, settings.sequence_length)
         samples = ShuffledSamples(training, sequences_per_step(settings, ranks), settings.max_steps, settings.seed)
+        held_out_samples = OrderedSamples(held_out, sequences_per_pass(settings, ranks))
+        packer, slices = Packer(start_token(tokenizer), tokenizer.eos_token_id), settings.context_parallel
         report(
             f"{training.tokens:,} tokens to train on, in sequences of {training.length:,},"
             f" for {samples.steps / samples.steps_per_epoch:,.2f} epochs; {held_out.tokens:,} held out"
@@ -55,6 +58,7 @@ class Run:
         report(
             f"{model.num_parameters():,} parameters, on {arguments.device} in {precision}, {backend} backend"
             + (f", {'FSDP2' if settings.fsdp else 'DDP'} over {ranks.count} processes" if ranks.launched else "")
+            + (f", each batch in {slices} slices" if slices > 1 else "")
         )
         if settings.fsdp:
             shard(model, arguments.device, ranks)
@@ -64,9 +68,9 @@ class Run:
         trainer = PackedTrainer(
             model,
             arguments,
-            data_collator=Packer(start_token(tokenizer), tokenizer.eos_token_id),
-            train_dataset=samples,
-            eval_dataset=OrderedSamples(held_out, settings.batch_size * ranks.count),
+            data_collator=Slicer(packer, slices) if slices > 1 else packer,
+            train_dataset=RepeatedBatches(samples, settings.batch_size, slices),
+            eval_dataset=RepeatedBatches(held_out_samples, settings.batch_size, slices),
             callbacks=[Cadence(settings, samples.steps_per_epoch, stop), StopOnNonFiniteLoss()],
             save=Saver(self.checkpoints, self.plan, in_effect, ranks, tokenizer, tokens, progress).save,
         )

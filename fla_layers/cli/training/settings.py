@@ -20,6 +20,7 @@ DEFAULTS = {
     "gradient_accumulation": 1,
     "gradient_checkpointing": False,
     "fsdp": False,
+    "context_parallel": 1,
     "seed": 0,
     "logging_steps": 50,
     "save_steps": 500,
@@ -31,7 +32,7 @@ DEFAULTS = {
 DATA_SETTINGS = ("data", "encoding", "text_column", "dataset_config", "split")
 FIXED_FOR_A_RUN = ("model", "tokenizer", "seed", "sequence_length")
 PATH_SETTINGS = ("data", "model", "tokenizer")
-FOR_ONE_COMMAND = ("command", "output_dir", "resume", "overwrite")
+FOR_ONE_COMMAND = ("command", "output_dir", "resume", "overwrite", "share_gpus")
 
 
 def resolve_settings(options: argparse.Namespace, resumed: Checkpoint | None, ranks: Ranks) -> argparse.Namespace:
@@ -42,6 +43,13 @@ def resolve_settings(options: argparse.Namespace, resumed: Checkpoint | None, ra
     inherited = asdict(_recipe(DEFAULTS | given)) if resumed is None else resumed.settings
     settings = argparse.Namespace(**vars(options) | DEFAULTS | inherited | given)
     settings.fsdp = settings.fsdp and ranks.launched
+    if options.context_parallel is None and not ranks.launched:
+        settings.context_parallel = 1
+    if ranks.count % (slices := settings.context_parallel):
+        raise UsageError(
+            f"--context-parallel {slices} needs a multiple of {slices} processes, not {ranks.count}:"
+            f" torchrun --nproc-per-node {slices} -m fla_layers train --context-parallel {slices} ..."
+        )
     if resumed is not None:
         for name in PATH_SETTINGS:
             if _same_paths(getattr(settings, name), resumed.settings[name]):
@@ -73,7 +81,11 @@ def _same_paths(new: str | list[str] | None, old: str | list[str] | None) -> boo
 
 
 def sequences_per_step(settings: argparse.Namespace, ranks: Ranks) -> int:
-    return settings.batch_size * settings.gradient_accumulation * ranks.count
+    return sequences_per_pass(settings, ranks) * settings.gradient_accumulation
+
+
+def sequences_per_pass(settings: argparse.Namespace, ranks: Ranks) -> int:
+    return settings.batch_size * ranks.count // settings.context_parallel
 
 
 def _recipe(settings: dict[str, Any]) -> Recipe:
@@ -98,7 +110,7 @@ def _check_continues(settings: argparse.Namespace, resumed: Checkpoint, ranks: R
     if (sequences := sequences_per_step(settings, ranks)) != resumed.sequences_per_step:
         raise CommandError(
             f"{refusal} its steps had {resumed.sequences_per_step} sequences, and --batch-size times"
-            f" --gradient-accumulation times the number of processes is now {sequences}"
+            f" --gradient-accumulation times the number of processes, over --context-parallel, is now {sequences}"
         )
     if "max_steps" in changed and settings.max_steps <= resumed.step:
         raise CommandError(f"{refusal} --max-steps is {settings.max_steps}, expected more than its {resumed.step}")

@@ -86,7 +86,7 @@ class PackedTrainer(Trainer):
         """The Trainer's own is a mean of batch means, which is wrong for batches of unequal numbers of tokens."""
         self.model.eval()
         self.callback_handler.eval_dataloader = dataloader
-        windows = dataloader.dataset.windows
+        windows = dataloader.dataset.samples.windows
         loss = torch.zeros((), device=self.args.device)
         for batch in dataloader:
             loss += self.model(**batch, num_items_in_batch=windows.tokens, use_cache=False).loss

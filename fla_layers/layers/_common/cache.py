@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fla_layers.layers._common.checks import check_integers
 from fla_layers.ops._common.checks import INDEX_DTYPES, check_dtype, check_shape
+from fla_layers.ops._common.sequences import to_device
 
 Tensors = tuple[Tensor, ...]
 # (inputs, each [B, T, ...]; mask [B, T]; cu_seqlens; state, each [sequences, ...], or () at the start)
@@ -65,8 +66,8 @@ class RecurrentCache:
         """A new cache whose row i continues row `rows[i]` of this one."""
         rows = checked_rows(rows, self.batch_size)
         forked = RecurrentCache(self.rollback)
-        forked.state = tuple(x.index_select(0, rows.to(x.device)) for x in self.state)
-        forked.waiting = tuple(x.index_select(0, rows.to(x.device)) for x in self.waiting)
+        forked.state = tuple(x.index_select(0, to_device(rows, x.device)) for x in self.state)
+        forked.waiting = tuple(x.index_select(0, to_device(rows, x.device)) for x in self.waiting)
         return forked
 
     def drop(self, n: int) -> None:

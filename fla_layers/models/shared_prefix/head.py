@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fla_layers.models.shared_prefix.refusals import refusal
 from fla_layers.ops._common.backend import accumulator_dtype
 from fla_layers.ops._common.precision import autocast_is_on
+from fla_layers.ops._common.sequences import to_device
 
 # Some models scale or soft-cap their logits, each under its own names. What becomes of these logits tells how.
 _TINY, _HUGE = 2.0**-20, 2.0**40
@@ -62,12 +63,14 @@ class DeferredHead:
         self._autocast = torch.autocast(device, torch.get_autocast_dtype(device), enabled=autocast_is_on(hidden))
         return (hidden[:, :0],)
 
+    @torch.inference_mode(False)  # so that changes in place are counted
     def _after_head(self, head: nn.Module, args: tuple, logits: Tensor) -> Tensor | None:
         if not self._is_waiting():
             return None
-        probes = logits.new_tensor(_PROBES, dtype=accumulator_dtype(logits.dtype))
-        self._probes = probes[None, :, None].expand(1, -1, logits.shape[-1])
-        return self._probes.clone()
+        probes = torch.tensor(_PROBES, dtype=accumulator_dtype(logits.dtype), device="cpu")
+        self._probes = to_device(probes, logits.device)[None, :, None].expand(1, -1, logits.shape[-1])
+        self._sent = self._probes.clone()
+        return self._sent
 
     def _after_model(self, model: nn.Module, args: tuple, output: Any) -> None:
         if not self._is_waiting():
@@ -80,6 +83,8 @@ class DeferredHead:
             output["logits"] = self._reduce(lambda hidden: finish(head(hidden)), self._hidden)
 
     def _what_became_of_probes(self, results: Tensor) -> Callable[[Tensor], Tensor]:
+        if results is self._sent and results._version == 0:  # the usual case, known without waiting for the device
+            return lambda logits: logits
         tiny, huge = results[0, :2, 0].tolist()
         scale = tiny / _TINY
 

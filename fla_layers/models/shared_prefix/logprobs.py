@@ -16,6 +16,7 @@ from fla_layers.models.shared_prefix.routes import route_for
 from fla_layers.models.shared_prefix.tree import PrefixTree, find_tree
 from fla_layers.models.shared_prefix.walk import TreeWalk
 from fla_layers.ops._common.backend import accumulator_dtype
+from fla_layers.ops._common.card import ceil_div
 from fla_layers.ops._common.sequences import to_device
 
 
@@ -49,7 +50,7 @@ def shared_prefix_logprobs(
     check_batch(input_ids, attention_mask)
     check_positive(temperature=temperature)
     check_integers(1, chunk_size=chunk_size)
-    _check_no_virtual_tokens(model)
+    _check_positions_count_from_zero(model)
     device = input_ids.device
     mask = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.to(device).bool()
     if not mask.any():
@@ -58,17 +59,20 @@ def shared_prefix_logprobs(
     _check_vocabulary(inner, tree.tokens)
 
     route, walk = route_for(inner), TreeWalk(tree, device, keep_caches=False)
-    head = DeferredHead(inner, _Scorer(tree, temperature, chunk_size))
+    score = partial(_score_tree, tree=tree, places=tree.places.cpu(), temperature=temperature, chunk_size=chunk_size)
     arguments = route.tree_arguments(walk, mask, longest=mask.shape[1])
-    with route.installed(), head.installed(model):
+    with route.installed(), DeferredHead(inner, score).installed(model):
         logprobs = model(input_ids=tree.tokens[None].to(device), return_dict=True, **arguments).logits
     route.prepare_backward()
     return logprobs.to(device)
 
 
-def _check_no_virtual_tokens(model: nn.Module) -> None:
-    if any("prompt_encoder" in name.split(".") for name, _ in model.named_modules()):
-        raise refusal(model, "its adapter puts virtual tokens before the prompt")
+def _check_positions_count_from_zero(model: nn.Module) -> None:
+    for module in model.modules():
+        if "prompt_encoder" in module._modules:
+            raise refusal(model, "its adapter puts virtual tokens before the prompt")
+        if hasattr(type(module), "create_position_ids_from_input_ids"):
+            raise refusal(model, "its positions start after the pad id, as RoBERTa's do")
 
 
 def _check_vocabulary(model: Any, tokens: Tensor) -> None:
@@ -78,32 +82,31 @@ def _check_vocabulary(model: Any, tokens: Tensor) -> None:
         raise ValueError(f"input_ids holds {highest}, expected ids below the model's {size}")
 
 
-class _Scorer:
-    """Scores each token of the tree by the logits of the one before it, which is its parent in all rows."""
+def _score_tree(
+    project: Project, hidden: Tensor, tree: PrefixTree, places: Tensor, temperature: float, chunk_size: int
+) -> Tensor:
+    """Scores each token of the tree by the logits of its parent, and hands the scores out to the batch's `places`."""
+    real = places[places >= 0]
+    parents = torch.empty_like(tree.tokens).index_put_((real,), real.roll(1)).masked_fill_(tree.positions == 0, -1)
+    # In their parents' order, the tokens that one chunk of logits predicts are neighbours. First tokens lead.
+    parents, order = parents.sort(stable=True)
+    counts = torch.bincount(parents // chunk_size + 1, minlength=1 + ceil_div(len(parents), chunk_size)).tolist()
+    first_tokens, *cells = to_device(torch.stack([parents % chunk_size, tree.tokens[order]], 1), hidden.device).split(
+        counts
+    )
 
-    def __init__(self, tree: PrefixTree, temperature: float, chunk_size: int) -> None:
-        self._temperature, self._chunk_size = temperature, chunk_size
-        places = tree.places.cpu()
-        real = places[places >= 0]
-        parents = torch.empty_like(tree.tokens).index_put_((real,), real.roll(1)).masked_fill_(tree.positions == 0, -1)
-        # In their parents' order, the tokens that one chunk of logits predicts are neighbours. First tokens lead.
-        parents, order = parents.sort(stable=True)
-        self._counts = torch.bincount(parents // chunk_size + 1, minlength=1 - -len(parents) // chunk_size).tolist()
-        self._cells = torch.stack([parents % chunk_size, tree.tokens[order]])
-        self._slots = torch.where(places >= 0, inverse(order)[places], 0)[:, 1:]
+    score = partial(_score_chunk, project, temperature)
+    if torch.is_grad_enabled():
+        score = partial(checkpoint, score, use_reentrant=False)
+    scores = [score(*chunk) for chunk in zip(hidden.split(chunk_size, 1), cells, strict=True)]
+    table = F.pad(torch.cat(scores), (len(first_tokens), 0))
+    slots = torch.where(places >= 0, inverse(order)[places], 0)[:, 1:]
+    # Unlike indexing, this adds up the gradients of a shared token in a fixed order.
+    return F.embedding(to_device(slots, table.device), table[:, None]).squeeze(2)
 
-    def __call__(self, project: Project, hidden: Tensor) -> Tensor:
-        _, *cells = to_device(self._cells, hidden.device).split(self._counts, 1)
-        score = partial(self._score, project)
-        if torch.is_grad_enabled():
-            score = partial(checkpoint, score, use_reentrant=False)
-        scores = [score(*chunk) for chunk in zip(hidden.split(self._chunk_size, 1), cells, strict=True)]
-        table = F.pad(torch.cat(scores), (self._counts[0], 0))
-        # Unlike indexing, this adds up the gradients of a shared token in a fixed order.
-        return F.embedding(to_device(self._slots, table.device), table[:, None]).squeeze(2)
 
-    def _score(self, project: Project, hidden: Tensor, cells: Tensor) -> Tensor:
-        logits = project(hidden).squeeze(0)
-        logits = logits.to(accumulator_dtype(logits.dtype))
-        rows, tokens = cells.to(logits.device)
-        return (logits if self._temperature == 1 else logits / self._temperature).log_softmax(1)[rows, tokens]
+def _score_chunk(project: Project, temperature: float, hidden: Tensor, cells: Tensor) -> Tensor:
+    logits = project(hidden).squeeze(0)
+    logits = logits.to(accumulator_dtype(logits.dtype))
+    rows, tokens = cells.to(logits.device).unbind(1)
+    return (logits if temperature == 1 else logits / temperature).log_softmax(1)[rows, tokens]

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fla_layers.layers._common.positions import inverse
+
 # Each level is one more call of every mixer, and one more part of every later attention step. So a prefix gets its
 # own place only if that spares the mixers enough tokens, and only so many of them lie on top of one another.
 MIN_SAVED_TOKENS = 64
@@ -67,8 +69,10 @@ def find_tree(input_ids: Tensor, mask: Tensor) -> PrefixTree:
 
     # Number them anew in the levels' order, so that without repeats nothing has to be gathered.
     slots = torch.arange(len(spread), device="cpu")
-    collect, order = torch.empty_like(tokens).scatter_reduce_(0, spread, slots, "amin", include_self=False).sort()
-    renumbered = order.argsort()
+    first_slots = torch.empty_like(tokens).scatter_reduce_(0, spread, slots, "amin", include_self=False)
+    collect = slots[first_slots[spread] == slots]
+    order = spread[collect]
+    renumbered = inverse(order)
     in_trunk, in_rest = renumbered[: len(trunk)].to(mask.device), renumbered[numbers[leaves]].to(mask.device)
     places = torch.cat([in_trunk.expand(len(mask), -1), in_rest], 1).gather(1, positions.clamp_min(0))
     repeats = (renumbered[spread], collect) if len(spread) > len(collect) else (None, None)

@@ -4,7 +4,7 @@ A level's gradients need only the merged output and lse, so the backward pass ne
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -50,7 +50,6 @@ def _levels(keys: list[Tensor], tables: list[Tensor], kinds: list[int]) -> list[
     return levels
 
 
-@contextmanager
 def _running(
     q: Tensor,
     keys: list[Tensor],
@@ -60,12 +59,18 @@ def _running(
     window: int | None,
     scale: float,
     backend: str,
+) -> AbstractContextManager[tuple[ModuleType, Inputs]]:
+    return running(q, _levels(keys, tables, kinds), sink, window, scale, backend)
+
+
+@contextmanager
+def running(
+    q: Tensor, levels: list[Level], sink: Tensor | None, window: int | None, scale: float, backend: str
 ) -> Iterator[tuple[ModuleType, Inputs]]:
     """Yields the backend's module and its inputs, in the context that it needs."""
     # Empty input leaves a kernel nothing to compute.
-    triton = uses_triton(backend, q) and q.numel() > 0 and keys[1].shape[3] > 0
+    triton = uses_triton(backend, q) and q.numel() > 0 and levels[0].v.shape[3] > 0
     device = q.device if triton else torch.device("cpu")
-    levels = _levels(keys, tables, kinds)
     for level in levels:
         check_lengths(q, level)
     levels = place_tables(levels, q.shape[1], window is not None, device)

@@ -32,11 +32,13 @@ def _is_ready(level: Level, device: torch.device) -> bool:
 
 
 def _with_tables_on(level: Level, device: torch.device) -> Level:
-    tables = (level.cu_seqlens_q, level.cu_seqlens_k, level.page_table, level.used_keys)
-    boundaries_q, boundaries_k, page_table, used_keys = (x if x is None else to_device(x, device) for x in tables)
+    tables = (level.cu_seqlens_q, level.cu_seqlens_k, level.page_table, level.used_keys, level.later_keys)
+    boundaries_q, boundaries_k, page_table, used_keys, later = (
+        x if x is None else to_device(x, device) for x in tables
+    )
     on_host = (int(x[-1]) for x in (level.cu_seqlens_k, boundaries_k) if x is not None and x.is_cpu)
     total_keys = None if page_table is None else next(on_host, None)
-    return Level(level.k, level.v, boundaries_q, boundaries_k, page_table, used_keys, level.causal, None, total_keys)
+    return Level(level.k, level.v, boundaries_q, boundaries_k, page_table, used_keys, level.causal, later, total_keys)
 
 
 def _keys_from(level: Level, queries: int) -> Tensor:

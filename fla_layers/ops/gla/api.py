@@ -39,7 +39,7 @@ def chunk_gla(
     Returns:
         The output [B, T, H, V] in v's dtype, and the final state [N, H, K, V] in float32 (float64 if v is) or None.
     """
-    arguments = _arguments(q, k, v, g, scale, initial_state, cu_seqlens, backend)
+    arguments = checked_arguments(q, k, v, g, scale, initial_state, cu_seqlens, backend)
     output, state, *_ = autograd.chunk_gla(*arguments, output_final_state)
     return output, state if output_final_state else None
 
@@ -60,12 +60,12 @@ def fused_recurrent_gla(
 
     Arguments, results and gradients are those of `chunk_gla`.
     """
-    arguments = _arguments(q, k, v, g, scale, initial_state, cu_seqlens, backend)
+    arguments = checked_arguments(q, k, v, g, scale, initial_state, cu_seqlens, backend)
     output, state = autograd.recurrent_gla(*arguments, output_final_state)
     return output, state if output_final_state else None
 
 
-def _arguments(
+def checked_arguments(
     q: Tensor,
     k: Tensor,
     v: Tensor,

@@ -32,7 +32,7 @@ def _path(q: Tensor, v: Tensor, backend: str) -> ModuleType:
 
 
 @contextmanager
-def _running(
+def running(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -64,7 +64,7 @@ def _or_empty(x: Tensor | None, q: Tensor) -> Tensor:
 )
 def chunk_gla(*arguments: Any) -> tuple[Tensor, ...]:
     """Returns the output, the final state and the fields of `Prepared`."""
-    with _running(*arguments[:-1]) as (path, inputs):
+    with running(*arguments[:-1]) as (path, inputs):
         prepared = path.prepare(inputs)
         output, state = path.forward(inputs, prepared, keep_state=arguments[-1])
     return output.detach(), _or_empty(state, inputs.q), *prepared
@@ -74,7 +74,7 @@ def chunk_gla(*arguments: Any) -> tuple[Tensor, ...]:
     "fla_layers::recurrent_gla", mutates_args=(), schema=f"({_ARGUMENTS}, bool keep_state) -> (Tensor, Tensor)"
 )
 def recurrent_gla(*arguments: Any) -> tuple[Tensor, Tensor]:
-    with _running(*arguments[:-1]) as (path, inputs):
+    with running(*arguments[:-1]) as (path, inputs):
         output, state = path.recurrent(inputs, keep_state=arguments[-1])
     return output.detach(), _or_empty(state, inputs.q)
 
@@ -87,7 +87,7 @@ def recurrent_gla(*arguments: Any) -> tuple[Tensor, Tensor]:
 )
 def gla_backward(d_output: Tensor, d_state: Tensor | None, saved: list[Tensor], *arguments: Any) -> tuple[Tensor, ...]:
     """Returns the fields of `Gradients`."""
-    with _running(*arguments) as (path, inputs):
+    with running(*arguments) as (path, inputs):
         prepared = Prepared(*(x.contiguous() for x in saved)) if saved else path.prepare(inputs)
         d_state = None if d_state is None else d_state.contiguous()
         return tuple(_or_empty(x, inputs.q) for x in path.backward(inputs, prepared, d_output.contiguous(), d_state))

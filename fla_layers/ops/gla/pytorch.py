@@ -34,6 +34,12 @@ def forward(inputs: Inputs, prepared: Prepared, keep_state: bool) -> tuple[Tenso
     return layout.join(output, inputs.v.dtype), final_state if keep_state else None
 
 
+def last_states(inputs: Inputs, prepared: Prepared, x: Tensor, reverse: bool = False) -> Tensor:
+    """Each sequence's final state from `x = v`, or its initial state's gradient from `x = d_output`, starting at 0."""
+    layout, writes = ChunkLayout(inputs.sequences, CHUNK_SIZE), prepared.queries if reverse else prepared.keys
+    return _carry(writes.mT @ layout.split(x, writes.dtype), prepared.decay, None, layout, reverse)[1]
+
+
 def recurrent(inputs: Inputs, keep_state: bool) -> tuple[Tensor, Tensor | None]:
     if inputs.sequences.length != 1 or inputs.sequences.boundaries is not None:
         return forward(inputs, prepare(inputs), keep_state)

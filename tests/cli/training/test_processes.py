@@ -88,6 +88,31 @@ def test_two_processes_have_the_gradients_of_the_joint_batch(tmp_path, start, fl
     assert_step_matches_the_oracle(tmp_path, start)
 
 
+@pytest.mark.parametrize(
+    ("processes", "flags"),
+    [(2, ["--gradient-accumulation", 4]), (4, ["--gradient-accumulation", 2, "--fsdp", "--gradient-checkpointing"])],
+    ids=["alone", "with data parallelism"],
+)
+def test_slices_of_the_batch_have_its_gradients(tmp_path, start, processes, flags):
+    err = torchrun(tmp_path, *start, *ONE_JOINT_STEP, "--context-parallel", 2, *flags, processes=processes)
+    assert f"over {processes} processes, each batch in 2 slices" in err
+    assert_step_matches_the_oracle(tmp_path, start)
+
+
+def test_three_slices_resume_the_run_of_one_process_and_one_process_theirs(tmp_path, start, unbroken):
+    flags = ["--resume", "--context-parallel", 3, "--batch-size", 1, "--gradient-accumulation", 4, "--save-steps", 6]
+    torchrun(stopped_run(tmp_path, *start), *flags, processes=3)
+    assert_same_run(tmp_path, unbroken, exact=False)
+    (tmp_path / "checkpoints/step-8").rename(tmp_path / "set-aside")
+    assert train(tmp_path, "--resume", "--overwrite") == 0
+    assert_same_run(tmp_path, unbroken, exact=False)
+
+
+def test_slices_need_as_many_processes(tmp_path, capsys):
+    assert train(tmp_path, "--context-parallel", 2) == 2
+    assert "--context-parallel 2 needs a multiple of 2 processes, not 1: torchrun" in capsys.readouterr().err
+
+
 def test_two_shards_resume_the_run_of_one_process_and_one_process_theirs(tmp_path, start, unbroken):
     stopped_run(tmp_path, *start)
     torchrun(tmp_path, "--resume", "--fsdp", "--batch-size", 2, "--save-steps", 6)
@@ -132,3 +157,11 @@ def test_torchrun_on_a_gpu_trains_and_resumes(tmp_path, start, unbroken, flag):
 def test_more_processes_than_gpus_are_refused(tmp_path):
     err = torchrun(tmp_path, processes=torch.cuda.device_count() + 1, on_cpu=False, succeeds=False)
     assert "more than this machine's GPUs" in err
+
+
+@pytest.mark.gpu
+def test_two_slices_may_share_a_gpu(tmp_path, start):
+    flags = ["--gradient-accumulation", 4, "--context-parallel", 2, "--share-gpus"]
+    torchrun(tmp_path, *start, *ONE_JOINT_STEP, *flags, on_cpu=False)
+    assert read_log(tmp_path)["settings"]["backend"] == "triton"
+    assert_step_matches_the_oracle(tmp_path, start)

@@ -247,8 +247,9 @@ def with_a_layer_of_its_own():
     [
         (lambda: llama_style("gemma2"), "logit soft-capping"),
         (lambda: llama_style(attention_dropout=0.1).train(), "attention dropout"),
+        (lambda: llama_style("roberta", is_decoder=True), "positions start after the pad id"),
         (with_a_layer_of_its_own, "only 1 of its 2 layers"),
-        (lambda: with_logits_changed(lambda _, logits: logits.clamp(-9, 9)), "more than a scale and a soft cap"),
+        (lambda: with_logits_changed(lambda _, logits: logits.clamp_(-9, 9)), "more than a scale and a soft cap"),
         (lambda: with_logits_changed(lambda _, logits: logits[..., :-1]), "more than a scale and a soft cap"),
         (lambda: with_logits_changed(lambda model, logits: model.lm_head(logits)), "output layer once"),
         (lambda: get_peft_model(ours(), PromptTuningConfig("CAUSAL_LM", num_virtual_tokens=2)), "virtual tokens"),

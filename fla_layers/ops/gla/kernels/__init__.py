@@ -9,12 +9,16 @@ from fla_layers.ops.gla.kernels.recurrent import recurrent
 from fla_layers.ops.gla.kernels.sweep import sweep
 from fla_layers.ops.gla.records import Gradients, Inputs, Prepared
 
-__all__ = ["backward", "forward", "operand_dtype", "prepare", "recurrent"]
+__all__ = ["backward", "forward", "last_states", "operand_dtype", "prepare", "recurrent"]
 
 
 def forward(inputs: Inputs, prepared: Prepared, keep_state: bool) -> tuple[Tensor, Tensor | None]:
     output, _, final_state = sweep(inputs, prepared, inputs.v, inputs.initial_state, keep_final=keep_state)
     return output, final_state
+
+
+def last_states(inputs: Inputs, prepared: Prepared, x: Tensor, reverse: bool = False) -> Tensor | None:
+    return sweep(inputs, prepared, x, None, reverse=reverse, keep_output=False, keep_final=True)[2]
 
 
 def backward(inputs: Inputs, prepared: Prepared, d_output: Tensor, d_state: Tensor | None) -> Gradients:

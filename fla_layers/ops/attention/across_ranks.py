@@ -1,0 +1,144 @@
+"""Causal softmax attention over sequences of which each rank holds a slice.
+
+In round d, each rank sends its keys and values d ranks ahead, as far as queries there see them. The receiver attends
+over them and merges. It keeps none: the backward pass repeats the rounds, and sends the gradients home.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.distributed import ProcessGroup
+from torch.nn import functional as F
+
+from fla_layers.ops._common.backend import Backend, accumulator_dtype
+from fla_layers.ops._common.checks import checked_scale
+from fla_layers.ops._common.collectives import not_compiled, start_all_to_all
+from fla_layers.ops._common.sequences import to_device
+from fla_layers.ops.attention.autograd import running
+from fla_layers.ops.attention.checks import checked_keys, checked_queries, checked_window
+from fla_layers.ops.attention.records import Level, Results
+from fla_layers.ops.merge import merge_state
+
+
+class _Round(NamedTuple):
+    """One rank's part in it."""
+
+    tokens: Tensor  # those of its own whose keys it sends
+    sent: list[int]  # how many to each rank
+    received: list[int]
+    cu_seqlens_k: Tensor  # of the keys that it receives
+    later_keys: Tensor | None
+
+
+class _Plan(NamedTuple):
+    group: ProcessGroup
+    cu_seqlens: Tensor
+    rounds: list[_Round]
+    options: tuple[int | None, float, Backend]  # window, scale, backend
+
+
+@not_compiled
+def attention_across_ranks(
+    q: Tensor, k: Tensor, v: Tensor, counts: Tensor, group: ProcessGroup, window: int | None, backend: Backend
+) -> Tensor:
+    """Takes this rank's [1, tokens, heads, D]. `counts` [ranks, sequences], on the CPU, says who holds how many."""
+    q, window = checked_queries(q, batch=None, time=None), checked_window(window)
+    k, v = checked_keys("", k, v, q, batch=1, keys=q.shape[1])
+    rounds = list(_plan_rounds(counts, group.rank(), window, q.device))
+    options = window, checked_scale(None, q.shape[3]), backend
+    return _AcrossRanks.apply(q, k, v, _Plan(group, _boundaries(counts[group.rank()]), rounds, options))
+
+
+def _plan_rounds(counts: Tensor, rank: int, window: int | None, device: torch.device) -> Iterator[_Round]:
+    """Leaves out the rounds in which no rank sends anything."""
+    ranks, own, so_far = len(counts), counts[rank], counts.cumsum(0)
+    for distance in range(1, ranks):
+        # Row r is about what rank r sends.
+        keys = counts[:-distance] * (counts[distance:] > 0)
+        between = (so_far - counts)[distance:] - so_far[:-distance]
+        if window is not None:
+            keys = keys.minimum((window - 1 - between).clamp_min(0))
+        if not keys.any():
+            continue
+        received, sent = F.pad(keys, (0, 0, distance, distance))[[rank, rank + distance]]
+        has_use_for_later_keys = window is not None and rank >= distance
+        yield _Round(
+            to_device(_count_from(own.cumsum(0) - sent, sent), device),
+            [int(sent.sum()) * (other == rank + distance) for other in range(ranks)],
+            [int(received.sum()) * (other == rank - distance) for other in range(ranks)],
+            _boundaries(received),
+            _count_from(between[rank - distance] + 1, own) if has_use_for_later_keys else None,
+        )
+
+
+def _boundaries(sizes: Tensor) -> Tensor:
+    return F.pad(sizes.cumsum(0), (1, 0))
+
+
+def _count_from(starts: Tensor, sizes: Tensor) -> Tensor:
+    """The ranges of these starts and sizes, end to end."""
+    offsets = (starts - _boundaries(sizes)[:-1]).repeat_interleave(sizes)
+    return offsets + torch.arange(len(offsets), device=offsets.device)
+
+
+def _levels(k: Tensor, v: Tensor, plan: _Plan) -> Iterator[Level]:
+    """This rank's own keys, then those of each round. The next are on their way while the caller works on these."""
+    level = Level(k, v, plan.cu_seqlens, plan.cu_seqlens, causal=True)
+    for tokens, sent, received, cu_seqlens_k, later_keys in plan.rounds:
+        arrival = start_all_to_all(torch.stack([k[0, tokens], v[0, tokens]], 1), sent, received, plan.group)
+        yield level
+        keys, values = arrival()[None].unbind(2)
+        level = Level(keys, values, plan.cu_seqlens, cu_seqlens_k, later_keys=later_keys)
+    yield level
+
+
+class _AcrossRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: _Plan) -> Tensor:
+        def attend(level: Level) -> tuple[Tensor, Tensor]:
+            with running(q, [level], None, *plan.options) as (path, inputs):
+                output, lse = path.forward(inputs)
+            return output.to(lse.dtype), lse
+
+        levels = _levels(k, v, plan)
+        output, lse = attend(next(levels))
+        for level in levels:
+            if level.max_keys:
+                output, lse = merge_state(output, lse, *attend(level), backend=plan.options[2])
+        output, ctx.plan = output.to(q.dtype), plan
+        ctx.save_for_backward(q, k, v, output, lse)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, output, lse = ctx.saved_tensors
+        plan, results = ctx.plan, Results(output, lse, d_output.contiguous(), None)
+
+        def differentiate(level: Level) -> tuple[Tensor, Tensor]:
+            """The gradient of q, and those of k and v as they travel."""
+            with running(q, [level], None, *plan.options) as (path, inputs):
+                dq, dk, dv = path.backward(inputs, inputs.levels[0], results)
+            return dq, torch.stack([dk[0], dv[0]], 1)
+
+        levels = _levels(k, v, plan)
+        dq, d_keys = (x.to(accumulator_dtype(q.dtype)) for x in differentiate(next(levels)))
+        returning: list[tuple[Tensor, Callable[[], Tensor]]] = []
+
+        def collect() -> None:
+            while returning:
+                tokens, arrival = returning.pop()
+                d_keys.index_add_(0, tokens, arrival().to(d_keys.dtype))
+
+        for level, (tokens, sent, received, *_) in zip(levels, plan.rounds, strict=True):
+            d_received = k.new_empty(0, 2, *k.shape[2:])
+            if level.max_keys:
+                more, d_received = differentiate(level)
+                dq += more
+            collect()
+            returning.append((tokens, start_all_to_all(d_received, received, sent, plan.group)))
+        collect()
+        return dq.to(q.dtype), *d_keys[None].to(k.dtype).unbind(2), None
