@@ -15,13 +15,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import torch
 import transformers
 from torch import Tensor
-from torch.autograd import DeviceType
 from torch.nn import functional as F
-from torch.profiler import ProfilerActivity, profile
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from fla_layers import FLAConfig, shared_prefix_logprobs
 from fla_layers.cli.presets import PRESETS
+from scripts.benchmark_cases.measure import kernel_ms
 
 MODELS = {
     "gla": FLAConfig(**PRESETS["340M"].config),
@@ -42,7 +41,7 @@ Logprobs = Callable[[Any, Tensor], Tensor]
 
 
 def plain_logprobs(model: Any, input_ids: Tensor) -> Tensor:
-    """In pieces like ours, but kept for the backward pass. That is as fast as all at once, and fits the card."""
+    """The logits are made a row at a time, which is as fast as all at once and takes less memory."""
     hidden = model.model(input_ids, use_cache=False).last_hidden_state
     rows = zip(hidden.unbind(), input_ids.roll(-1, 1), strict=True)
     losses = [F.cross_entropy(model.lm_head(row).float(), targets, reduction="none") for row, targets in rows]
@@ -65,13 +64,6 @@ def step(logprobs: Logprobs, model: Any, input_ids: Tensor) -> float:
     logprobs(model, input_ids).mean().backward()
     torch.cuda.synchronize()
     return 1e3 * (time.perf_counter() - started)
-
-
-def kernel_ms(run: Callable[[], float]) -> float:
-    """The sum over all that ran on the GPU, copies included."""
-    with profile(activities=[ProfilerActivity.CUDA]) as trace:
-        run()
-    return sum(event.device_time for event in trace.events() if event.device_type == DeviceType.CUDA) / 1e3
 
 
 def activation_mib(run: Callable[[], float], model: Any) -> float:

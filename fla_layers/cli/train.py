@@ -51,12 +51,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--gradient-accumulation", type=flags.count, metavar="N", help="batches in one step (default: 1)")
     add("--gradient-checkpointing", action=argparse.BooleanOptionalAction, help="trade time for activation memory")
     add("--fsdp", action=argparse.BooleanOptionalAction, help="under torchrun, shard with FSDP2 instead of using DDP")
-    add(
-        "--context-parallel",
-        type=flags.count,
-        metavar="N",
-        help="under torchrun, N processes split each batch's tokens",
-    )
+    add("--context-parallel", type=flags.count, metavar="N", help="under torchrun, N processes share a batch's tokens")
     add("--share-gpus", action="store_true", help="allow more processes than GPUs, slowly, to try a setup out")
     flags.add_compute_flags(parser)
     # A flag that is left out may come from the checkpoint, so the defaults are filled in later.

@@ -45,7 +45,11 @@ class FLABlock(GradientCheckpointingLayer):
         tree_walk: "TreeWalk | None" = None,
         context: ContextGroup | None = None,
     ) -> Tensor:
+        normed = self.attn_norm(hidden)
         if tree_walk is not None:
-            cache = tree_walk.in_place_of(self.attn.new_cache())
-        hidden = hidden + self.attn(self.attn_norm(hidden), attention_mask, cu_seqlens, cache, process_group=context)
+            hidden = hidden + tree_walk.through(self.attn, normed)
+        elif context is not None:
+            hidden = hidden + self.attn(normed, attention_mask, cu_seqlens, process_group=context)
+        else:
+            hidden = hidden + self.attn(normed, attention_mask, cu_seqlens, cache)
         return hidden + self.mlp(self.mlp_norm(hidden))

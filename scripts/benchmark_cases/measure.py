@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
 
 from scripts.benchmark_cases.case import Call, Case
 
@@ -27,6 +29,14 @@ def measure_ceilings() -> Ceilings:
     return Ceilings(
         2e3 * source.nbytes / _gpu_ms(lambda: target.copy_(source)), 2e3 * 8192**3 / _gpu_ms(lambda: matrix @ matrix)
     )
+
+
+def kernel_ms(call: Callable[[], object]) -> float:
+    """The sum over all that one call ran on the GPU, copies included."""
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        call()
+        torch.cuda.synchronize()
+    return sum(event.device_time for event in trace.events() if event.device_type == DeviceType.CUDA) / 1e3
 
 
 def forget_peer_tuning() -> None:

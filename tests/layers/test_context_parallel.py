@@ -10,13 +10,15 @@ import torch
 import torch.distributed as dist
 
 from fla_layers import ContextGroup
+from fla_layers.ops._common.collectives import all_gather, start_all_to_all
 from tests.helpers import DEVICE, assert_close
 from tests.layers.oracle import float64_weights, mix_batch
 from tests.layers.support import CONVOLUTION, layer_tolerance, make_cascade, make_case, make_input, make_layer
 
 LAYERS = {
     "gla": (make_layer, {}),
-    "convolution": (make_layer, CONVOLUTION),
+    # Without a feature map and with this epsilon, the gradients are well-conditioned enough for bfloat16.
+    "convolution": (make_layer, CONVOLUTION | {"feature_map": None, "norm_eps": 1e-2}),
     "shared convolution": (make_layer, {"use_short_conv": True, "share_conv_kernel": True}),
     "softmax": (make_cascade, {"num_kv_heads": 2}),
     "window": (make_cascade, {"num_kv_heads": 2, "window": 6}),
@@ -100,6 +102,20 @@ def test_each_gla_tiling_hands_its_state_on_from_slices_that_are_split_again(poo
     wanted = expected, *torch.autograd.grad(expected, [x, *layer.parameters()], cotangent.double())
     for actual, exact in zip(found, wanted, strict=True):
         assert_close(actual, exact, layer_tolerance(dtype))
+
+
+def exchange_over_nccl(_):
+    group = dist.new_group([dist.get_rank()], backend="nccl", use_local_synchronization=True)
+    x = torch.randn(3, 2, 5, device=DEVICE, requires_grad=True)
+    gathered = all_gather(x, group)
+    assert torch.equal(gathered, x[None]) and torch.equal(torch.autograd.grad(gathered, x, gathered)[0], x)
+    for rows in (3, 0):
+        assert torch.equal(start_all_to_all(x.detach()[:rows], [rows], [rows], group)(), x[:rows])
+
+
+@pytest.mark.gpu
+def test_nccl_takes_both_exchanges_in_a_group_of_one(pool):
+    pool.run(1, exchange_over_nccl)
 
 
 def run_slice_compiled(group, layer, *arguments):

@@ -1,7 +1,6 @@
 """Next-token log-probabilities of a padded batch, from one pass over the tree of its shared prefixes."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +25,7 @@ def shared_prefix_logprobs(
     attention_mask: Tensor | None = None,
     *,
     temperature: float = 1.0,
-    chunk_size: int = 1024,
+    chunk_size: int | None = None,
 ) -> Tensor:
     """Log-probabilities with gradients, computing once what rows have in common at their start.
 
@@ -36,7 +35,8 @@ def shared_prefix_logprobs(
         input_ids: [B, T], in any order. The shared prefixes are found here.
         attention_mask: [B, T], zero at padding, which may lie anywhere.
         temperature: Divides the logits.
-        chunk_size: How many tokens have logits at one time, forward and backward.
+        chunk_size: How many tokens have logits at one time, forward and backward. None means an eighth of the tree's,
+            but at least 256, and no more than make 2^27 logits.
 
     Returns:
         [B, T - 1] in float32 (float64 if the model is). Column t is for `input_ids[:, t + 1]`, given the real tokens
@@ -49,14 +49,19 @@ def shared_prefix_logprobs(
     inner = language_model(model)
     check_batch(input_ids, attention_mask)
     check_positive(temperature=temperature)
-    check_integers(1, chunk_size=chunk_size)
     _check_positions_count_from_zero(model)
     device = input_ids.device
     mask = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.to(device).bool()
     if not mask.any():
         raise ValueError("attention_mask is all zeros, expected at least one token")
     tree = find_tree(input_ids, mask)
-    _check_vocabulary(inner, tree.tokens)
+    vocab_size = inner.config.get_text_config(decoder=True).vocab_size
+    # On a GPU, the embedding's own error would name nothing and end the process.
+    if (highest := int(tree.tokens.max())) >= vocab_size:
+        raise ValueError(f"input_ids holds {highest}, expected ids below the model's {vocab_size}")
+    if chunk_size is None:  # small chunks cost time on the host, and large ones memory
+        chunk_size = max(min(ceil_div(len(tree.tokens), 8), 2**27 // vocab_size), 256)
+    check_integers(1, chunk_size=chunk_size)
 
     route, walk = route_for(inner), TreeWalk(tree, device, keep_caches=False)
     score = partial(_score_tree, tree=tree, places=tree.places.cpu(), temperature=temperature, chunk_size=chunk_size)
@@ -73,13 +78,6 @@ def _check_positions_count_from_zero(model: nn.Module) -> None:
             raise refusal(model, "its adapter puts virtual tokens before the prompt")
         if hasattr(type(module), "create_position_ids_from_input_ids"):
             raise refusal(model, "its positions start after the pad id, as RoBERTa's do")
-
-
-def _check_vocabulary(model: Any, tokens: Tensor) -> None:
-    """On a GPU, the embedding's own error would name nothing and end the process."""
-    size = getattr(model.get_input_embeddings(), "num_embeddings", None)
-    if size is not None and (highest := int(tokens.max())) >= size:
-        raise ValueError(f"input_ids holds {highest}, expected ids below the model's {size}")
 
 
 def _score_tree(

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla_layers.layers import LayerCache, LevelCache, RecurrentCache
+from fla_layers.layers import CascadeAttention, LayerCache, LevelCache, RecurrentCache
 from fla_layers.layers._common.cache import Recurrence, Tensors
 from fla_layers.layers._common.sdpa import causal_attention
 from fla_layers.models.shared_prefix.tree import Level, PrefixTree
@@ -25,9 +25,14 @@ class TreeWalk:
         self._collect = None if tree.collect is None else tree.collect.to(device)
         self._layouts = [_layout(level) for level in tree.levels]
 
-    def in_place_of(self, cache: LayerCache) -> LayerCache:
-        """Given this for its empty `cache`, a layer takes one row as the tree's tokens."""
-        return _RecurrentWalk(self) if isinstance(cache, RecurrentCache) else _LevelWalk(self)
+    def through(self, layer: Any, x: Tensor) -> Tensor:
+        """The layer's output for [1, tokens, D]. Where a cache can do the walking, the projections run only once."""
+        cache = layer.new_cache()
+        if isinstance(layer, CascadeAttention):
+            return layer(x, cache=_LevelWalk(self))
+        if type(cache) is RecurrentCache:
+            return layer(x, cache=_RecurrentWalk(self))
+        return self.mix(lambda cache, inputs, cu_seqlens: layer(*inputs, None, cu_seqlens, cache), cache, (x,))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         """Causal attention over [1, tokens, heads, D]. `options` are `scale`, `window` and `backend`."""

@@ -50,10 +50,5 @@ class _AllGather(torch.autograd.Function):
 
 
 def _for_sending(x: Tensor, group: ProcessGroup) -> Tensor:
-    """gloo sends from the host's memory, and NCCL only from a GPU's."""
-    backend = dist.get_backend(group)
-    if backend == "gloo":
-        x = x.cpu()
-    elif backend == "nccl" and x.is_cpu:
-        x = x.cuda()
-    return x.contiguous()
+    """gloo sends from the host's memory."""
+    return (x.cpu() if dist.get_backend(group) == "gloo" else x).contiguous()

@@ -47,17 +47,17 @@ def test_random_trees_give_the_plain_batchs_results(monkeypatch, name, min_saved
 def test_a_hybrid_equals_the_oracle_on_prefixes_longer_than_a_chunk(backend):
     model, rows = ours(mixers=HYBRID, backend=backend), random_rows(4, count=4, longest_piece=70)
     input_ids, mask = left_padded(rows)
-    weights = {name: weight.detach().double().requires_grad_() for name, weight in model.named_parameters()}
+    weights = {name: weight.detach().double().cpu().requires_grad_() for name, weight in model.named_parameters()}
     expected = []
     for row in rows:
-        tokens = torch.tensor(row, device=DEVICE)
+        tokens = torch.tensor(row)
         logits = document_logits(weights, tokens, [{"use_short_conv": True}, {}])
         scores = logits[:-1].log_softmax(1).gather(1, tokens[1:, None])[:, 0]
         expected.append(F.pad(scores, (mask.shape[1] - len(row), 0)))
     actual, expected = shared_prefix_logprobs(model, input_ids, mask), torch.stack(expected)
     assert_close(actual, expected, TOLERANCE[torch.float32])
     upstream = torch.randn_like(actual)
-    (expected * upstream).sum().backward()
+    (expected * upstream.cpu()).sum().backward()
     for name, gradient in named_gradients(model, (actual * upstream).sum()).items():
         assert_close(gradient, weights[name].grad, TOLERANCE[torch.float32], name)
 
@@ -73,6 +73,24 @@ def test_each_token_of_the_tree_meets_each_matrix_once(monkeypatch, name, min_sa
     with counting_tokens(*matrices) as counts:
         shared_prefix_logprobs(model, *batch)
     assert [count for count in counts if count] == [len(distinct_prefixes(rows))] * len(matrices)
+
+
+class OtherMixer(nn.Module):
+    """Has the common call and a cache, but is nothing that the walk knows."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.new_cache = layer, layer.new_cache
+
+    def forward(self, x, attention_mask=None, cu_seqlens=None, cache=None):
+        assert cache is None or type(cache) is type(self.new_cache())
+        return self.layer(x, attention_mask, cu_seqlens, cache)
+
+
+def test_any_mixer_with_a_cache_can_be_walked():
+    model = MODELS["hybrid"]().train()
+    model.model.layers[1].attn = OtherMixer(model.model.layers[1].attn)
+    assert_same_as_plain_batch(model, *BATCH)
 
 
 @both_kinds
@@ -124,6 +142,13 @@ def test_logits_exist_for_a_chunk_at_a_time(name):
         logprobs.sum().backward()
     assert max(counts) == 4
     assert sizes and (VOCAB_SIZE,) not in sizes
+
+
+def test_by_default_a_long_batch_has_an_eighth_of_its_logits_at_a_time():
+    model, input_ids = llama_style(), torch.arange(1, 41, device=DEVICE)[:, None].expand(40, 100)
+    with counting_tokens(model.lm_head) as counts:
+        shared_prefix_logprobs(model, input_ids)
+    assert max(counts) == 500
 
 
 def checkpoint_from_outside(model):
