@@ -48,12 +48,12 @@ def plain_logprobs(model: Any, input_ids: Tensor) -> Tensor:
     return -torch.stack(losses)[:, :-1]
 
 
-def make_batch(rows: int, shared: int, own: int, vocab_size: int) -> Tensor:
+def make_batch(rows: int, shared: int, own: int, model: Any) -> Tensor:
     """Without padding, so that the plain batch needs no mask."""
-    input_ids = torch.randint(vocab_size, (rows, shared + own))
+    input_ids = torch.randint(model.config.vocab_size, (rows, shared + own))
     input_ids[1:, :shared] = input_ids[0, :shared]
     input_ids[:, shared] = torch.arange(rows)
-    return input_ids.cuda()
+    return input_ids.to(model.device)
 
 
 def step(logprobs: Logprobs, model: Any, input_ids: Tensor) -> float:
@@ -133,7 +133,7 @@ def main(argv: list[str] | None = None) -> None:
             model = AutoModelForCausalLM.from_config(MODELS[name], dtype=torch.bfloat16).train()
         for batch, shape in BATCHES.items():
             print(f"Timing {name}, {batch}", file=sys.stderr, flush=True)
-            cases.append({"model": name, "batch": batch, **compare(model, make_batch(*shape, model.config.vocab_size))})
+            cases.append({"model": name, "batch": batch, **compare(model, make_batch(*shape, model))})
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
     run = {"device": torch.cuda.get_device_name(), "versions": versions, "cases": cases}
     print(format_table(run))

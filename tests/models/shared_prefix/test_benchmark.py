@@ -2,9 +2,13 @@ import json
 from functools import partial
 
 import pytest
+import torch
 
+from fla_layers import shared_prefix_logprobs
+from scripts import benchmark_logprobs
 from scripts import benchmark_shared_prefix as benchmark
-from tests.helpers import DEVICE
+from tests.helpers import DEVICE, TOLERANCE, assert_close
+from tests.models.shared_prefix.support import MODELS, both_kinds, counting_tokens
 
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
 
@@ -23,3 +27,14 @@ def test_the_llama_case_runs_at_a_small_size(monkeypatch, tmp_path, capsys):
         f"| Cache, bytes | {run['plain']['cache_bytes']:,} | {run['ours']['cache_bytes']:,} |"
         in capsys.readouterr().out
     )
+
+
+@both_kinds
+@pytest.mark.parametrize("shared", [0, 70])
+def test_both_sides_of_the_training_benchmark_compute_the_same(name, shared):
+    model = MODELS[name]()
+    input_ids = benchmark_logprobs.make_batch(3, shared, 5, model)
+    with counting_tokens(model.get_input_embeddings()) as counts:
+        actual = shared_prefix_logprobs(model, input_ids)
+    assert counts == [shared + 3 * 5]
+    assert_close(actual, benchmark_logprobs.plain_logprobs(model, input_ids), TOLERANCE[torch.float32])
