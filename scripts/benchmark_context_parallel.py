@@ -21,7 +21,7 @@ TOKENS = 16384
 def step(model: FLAForCausalLM, tokens: torch.Tensor, group: dist.ProcessGroup | None) -> None:
     model.zero_grad()
     with torch.autocast("cuda", torch.bfloat16):
-        loss = model(tokens[:, :-1], shift_labels=tokens[:, 1:], process_group=group).loss
+        loss = model(tokens[:, :-1], shift_labels=tokens[:, 1:], num_items_in_batch=TOKENS, process_group=group).loss
     loss.backward()
 
 

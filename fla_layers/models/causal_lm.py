@@ -55,8 +55,8 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
         """
         # Not in the signature: Trainer reports no evaluation loss unless it gets every argument named *label*.
         shift_labels = kwargs.pop("shift_labels", None)
-        if kwargs.get("process_group") is not None and labels is not None and shift_labels is None:
-            raise ValueError("labels came with process_group, expected shift_labels: shift them first, then slice")
+        if kwargs.get("process_group") is not None:
+            _check_labels_of_slice(labels, shift_labels, kwargs.get("num_items_in_batch"))
         decoded = self.model(
             input_ids,
             attention_mask,
@@ -86,3 +86,12 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
             )
         cache_output = {CACHE_NAME: getattr(decoded, CACHE_NAME)}
         return CausalLMOutputWithPast(loss=loss, logits=logits, hidden_states=decoded.hidden_states, **cache_output)
+
+
+def _check_labels_of_slice(labels: Tensor | None, shift_labels: Tensor | None, count: Tensor | int | None) -> None:
+    if labels is not None and shift_labels is None:
+        raise ValueError("labels came with process_group, expected shift_labels: shift them first, then slice")
+    if shift_labels is not None and count is None:
+        raise ValueError(
+            "shift_labels came with process_group, expected num_items_in_batch too: the count on all ranks"
+        )

@@ -32,10 +32,7 @@ def run_slice(group, layer, x, cotangent, lengths, call, bare=False):
     x = context.slice(x).detach().requires_grad_()
     call = {name: context.slice(value) if name == "attention_mask" else value for name, value in call.items()}
     output = layer(x, **call, process_group=group if bare else context)
-    weights = list(layer.parameters())
-    return output.detach(), *torch.autograd.grad(
-        output, [x, *weights], context.slice(cotangent), materialize_grads=True
-    )
+    return output.detach(), *torch.autograd.grad(output, [x, *layer.parameters()], context.slice(cotangent))
 
 
 def assert_slices_match_oracle(pool, name, lengths, batch, call, dtype=torch.float64, backend="torch", work=run_slice):

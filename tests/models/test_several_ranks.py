@@ -1,9 +1,12 @@
 """Models on several ranks against one process: slices of a sequence, and prefix trees under DDP and FSDP2."""
 
+from copy import deepcopy
+from functools import partial
+
 import pytest
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
@@ -38,7 +41,7 @@ def loss_of_slice(group, model, lengths, input_ids, mask, cu_seqlens, checkpoint
     return loss.detach(), named_gradients(model, loss)
 
 
-@pytest.mark.parametrize("lengths", [[81, 59], [2, 70, 1, 67]], ids=["2 ranks", "4 ranks"])
+@pytest.mark.parametrize("lengths", [[81, 59], [2, 71, 0, 67]], ids=["2 ranks", "4 ranks"])
 @pytest.mark.parametrize("case", ["dense", "masked", "packed"])
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_slices_have_the_loss_and_gradients_of_one_process(pool, lengths, case, checkpointing):
@@ -57,6 +60,7 @@ def raise_on_bad_calls(group):
     assert len(model(tokens, process_group=group)) == 1  # no cache, though the model is not training
     calls = {
         "labels came with process_group": {"labels": tokens},
+        "expected num_items_in_batch too": {"shift_labels": tokens},
         "position_ids came with process_group": {"position_ids": tokens},
         "came with a cache": {"use_cache": True},
         "batch": {"cu_seqlens": torch.tensor([0, 8, 16])},
@@ -78,38 +82,73 @@ def wrap_in_ddp(model, group):
     return DistributedDataParallel(model, process_group=group, find_unused_parameters=True)
 
 
-def shard(model, group, *more):
-    for module in (*model.model.layers, *more, model):
-        fully_shard(module, mesh=DeviceMesh.from_group(group, "cpu"), reshard_after_forward=True)
+def shard(model, group, *units, **options):
+    mesh = DeviceMesh.from_group(group, "cpu")
+    for unit in (*model.model.layers, *units, model):
+        fully_shard(unit, mesh=mesh, **{"reshard_after_forward": True} | options)
     return model
 
 
-def gradients_through_wrapper(group, name, wrap):
+def shard_the_head_alone(model, group):
+    return shard(model, group, model.lm_head)
+
+
+def shard_as_accelerate_does(model, group):
+    fully_shard(
+        [model.model.norm, model.lm_head], mesh=DeviceMesh.from_group(group, "cpu"), reshard_after_forward=False
+    )
+    return shard(model, group, model.get_input_embeddings())
+
+
+def weights_after_training(group, name, wrap):
+    """Two steps of two calls each, and a call without gradients between backward pass and update."""
     torch.manual_seed(0)
-    model = MODELS[name]().cpu().train()
+    alone = MODELS[name]().cpu().double().train()
+    model, before = deepcopy(alone), deepcopy(alone.state_dict())
     batches = [[x.cpu() for x in left_padded(random_rows(seed, count=3 + 4 * seed))] for seed in range(2)]
-    expected = named_gradients(model, sum(plain_logprobs(model, *batch).sum() for batch in batches))
     model.gradient_checkpointing_enable()
     wrapped = wrap(model, group)
+    logprobs = partial(shared_prefix_logprobs, wrapped, *batches[group.rank()], chunk_size=8)
+    optimizer = torch.optim.SGD([{"params": each.parameters()} for each in (alone, model)], lr=1e-3, foreach=False)
     for _ in range(2):
-        shared_prefix_logprobs(wrapped, *batches[group.rank()], chunk_size=8).sum().backward()
-    found = {name: weight.grad for name, weight in model.named_parameters()}
-    return {name: x.full_tensor() if wrap is shard else x for name, x in found.items()}, expected
+        sum(plain_logprobs(alone, *batch).sum() for batch in batches).backward()
+        (logprobs() * 2 if wrap is wrap_in_ddp else logprobs() + logprobs()).sum().backward()  # the ranks' mean counts
+        with torch.no_grad():
+            logprobs()
+        optimizer.step()
+        optimizer.zero_grad()
+    after = {name: x if wrap is wrap_in_ddp else x.full_tensor() for name, x in model.state_dict().items()}
+    return [{name: x - before[name] for name, x in weights.items()} for weights in (after, alone.state_dict())]
 
 
 @both_kinds
-@pytest.mark.parametrize("wrap", [wrap_in_ddp, shard])
+@pytest.mark.parametrize("wrap", [wrap_in_ddp, shard, shard_the_head_alone, shard_as_accelerate_does])
 def test_each_rank_may_have_its_own_prefix_tree(pool, name, wrap):
-    for found, expected in pool.run(2, gradients_through_wrapper, name, wrap):
-        for weight, gradient in found.items():
-            assert_close(gradient, expected[weight], ROUNDING, weight)  # twice the mean of two ranks
+    for found, expected in pool.run(2, weights_after_training, name, wrap):
+        for weight, change in found.items():
+            assert_close(change, expected[weight], ROUNDING, weight)
 
 
-def raise_on_a_sharded_head(group):
+def dtype_under_mixed_precision(group):
+    model = shard(
+        MODELS["llama"]().cpu(), group, mp_policy=MixedPrecisionPolicy(torch.bfloat16, output_dtype=torch.bfloat16)
+    )
+    logprobs = shared_prefix_logprobs(model, torch.tensor([[1, 2, 3]]))
+    logprobs.sum().backward()
+    assert all(weight.grad is not None for weight in model.parameters())
+    return logprobs.dtype
+
+
+def test_fsdp_does_not_round_the_result(pool):
+    assert pool.run(2, dtype_under_mixed_precision) == [torch.float32] * 2
+
+
+def raise_on_a_sharded_part_of_the_head(group):
     model = MODELS["llama"]().cpu()
-    with pytest.raises(CannotSharePrefixes, match="shards its output layer separately"):
-        shared_prefix_logprobs(shard(model, group, model.lm_head), torch.tensor([[1, 2]]))
+    model.lm_head = torch.nn.Sequential(model.lm_head)
+    with pytest.raises(CannotSharePrefixes, match="gathers its output layer anew"):
+        shared_prefix_logprobs(shard(model, group, model.lm_head[0]), torch.tensor([[1, 2]]))
 
 
-def test_a_separately_sharded_head_is_refused(pool):
-    pool.run(2, raise_on_a_sharded_head)
+def test_a_head_that_communicates_in_each_call_is_refused(pool):
+    pool.run(2, raise_on_a_sharded_part_of_the_head)

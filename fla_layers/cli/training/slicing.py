@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.nn import functional as F
 from torch.utils.data import Dataset
 
-from fla_layers.cli.data.windows import IGNORED, OrderedSamples, Packer, ShuffledSamples
+from fla_layers.cli.data.windows import OrderedSamples, Packer, ShuffledSamples
 from fla_layers.layers import ContextGroup
 
 
@@ -42,12 +41,6 @@ class Slicer:
         batch = self._pack(windows)
         rows, length = batch["input_ids"].shape
         boundaries = batch.pop("cu_seqlens", torch.arange(rows + 1) * length)
-        # DDP expects a gradient for every weight, so no slice may be empty.
-        boundaries[-1] = total = max(rows * length, self._group.size())
-        context = ContextGroup.even(self._group, total)
-        fillers = {"input_ids": self._pack.start_token, "labels": IGNORED, "shift_labels": IGNORED}
-        sliced = {
-            name: context.slice(F.pad(x.view(1, -1), (0, total - x.numel()), value=fillers[name]))
-            for name, x in batch.items()
-        }
+        context = ContextGroup.even(self._group, rows * length)
+        sliced = {name: context.slice(x.view(1, -1)) for name, x in batch.items()}
         return sliced | {"cu_seqlens": boundaries, "process_group": context}

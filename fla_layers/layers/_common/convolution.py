@@ -58,8 +58,8 @@ class ShortConvolution(nn.Conv1d):
         if history is None:
             history = x.new_zeros(batch if real_before is None else len(real_before) - 1, reach, channels)
         if time == 0:
-            # The empty part of the history keeps this rank in the backward pass of the exchange that brought it.
-            return x + history[:batch, :0], history
+            # Still a function of the weights and the history: other ranks wait for the gradients of both.
+            return self._filter(F.pad(torch.cat([history[:batch], x], 1), (0, 0, 0, 1)))[:, :0], history
 
         if timeline is None:
             inputs = torch.cat([history, x], 1)

@@ -43,6 +43,7 @@ class TreeAttention:
         self._walk, self.longest, self._has_gaps = walk, longest, has_gaps
         self.rules: list[MaskRule] = []  # those met so far
         self.callers: list[nn.Module] = []  # the module of each call so far
+        self.switched = ExitStack()  # holds a layer that is being run again
 
     def attend(
         self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Any, scale: float | None, extras: dict[str, Any]
@@ -122,17 +123,21 @@ def switch_for_recomputation(attention: TreeAttention) -> None:
 
     So hooks switch each layer whenever it gets `attention`, for as long as a checkpoint keeps that alive.
     """
-    ours, switched = weakref.ref(attention), ExitStack()
-
-    def before(module: nn.Module, args: tuple, inputs: dict[str, Any]) -> None:
-        if "cascade" in inputs and inputs["cascade"] is ours():
-            switched.enter_context(cascade_attention_in(module))
-
     hooks = ExitStack()
     for module in set(attention.callers):
-        hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-        hooks.enter_context(module.register_forward_hook(lambda *_: switched.close(), always_call=True))
+        hooks.enter_context(module.register_forward_pre_hook(_switch, with_kwargs=True))
+        hooks.enter_context(module.register_forward_hook(_switch_back, with_kwargs=True, always_call=True))
     weakref.finalize(attention, hooks.close)
+
+
+def _switch(module: Any, args: tuple, inputs: dict[str, Any]) -> None:
+    if isinstance(inputs.get("cascade"), TreeAttention) and module.config._attn_implementation != IMPLEMENTATION:
+        inputs["cascade"].switched.enter_context(cascade_attention_in(module))
+
+
+def _switch_back(module: nn.Module, args: tuple, inputs: dict[str, Any], output: Any) -> None:
+    if isinstance(inputs.get("cascade"), TreeAttention):
+        inputs["cascade"].switched.close()
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

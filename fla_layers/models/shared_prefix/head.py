@@ -1,7 +1,8 @@
 """Takes a model's output layer out of its forward pass, so that it can be applied to a few tokens at a time."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -33,13 +34,14 @@ class DeferredHead:
         self._is_done = False
         if not isinstance(self._head, nn.Module):
             raise refusal(inner, "it names no output layer")
-        if hasattr(self._head, "unshard"):
-            # Ranks with more tokens would gather it more often, and wait for the others forever.
-            raise refusal(inner, "FSDP shards its output layer separately, not with the whole model")
+        # Ranks with more tokens would gather such weights more often, and wait for the others forever.
+        _, *parts = self._head.modules()
+        is_sharded = any(hasattr(part, "unshard") for part in parts) or hasattr(self._head, "_fsdp_wrapped_module")
+        if is_sharded or any(hasattr(weight, "ds_id") for weight in self._head.parameters()):
+            raise refusal(inner, "ZeRO-3, FSDP1 or a part's own FSDP2 gathers its output layer anew in each call")
 
-    @contextmanager
-    def installed(self, model: nn.Module) -> Iterator[None]:
-        """`model` is the one with the head, or a wrapper around it."""
+    def call(self, model: nn.Module, **inputs: Any) -> Tensor:
+        """What `reduce` makes of one forward pass. `model` is the one with the head, or a wrapper around it."""
         path = next(name for name, module in model.named_modules() if module is self._inner).split(".")
         with ExitStack() as hooks:
             hooks.enter_context(self._head.register_forward_pre_hook(self._before_head, prepend=True))
@@ -47,7 +49,12 @@ class DeferredHead:
             # The innermost of these that runs its hooks; PEFT calls `forward` directly.
             for module in {model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)}:
                 hooks.enter_context(module.register_forward_hook(self._after_model, prepend=True))
-            yield
+            returned = model(**inputs, return_dict=True).logits
+        # DDP may hand on a copy, which its backward pass has to go through, and FSDP a rounded one.
+        is_same = returned is self._result or torch.equal(returned, self._result.to(returned))
+        if not is_same or _changes_in_place(self._result):
+            raise refusal(model, "a hook or a wrapper changes its logits")
+        return returned if returned.dtype == self._result.dtype else self._result
 
     def _is_waiting(self) -> bool:
         return not self._is_done and get_ident() == self._thread
@@ -78,13 +85,17 @@ class DeferredHead:
         self._is_done = True
         if self._hidden is None:
             raise refusal(self._inner, "it computes logits without calling its output layer, or is compiled")
-        head, finish = self._head, self._what_became_of_probes(output.logits)
+        project = partial(_project, self._head, self._what_became_of_probes(output.logits))
         with self._autocast:
-            output["logits"] = self._reduce(lambda hidden: finish(head(hidden)), self._hidden)
+            self._result = output["logits"] = self._reduce(project, self._hidden)
+        if hasattr(self._head, "reshard"):
+            self._head.reshard()
 
     def _what_became_of_probes(self, results: Tensor) -> Callable[[Tensor], Tensor]:
-        if results is self._sent and results._version == 0:  # the usual case, known without waiting for the device
+        if results is self._sent and not _changes_in_place(results):  # known without waiting for the device
             return lambda logits: logits
+        if results.requires_grad:
+            raise refusal(self._inner, "it has trainable weights after its output layer")
         tiny, huge = results[0, :2, 0].tolist()
         scale = tiny / _TINY
 
@@ -97,3 +108,15 @@ class DeferredHead:
         if results.shape != expected.shape or not torch.allclose(results, expected, rtol=1e-5, atol=0):
             raise refusal(self._inner, "it changes its output layer's logits by more than a scale and a soft cap")
         return finish
+
+
+def _project(head: Any, finish: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    if not hasattr(head, "unshard"):
+        return finish(head(hidden))
+    # FSDP2's hooks would communicate for each chunk, and ranks differ in their number of chunks.
+    head.unshard()
+    return finish(head.forward(hidden))
+
+
+def _changes_in_place(x: Tensor) -> int:
+    return 0 if x.is_inference() else x._version

@@ -66,8 +66,8 @@ def shared_prefix_logprobs(
     route, walk = route_for(inner), TreeWalk(tree, device, keep_caches=False)
     score = partial(_score_tree, tree=tree, places=tree.places.cpu(), temperature=temperature, chunk_size=chunk_size)
     arguments = route.tree_arguments(walk, mask, longest=mask.shape[1])
-    with route.installed(), DeferredHead(inner, score).installed(model):
-        logprobs = model(input_ids=tree.tokens[None].to(device), return_dict=True, **arguments).logits
+    with route.installed():
+        logprobs = DeferredHead(inner, score).call(model, input_ids=tree.tokens[None].to(device), **arguments)
     route.prepare_backward()
     return logprobs.to(device)
 

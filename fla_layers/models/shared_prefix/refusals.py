@@ -94,6 +94,8 @@ def check_llama_style(model: Any) -> None:
         raise refusal(model, "it has recurrent layers of its own")
     if getattr(config, "alibi", False):
         raise refusal(model, "it uses ALiBi")
+    if getattr(config, "attn_temperature_tuning", False):
+        raise refusal(model, "it scales queries by their index in the row (attn_temperature_tuning)")
     if not model.base_model._can_set_attn_implementation():
         raise refusal(model, "its layers do not call transformers' attention interface")
     arguments = inspect.signature(model.forward).parameters

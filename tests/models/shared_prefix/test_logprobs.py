@@ -1,4 +1,5 @@
 import gc
+import pickle
 
 import pytest
 import torch
@@ -174,6 +175,7 @@ def test_checkpointed_trees_and_a_plain_batch_share_one_backward_pass(name, enab
     with counting_tokens(model.model.layers[0].mlp) as runs:
         parts = [shared_prefix_logprobs(model, *BATCH), plain_logprobs(model, *other)]
         parts.append(shared_prefix_logprobs(model, *other))
+        pickle.dumps(next(module for module in model.modules() if hasattr(module, "q_proj")))
         sum(part.sin().sum() for part in parts).backward()
     assert len(runs) == 6
     assert_close(
@@ -261,6 +263,12 @@ def with_logits_changed(change):
     return model
 
 
+def with_a_hook(change):
+    model = llama_style()
+    model.register_forward_hook(lambda _, args, output: setattr(output, "logits", change(output.logits)))
+    return model
+
+
 def with_a_layer_of_its_own():
     model = llama_style()
     model.model.layers[1].self_attn.forward = lambda hidden_states, **_: (hidden_states.cumsum(1), None)
@@ -277,6 +285,9 @@ def with_a_layer_of_its_own():
         (lambda: with_logits_changed(lambda _, logits: logits.clamp_(-9, 9)), "more than a scale and a soft cap"),
         (lambda: with_logits_changed(lambda _, logits: logits[..., :-1]), "more than a scale and a soft cap"),
         (lambda: with_logits_changed(lambda model, logits: model.lm_head(logits)), "output layer once"),
+        (lambda: with_logits_changed(lambda model, logits: logits * model.model.norm.weight[0]), "trainable weights"),
+        (lambda: with_a_hook(lambda logits: logits / 2), "a hook or a wrapper changes its logits"),
+        (lambda: with_a_hook(lambda logits: logits.div_(2)), "a hook or a wrapper changes its logits"),
         (lambda: get_peft_model(ours(), PromptTuningConfig("CAUSAL_LM", num_virtual_tokens=2)), "virtual tokens"),
     ],
 )

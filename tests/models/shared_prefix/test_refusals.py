@@ -67,6 +67,11 @@ def test_other_inputs_and_searches_are_refused():
         ("mamba", {}, "linear_attention"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of type conv"),
         ("llama4_text", {"num_local_experts": 2, "intermediate_size_mlp": 8}, "chunked_attention"),
+        (
+            "llama4_text",
+            {"num_local_experts": 2, "intermediate_size_mlp": 8, "no_rope_layers": [0, 0]},
+            "index in the row",
+        ),
         ("opt", {"ffn_dim": 8}, "positions from its cache's length"),
         ("doge", {}, "computes with its attention mask"),
         ("stablelm", {}, "keyword arguments"),
