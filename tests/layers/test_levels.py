@@ -62,6 +62,8 @@ class Mirror:
         assert self.cache.lengths.tolist() == [sum(token is not None for token in row) for row in self.rows]
 
     def check_gradients(self):
+        # The oracle's graph spans CPU and GPU, and the autograd engine of torch 2.11 then races between its threads.
+        @torch.autograd.set_multithreading_enabled(False)
         def total(losses):
             loss = sum(losses) + 0 * sum(x.nan_to_num().sum() for x in self.leaves)
             return torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, self.leaves)])
