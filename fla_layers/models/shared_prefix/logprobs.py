@@ -89,9 +89,8 @@ def _score_tree(
     # In their parents' order, the tokens that one chunk of logits predicts are neighbours. First tokens lead.
     parents, order = parents.sort(stable=True)
     counts = torch.bincount(parents // chunk_size + 1, minlength=1 + ceil_div(len(parents), chunk_size)).tolist()
-    first_tokens, *cells = to_device(torch.stack([parents % chunk_size, tree.tokens[order]], 1), hidden.device).split(
-        counts
-    )
+    rows_and_columns = torch.stack([parents % chunk_size, tree.tokens[order]], 1)
+    first_tokens, *cells = to_device(rows_and_columns, hidden.device).split(counts)
 
     score = partial(_score_chunk, project, temperature)
     if torch.is_grad_enabled():
