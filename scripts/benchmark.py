@@ -14,14 +14,14 @@ import torch
 
 from scripts.benchmark_cases import SUITES
 from scripts.benchmark_cases.measure import forget_peer_tuning, measure_case, measure_ceilings
-from scripts.benchmark_cases.report import format_table
+from scripts.benchmark_cases.report import add_json_flag, format_table
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", nargs="+", choices=SUITES, help="default: all that suit this machine")
     parser.add_argument("--match", default="", metavar="TEXT", help="only the cases whose name contains this")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    add_json_flag(parser)
     parser.add_argument("--no-peer", action="store_true", help="time ours alone")
     arguments = parser.parse_args(argv)
 
@@ -38,8 +38,6 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     ]
     if not arguments.cases:
         parser.error(f"no case of {', '.join(arguments.suite)} has {arguments.match!r} in its name")
-    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
-        parser.error(f"cannot write {arguments.json}: expected a file in a folder that exists")
     return arguments
 
 

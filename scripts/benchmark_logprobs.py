@@ -21,6 +21,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from fla_layers import FLAConfig, shared_prefix_logprobs
 from fla_layers.cli.presets import PRESETS
 from scripts.benchmark_cases.measure import kernel_ms
+from scripts.benchmark_cases.report import add_json_flag
 
 MODELS = {
     "gla": FLAConfig(**PRESETS["340M"].config),
@@ -119,10 +120,8 @@ def format_table(run: dict[str, Any]) -> str:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), help="default: all")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    add_json_flag(parser)
     arguments = parser.parse_args(argv)
-    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
-        parser.error(f"cannot write {arguments.json}: expected a file in a folder that exists")
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA device")
 

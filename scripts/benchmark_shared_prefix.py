@@ -19,6 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Logit
 
 from fla_layers import shared_prefix_generate
 from fla_layers.models.compat import CACHE_NAME
+from scripts.benchmark_cases.report import add_json_flag
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [
@@ -196,12 +197,10 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     default = "llama-1b" if torch.cuda.is_available() else "smollm2"
     parser.add_argument("--case", choices=CASES, default=default, help="default: llama-1b with a GPU, else smollm2")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    add_json_flag(parser)
     arguments = parser.parse_args(argv)
     if arguments.case == "llama-1b" and not torch.cuda.is_available():
         parser.error("case llama-1b needs a CUDA device")
-    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
-        parser.error(f"cannot write {arguments.json}: expected a file in a folder that exists")
 
     run = {"case": arguments.case, **compare(CASES[arguments.case]())}
     print(format_table(run))

@@ -2,7 +2,6 @@
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.nn import functional as F
 
 from fla_layers.layers._common.checks import (
     boolean_mask,
@@ -20,7 +19,7 @@ from fla_layers.layers._common.slices import token_counts
 from fla_layers.layers.context_group import ContextGroup, bare_group, check_slice_call
 from fla_layers.ops._common.backend import Backend, check_backend
 from fla_layers.ops._common.precision import follow_autocast
-from fla_layers.ops._common.sequences import to_device
+from fla_layers.ops._common.sequences import boundaries_of, to_device
 from fla_layers.ops.attention import MAX_HEAD_SIZE
 from fla_layers.ops.attention.across_ranks import attention_across_ranks
 
@@ -134,7 +133,7 @@ class CascadeAttention(nn.Module):
     def _attend_across_ranks(self, x: Tensor, mask: Tensor | None, counts: Tensor, group: ProcessGroup) -> Tensor:
         """Packs the real tokens, of which `counts` [ranks, sequences] says how many each rank has."""
         real = (x.flatten(0, 1) if mask is None else x[mask])[None]
-        boundaries, past = F.pad(counts[group.rank()].cumsum(0), (1, 0)), counts[: group.rank()].sum(0)
+        boundaries, past = boundaries_of(counts[group.rank()]), counts[: group.rank()].sum(0)
         q, k, v = self._project(real, token_positions(real, None, boundaries, to_device(past, x.device)))
         heads = attention_across_ranks(q, k, v, counts, group, self.window, self.backend).flatten(2)
         shape = *x.shape[:2], heads.shape[2]

@@ -1,8 +1,21 @@
-"""A run as a Markdown table."""
+"""A run as a Markdown table, and the flag that saves it as JSON."""
 
+import argparse
+from pathlib import Path
 from typing import Any
 
 HEADER = ["Case", "Work", "Ours, ms", "Peer, ms", "Speed-up", "Floor, ms", "Eager, ms", "Peak MiB", "First call, s"]
+
+
+def add_json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", type=_file_to_write, metavar="FILE", help="also write the results here")
+
+
+def _file_to_write(name: str) -> Path:
+    path = Path(name)
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"cannot write {path}: expected a file in a folder that exists")
+    return path
 
 
 def format_table(run: dict[str, Any]) -> str:

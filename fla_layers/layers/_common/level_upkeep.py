@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fla_layers.layers._common.level_storage import Level
-from fla_layers.ops._common.sequences import to_device
+from fla_layers.ops._common.sequences import ranges, to_device
 
 # Copying this many keys for each row costs less than reading them as a level of their own.
 SHORT = 32
@@ -98,8 +98,7 @@ def _spans(level: Level, rows: Sequence[int]) -> list[tuple[int, int]]:
 def _gather(levels: Sequence[Level], rows: list[int], spans: Sequence[Sequence[tuple[int, int]]]) -> Level:
     """`spans` has the (start, size) pairs of each new group, within the keys of `levels` laid end to end."""
     starts, sizes = torch.tensor(spans, device="cpu").flatten(0, 1).unbind(1)
-    shifts = (starts - sizes.cumsum(0) + sizes).repeat_interleave(sizes)
-    index = to_device(shifts + torch.arange(len(shifts), device="cpu"), levels[0].k.device)
+    index = to_device(ranges(starts, sizes), levels[0].k.device)
 
     def pick(parts: list[Tensor]) -> Tensor:
         return (parts[0] if len(parts) == 1 else torch.cat(parts)).index_select(0, index)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fla_layers.layers._common.positions import inverse
+from fla_layers.ops._common.sequences import boundaries_of, ranges
 
 # Each level is one more call of every mixer, and one more part of every later attention step. So a prefix gets its
 # own place only if that spares the mixers enough tokens, and only so many of them lie on top of one another.
@@ -142,10 +143,9 @@ def _pack(trunk: int, numbers: Tensor, common: Tensor, level_ends: Tensor) -> tu
     for ends in level_ends:
         leads = (common < ends) | (ends != F.pad(ends[:-1], (1, 0), value=-1))  # the first row of each sequence
         sizes = (ends - starts)[leads]
-        boundaries = F.pad(sizes.cumsum(0), (1, 0))
         row = leads.nonzero()[:, 0].repeat_interleave(sizes)
-        column = torch.arange(len(row), device="cpu") + (starts[leads] - boundaries[:-1]).repeat_interleave(sizes)
+        column = ranges(starts[leads], sizes)
         packed.append(torch.where(column < trunk, column, numbers[row, (column - trunk).clamp_min(0)]))
-        levels.append(Level(sequence_of_row[leads], boundaries, len(row)))
+        levels.append(Level(sequence_of_row[leads], boundaries_of(sizes), len(row)))
         starts, sequence_of_row = ends, leads.cumsum(0) - 1
     return levels, torch.cat(packed)

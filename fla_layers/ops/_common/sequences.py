@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 
 class Sequences(NamedTuple):
@@ -57,6 +58,16 @@ def owners(boundaries: Tensor, count: int) -> Tensor:
     items = torch.arange(count, device=boundaries.device, dtype=boundaries.dtype)
     # Searching boundaries[1:-1] would need no clamp, but Inductor in torch 2.11 gets that wrong on a GPU.
     return (torch.searchsorted(boundaries, items, right=True) - 1).clamp(0, boundaries.shape[0] - 2)
+
+
+def boundaries_of(sizes: Tensor) -> Tensor:
+    return F.pad(sizes.cumsum(0), (1, 0))
+
+
+def ranges(starts: Tensor, sizes: Tensor) -> Tensor:
+    """The ranges of these starts and sizes, end to end."""
+    shifts = (starts - boundaries_of(sizes)[:-1]).repeat_interleave(sizes)
+    return shifts + torch.arange(len(shifts), device=shifts.device)
 
 
 def to_device(table: Tensor, device: torch.device) -> Tensor:

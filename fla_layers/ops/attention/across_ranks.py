@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from fla_layers.ops._common.backend import Backend, accumulator_dtype
 from fla_layers.ops._common.checks import checked_scale
 from fla_layers.ops._common.collectives import not_compiled, start_all_to_all
-from fla_layers.ops._common.sequences import to_device
+from fla_layers.ops._common.sequences import boundaries_of, ranges, to_device
 from fla_layers.ops.attention.autograd import running
 from fla_layers.ops.attention.checks import checked_keys, checked_queries, checked_window
 from fla_layers.ops.attention.records import Level, Results
@@ -49,7 +49,7 @@ def attention_across_ranks(
     k, v = checked_keys("", k, v, q, batch=1, keys=q.shape[1])
     rounds = list(_plan_rounds(counts, group.rank(), window, q.device))
     options = window, checked_scale(None, q.shape[3]), backend
-    return _AcrossRanks.apply(q, k, v, _Plan(group, _boundaries(counts[group.rank()]), rounds, options))
+    return _AcrossRanks.apply(q, k, v, _Plan(group, boundaries_of(counts[group.rank()]), rounds, options))
 
 
 def _plan_rounds(counts: Tensor, rank: int, window: int | None, device: torch.device) -> Iterator[_Round]:
@@ -66,22 +66,12 @@ def _plan_rounds(counts: Tensor, rank: int, window: int | None, device: torch.de
         received, sent = F.pad(keys, (0, 0, distance, distance))[[rank, rank + distance]]
         has_use_for_later_keys = window is not None and rank >= distance
         yield _Round(
-            to_device(_count_from(own.cumsum(0) - sent, sent), device),
+            to_device(ranges(own.cumsum(0) - sent, sent), device),
             [int(sent.sum()) * (other == rank + distance) for other in range(ranks)],
             [int(received.sum()) * (other == rank - distance) for other in range(ranks)],
-            _boundaries(received),
-            _count_from(between[rank - distance] + 1, own) if has_use_for_later_keys else None,
+            boundaries_of(received),
+            ranges(between[rank - distance] + 1, own) if has_use_for_later_keys else None,
         )
-
-
-def _boundaries(sizes: Tensor) -> Tensor:
-    return F.pad(sizes.cumsum(0), (1, 0))
-
-
-def _count_from(starts: Tensor, sizes: Tensor) -> Tensor:
-    """The ranges of these starts and sizes, end to end."""
-    offsets = (starts - _boundaries(sizes)[:-1]).repeat_interleave(sizes)
-    return offsets + torch.arange(len(offsets), device=offsets.device)
 
 
 def _levels(k: Tensor, v: Tensor, plan: _Plan) -> Iterator[Level]:
