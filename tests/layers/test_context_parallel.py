@@ -10,10 +10,12 @@ import torch
 import torch.distributed as dist
 
 from fla_layers import ContextGroup
+from fla_layers.ops._common import card
 from fla_layers.ops._common.collectives import all_gather, start_all_to_all
 from tests.helpers import DEVICE, assert_close
 from tests.layers.oracle import float64_weights, mix_batch
 from tests.layers.support import CONVOLUTION, layer_tolerance, make_cascade, make_case, make_input, make_layer
+from tests.ops.gla.test_tilings import SMALL_CARD
 
 LAYERS = {
     "gla": (make_layer, {}),
@@ -84,15 +86,23 @@ def test_the_kernels_give_the_same(pool, name, case, dtype):
     assert_slices_match_oracle(pool, name, [70, 3, 67], *make_case(case, 140), dtype, backend="triton")
 
 
+def run_slice_on_a_small_card(*arguments):
+    with mock.patch.object(card, "_query", lambda _: SMALL_CARD):
+        return run_slice(*arguments)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("dtype", "work"),
+    [(torch.float32, run_slice), (torch.bfloat16, run_slice), (torch.bfloat16, run_slice_on_a_small_card)],
+)
 @pytest.mark.parametrize("head_size", [64, 128, 256])
 @pytest.mark.parametrize("packed", [False, True])
-def test_each_gla_tiling_hands_its_state_on_from_slices_that_are_split_again(pool, dtype, head_size, packed):
+def test_each_gla_tiling_hands_its_state_on_from_slices_that_are_split_again(pool, dtype, work, head_size, packed):
     layer = make_layer(dtype, num_heads=1, expand_k=head_size / 64, expand_v=head_size / 32, gate_logit_normalizer=2000)
     x, lengths = make_input(1, 5000, dtype), [2300, 2700]
     call, cotangent = {"cu_seqlens": torch.tensor([0, 100, 4900, 5000])} if packed else {}, torch.randn_like(x)
-    outputs, dx, *parts = zip(*pool.run(2, run_slice, layer, x, cotangent, lengths, call), strict=True)
+    outputs, dx, *parts = zip(*pool.run(2, work, layer, x, cotangent, lengths, call), strict=True)
     found = torch.cat(outputs, 1), torch.cat(dx, 1), *(sum(x.double() for x in part) for part in parts)
     layer.double().backend, x = "torch", x.detach().double().requires_grad_()
     expected = layer(x, **call)
