@@ -5,6 +5,24 @@ from fla_layers.ops.cascade import KVLevel, cascade_attention
 from fla_layers.ops.cumsum import chunk_global_cumsum, chunk_local_cumsum, cumsum, normed_cumsum
 from fla_layers.ops.gla import chunk_gla, fused_recurrent_gla
 from fla_layers.ops.merge import merge_state, merge_state_in_place, merge_states
+from fla_layers.ops.sparse import (
+    compressed_sparse_attention_compress,
+    compressed_sparse_attention_indexer_loss,
+    compressed_sparse_attention_lightning_indexer,
+    compressed_sparse_attention_select,
+    compressed_sparse_attention_shared_mqa,
+    compressed_sparse_attention_topk_selector,
+    grouped_output_projection,
+    heavily_compressed_attention,
+    heavily_compressed_attention_compress,
+    minimax_sparse_attention_block_max,
+    minimax_sparse_attention_gathered_gqa,
+    minimax_sparse_attention_indexer_loss,
+    minimax_sparse_attention_select,
+    minimax_sparse_attention_select_topk_blocks,
+    minimax_sparse_attention_selected_token_positions,
+    neighborhood_attention,
+)
 
 __all__ = [
     "KVLevel",
@@ -13,10 +31,26 @@ __all__ = [
     "chunk_gla",
     "chunk_global_cumsum",
     "chunk_local_cumsum",
+    "compressed_sparse_attention_compress",
+    "compressed_sparse_attention_indexer_loss",
+    "compressed_sparse_attention_lightning_indexer",
+    "compressed_sparse_attention_select",
+    "compressed_sparse_attention_shared_mqa",
+    "compressed_sparse_attention_topk_selector",
     "cumsum",
     "fused_recurrent_gla",
+    "grouped_output_projection",
+    "heavily_compressed_attention",
+    "heavily_compressed_attention_compress",
     "merge_state",
     "merge_state_in_place",
     "merge_states",
+    "minimax_sparse_attention_block_max",
+    "minimax_sparse_attention_gathered_gqa",
+    "minimax_sparse_attention_indexer_loss",
+    "minimax_sparse_attention_select",
+    "minimax_sparse_attention_select_topk_blocks",
+    "minimax_sparse_attention_selected_token_positions",
+    "neighborhood_attention",
     "normed_cumsum",
 ]

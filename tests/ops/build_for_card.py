@@ -28,6 +28,9 @@ from fla_layers.ops.cumsum.records import Task
 from fla_layers.ops.gla import kernels
 from fla_layers.ops.gla.records import Inputs
 from fla_layers.ops.merge import kernels as merge_kernels
+from fla_layers.ops.sparse import kernels as sparse_kernels
+from fla_layers.ops.sparse.reach import Band, Part, Reach
+from fla_layers.ops.sparse.records import Entries, QueryGradients, Scoring
 from tests.ops.cumsum.tilings import every_tiling
 
 CARDS = {
@@ -78,7 +81,46 @@ def launch_every_scan(dtype):
             scan_kernels.scan(task, torch.empty_like(task.x))
 
 
-LAUNCHES = {"gla": launch_gla, "attention": launch_attention, "scans": launch_scans, "every-scan": launch_every_scan}
+def launch_sparse(dtype, size):
+    """Over a band, and over lists of keys and of blocks for many heads and few. Past 256, keys are their own values."""
+    k = torch.empty(1, 16, 1, size, dtype=dtype)
+    blocks = torch.zeros(1, 16, 1, 16, dtype=torch.int32)
+    forms = [(64, Reach(Band(rate=4))), *((h, Reach(blocks=blocks, block_size=b)) for h in (64, 16) for b in (1, 128))]
+    for heads, reach in forms:
+        q, lse = torch.empty(1, 16, heads, size, dtype=dtype), torch.empty(1, 16, heads)
+        parts = [Part(k, None, reach)] * (reach.block_size == 1) + [Part(k, k, reach)] * (size <= 256)
+        for part in parts:
+            sparse_kernels.attend(q, part, lse[0, 0], 1.0)
+            sparse_kernels.attend_backward(q, part, records.Results(q, lse, q, lse), 1.0, QueryGradients(q, lse), True)
+        sums = sparse_kernels.head_sums(Scoring("softmax", q, lse, Part(k, None, reach), 1.0), 0.0)
+        if size <= 256:
+            scoring = Scoring("relu", q, lse, Part(k, None, reach), 1.0)
+            sparse_kernels.head_sums_backward(scoring, sums, QueryGradients(q, lse), k.float())
+    if size <= 256:
+        sparse_kernels.block_peaks(q, Part(k, None, Reach()), 8)
+
+
+def launch_sparse_stages(dtype):
+    """The kernels without matrix products, each with its small tile and its large one."""
+    counts = torch.zeros(16, dtype=torch.int64)
+    for width, size in ((64, 4), (4096, 128)):
+        scores, bias = torch.zeros(16, width, dtype=dtype), torch.empty(size, width)
+        sparse_kernels.top_k(scores, counts, 16)
+        sparse_kernels.divergence(*[scores.float()[None, :, None]] * 2, None)
+        sparse_kernels.block_argmax(scores, counts, size)
+        sparse_kernels.block_positions(scores.int(), counts, size, 16)
+        pooling = scores[None], scores[None], bias, Entries(counts, counts), 2
+        sparse_kernels.compress_backward(*pooling, (bias, *sparse_kernels.compress(*pooling)))
+
+
+LAUNCHES = {
+    "gla": launch_gla,
+    "attention": launch_attention,
+    "scans": launch_scans,
+    "every-scan": launch_every_scan,
+    "sparse": launch_sparse,
+    "sparse-stages": launch_sparse_stages,
+}
 
 
 def build(card_name, launch, only=None):

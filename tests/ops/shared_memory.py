@@ -18,6 +18,13 @@ _ON_BOTH = [
     "attention:bfloat16:64:64/spread_kernel/1",
     "scans:float64:64/walk_kernel/2",
     "scans:float64:1/relay_kernel/1",
+    "sparse-stages:float32/block_argmax_kernel/1",
+    "sparse-stages:float32/block_positions_kernel/1",
+    "sparse-stages:float32/compress_gradients_kernel/1",
+    "sparse-stages:float32/compress_kernel/1",
+    "sparse-stages:float32/divergence_kernel/1",
+    "sparse:bfloat16:512/scatter_kernel/1",
+    "sparse-stages:float32/top_k_kernel/2",
 ]
 LARGEST = {
     "sm_86": [
@@ -25,6 +32,13 @@ LARGEST = {
         "gla:bfloat16:512:512/sweep_kernel/3",
         "gla:float32:128:128/gradients_kernel/2",
         "attention:float32:256:256/query_gradients_kernel/1",
+        "sparse:float32:256/block_peaks_kernel/1",
+        "sparse:float32:256/head_sums_kernel/1",
+        "sparse:bfloat16:64/index_key_gradients_kernel/1",
+        "sparse:bfloat16:64/index_query_gradients_kernel/1",
+        "sparse:float32:256/sparse_key_gradients_kernel/2",
+        "sparse:bfloat16:512/sparse_outputs_kernel/1",
+        "sparse:float32:256/sparse_query_gradients_kernel/1",
         *_ON_BOTH,
     ],
     "sm_90": [
@@ -32,6 +46,13 @@ LARGEST = {
         "gla:bfloat16:512:512/sweep_kernel/6",
         "gla:bfloat16:512:512/gradients_kernel/2",
         "attention:bfloat16:256:256/query_gradients_kernel/1",
+        "sparse:bfloat16:128/block_peaks_kernel/1",
+        "sparse:bfloat16:512/head_sums_kernel/2",
+        "sparse:bfloat16:128/index_key_gradients_kernel/3",
+        "sparse:bfloat16:128/index_query_gradients_kernel/1",
+        "sparse:bfloat16:128/sparse_key_gradients_kernel/3",
+        "sparse:bfloat16:512/sparse_outputs_kernel/2",
+        "sparse:bfloat16:512/sparse_query_gradients_kernel/2",
         *_ON_BOTH,
     ],
 }

@@ -1,8 +1,12 @@
 """Chooses between the Triton kernels and the PyTorch path."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Literal, get_args
 
 import torch
@@ -34,6 +38,24 @@ def uses_triton(backend: str, x: Tensor, takes_float64: bool = False) -> bool:
     if too_precise:
         raise TypeError("backend='triton' takes float16, bfloat16 or float32, got torch.float64")
     return True
+
+
+@contextmanager
+def chosen_path(family: str, backend: str, x: Tensor, *others: Tensor) -> Iterator[ModuleType]:
+    """Yields `kernels` or `pytorch` of the package `fla_layers.ops.<family>`, in the context that it needs."""
+    # Empty input leaves a kernel nothing to compute.
+    if uses_triton(backend, x) and x.numel() and all(other.numel() for other in others):
+        check_interpretable(x)
+        with torch.cuda.device_of(x):
+            yield _module(family, "kernels")
+    else:
+        with torch.autocast(x.device.type, enabled=False):
+            yield _module(family, "pytorch")
+
+
+@cache
+def _module(family: str, name: str) -> ModuleType:
+    return import_module(f"fla_layers.ops.{family}.{name}")
 
 
 def check_interpretable(*tensors: Tensor | None) -> None:

@@ -51,9 +51,30 @@ def check_boundaries(name: str, boundaries: Tensor, packed: Tensor) -> None:
         raise ValueError(f"{name} needs packed input of batch size 1, got batch size {packed.shape[0]}")
 
 
-def checked_scale(scale: float | None, key_size: int) -> float:
+def check_integers(minimum: int, **values: int) -> None:
+    for name, value in values.items():
+        if not isinstance(value, int) or isinstance(value, bool):
+            raise TypeError(f"{name} is {value!r}, expected an integer")
+        if value < minimum:
+            raise ValueError(f"{name} is {value}, expected at least {minimum}")
+
+
+def check_sizes(most: int, **values: int) -> None:
+    check_integers(1, **values)
+    for name, value in values.items():
+        if value > most:
+            raise ValueError(f"{name} is {value}, expected at most {most}")
+
+
+def check_flags(**values: bool) -> None:
+    for name, value in values.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} is {value!r}, expected True or False")
+
+
+def checked_scale(scale: float | None, key_size: int, name: str = "scale") -> float:
     if scale is None:
         return max(key_size, 1) ** -0.5
     if isinstance(scale, bool) or not isinstance(scale, int | float):
-        raise TypeError(f"scale must be a number or None, got {type(scale).__name__}")
+        raise TypeError(f"{name} must be a number or None, got {type(scale).__name__}")
     return float(scale)

@@ -82,6 +82,13 @@ def index_table(values: Iterable[int], device: torch.device) -> Tensor:
     return to_device(torch.tensor(list(values), dtype=torch.int64, device="cpu"), device)
 
 
+def sequence_lengths(packed: Tensor, cu_seqlens: Tensor) -> list[int]:
+    """Checks the boundaries' values, for which it waits if they are on a GPU."""
+    boundaries = cu_seqlens.tolist()
+    check_boundary_values("cu_seqlens", boundaries, packed.shape[1])
+    return [end - start for start, end in pairwise(boundaries)]
+
+
 def check_boundary_values(name: str, boundaries: list[int], length: int) -> None:
     if boundaries[0] != 0 or boundaries[-1] != length:
         raise ValueError(f"{name} runs from {boundaries[0]} to {boundaries[-1]}, expected 0 to the {length} tokens")

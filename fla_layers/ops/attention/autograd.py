@@ -141,7 +141,7 @@ def _differentiate(ctx: Any, d_output: Tensor | None, d_lse: Tensor | None) -> t
     keys, tables = lists[: ctx.key_count], lists[ctx.key_count :]
     results = Results(output, lse, torch.zeros_like(output) if d_output is None else d_output, d_lse)
     dq, d_keys = _backward(*results, q, keys, tables, sink, *ctx.options)
-    d_sink = None if sink is None else pytorch.sink_gradient(sink, results)
+    d_sink = None if sink is None else pytorch.sink_gradient(sink, *pytorch.row_terms(results))
     return dq, d_keys, [None] * len(tables), d_sink, None, None, None, None
 
 

@@ -46,7 +46,7 @@ def backward(inputs: Inputs, level: Level, results: Results) -> Gradients:
     """For a level without pages."""
     gradients = [x.new_zeros(x.shape, dtype=results.lse.dtype) for x in (inputs.q, level.k, level.v)]
     dq, dk, dv = (x.flatten(0, 1) for x in gradients)
-    lse, baseline = _row_terms(results)
+    lse, baseline = row_terms(results)
     of_queries = [x.flatten(0, 1) for x in (inputs.q, results.d_output, lse[..., None] / LN_2, baseline[..., None])]
     of_keys = [x.flatten(0, 1) for x in (level.k, level.v)]
     heads = level.k.shape[2]
@@ -62,12 +62,12 @@ def backward(inputs: Inputs, level: Level, results: Results) -> Gradients:
     return Gradients(gradients[0], gradients[1].to(level.k.dtype), gradients[2].to(level.v.dtype))
 
 
-def sink_gradient(sink: Tensor, results: Results) -> Tensor:
-    lse, baseline = _row_terms(results)
+def sink_gradient(sink: Tensor, lse: Tensor, baseline: Tensor) -> Tensor:
+    """From what `row_terms` returns."""
     return -((sink - lse).exp() * baseline).sum((0, 1))
 
 
-def _row_terms(results: Results) -> tuple[Tensor, Tensor]:
+def row_terms(results: Results) -> tuple[Tensor, Tensor]:
     """A finite lse, and the baseline: a score's gradient is its weight times (d_output . value - baseline)."""
     baseline = (results.d_output.to(results.lse.dtype) * results.output).sum(-1)
     if results.d_lse is not None:

@@ -1,29 +1,12 @@
 """The merges as torch.library ops."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.backend import check_interpretable, uses_triton
+from fla_layers.ops._common.backend import chosen_path
 from fla_layers.ops.merge import pytorch
-
-
-@contextmanager
-def _running(v: Tensor, backend: str) -> Iterator[ModuleType]:
-    # Empty input leaves a kernel nothing to compute.
-    if not uses_triton(backend, v) or v.numel() == 0:
-        with torch.autocast(v.device.type, enabled=False):
-            yield pytorch
-        return
-    from fla_layers.ops.merge import kernels
-
-    check_interpretable(v)
-    with torch.cuda.device_of(v):
-        yield kernels
 
 
 def _contiguous(*tensors: Tensor) -> list[Tensor]:
@@ -32,7 +15,7 @@ def _contiguous(*tensors: Tensor) -> list[Tensor]:
 
 @torch.library.custom_op("fla_layers::merge_stack", mutates_args=())
 def merge_stack(v: Tensor, s: Tensor, log_base: float, backend: str) -> tuple[Tensor, Tensor]:
-    with _running(v, backend) as path:
+    with chosen_path("merge", backend, v) as path:
         merged_v, merged_s = path.merge_stack(*_contiguous(v, s), log_base, v.dtype)
     return merged_v, merged_s.detach()  # autograd forbids changing a view that an op made in place
 
@@ -41,7 +24,7 @@ def merge_stack(v: Tensor, s: Tensor, log_base: float, backend: str) -> tuple[Te
 def merge_pair(
     v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor, log_base: float, backend: str
 ) -> tuple[Tensor, Tensor]:
-    with _running(v_a, backend) as path:
+    with chosen_path("merge", backend, v_a) as path:
         merged_v, merged_s = path.merge_pair(*_contiguous(v_a, s_a, v_b, s_b), log_base)
     return merged_v, merged_s.detach()
 
@@ -50,13 +33,13 @@ def merge_pair(
 def merge_in_place(
     v: Tensor, s: Tensor, v_other: Tensor, s_other: Tensor, mask: Tensor | None, log_base: float, backend: str
 ) -> None:
-    with _running(v, backend) as path:
+    with chosen_path("merge", backend, v) as path:
         path.merge_in_place(v, s, *_contiguous(v_other, s_other), mask, log_base)
 
 
 @torch.library.custom_op("fla_layers::merge_spread", mutates_args=())
 def _spread(d_merged: Tensor, v: Tensor, weights: Tensor, backend: str) -> tuple[Tensor, Tensor]:
-    with _running(v, backend) as path:
+    with chosen_path("merge", backend, v) as path:
         return path.spread(*_contiguous(d_merged, v, weights))
 
 

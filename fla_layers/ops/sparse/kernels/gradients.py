@@ -1,0 +1,150 @@
+"""The backward pass of attention over a band or a list.
+
+A score's gradient is its weight times (d_output . value - baseline). The pass over queries leaves each row's baseline
+and base-2 lse side by side in `terms`, for the pass over keys. Lists of single keys have no such pass: their weights
+and gradients go to `scatter`.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fla_layers.ops.attention.kernels.layout import load_vectors, store_vectors
+from fla_layers.ops.attention.kernels.softmax import LOG2_E
+from fla_layers.ops.attention.kernels.visibility import steps_of
+from fla_layers.ops.attention.records import Results
+from fla_layers.ops.sparse.kernels.place import load_pair
+from fla_layers.ops.sparse.kernels.plan import LENGTHS, needs_atomics, over_keys, over_queries, tiles_for
+from fla_layers.ops.sparse.kernels.scatter import Product, Scatter, scatter_pieces
+from fla_layers.ops.sparse.kernels.walks import next_keys, next_rows, own_keys, own_rows, seen_by, sees
+from fla_layers.ops.sparse.reach import Part
+from fla_layers.ops.sparse.records import QueryGradients
+
+
+@triton.jit(do_not_specialize=LENGTHS)
+def sparse_query_gradients_kernel(
+    dq: tl.tensor, baselines: tl.tensor, terms: tl.tensor, kept_d_scores: tl.tensor, kept_weights: tl.tensor,
+    output: tl.tensor, lse: tl.tensor, d_output: tl.tensor, d_lse: tl.tensor, v: tl.tensor, scale: tl.tensor,
+    q: tl.tensor, k: tl.tensor, tables: tl.tuple, band: tl.tuple,
+    sequences: tl.tensor, queries: tl.tensor, keys: tl.tensor, S: tl.tuple, ADD: tl.constexpr,
+) -> None:  # fmt: skip
+    own = own_rows(tables, band, sequences, queries, keys, S)
+    index, present = own.rows.index, own.rows.present
+    query_tile = load_vectors(q + index * S.K, present, S.K, S.BD)
+    d_tile = load_vectors(d_output + index * S.V, present, S.V, S.BD)
+    baseline = tl.sum(d_tile.to(tl.float32) * load_vectors(output + index * S.V, present, S.V, S.BD).to(tl.float32), 1)
+    if d_lse is not None:
+        baseline -= tl.load(d_lse + index, present, 0.0)
+    log_total = tl.load(lse + index, present, 0.0) * LOG2_E
+    empty = log_total == -float("inf")
+    baseline, log_total = tl.where(empty, 0.0, baseline), tl.where(empty, 0.0, log_total)
+    tl.store(baselines + index, baseline, present)
+    if terms is not None:
+        tl.store(terms + index[:, None] * 2 + tl.arange(0, 2), tl.join(baseline, log_total), present[:, None])
+
+    result = tl.zeros([S.BM, S.BD], tl.float32)
+    for EDGE in tl.static_range(1 if S.BLOCK else 0, 2):
+        for step in range(steps_of(own.walk, EDGE)):
+            column, key, wanted = next_keys(own, step, tables, band, EDGE, S)
+            key_tile, value_tile = load_pair(k, v, key, wanted, S)
+            scores = tl.dot(query_tile, tl.trans(key_tile), input_precision=S.PRECISION) * (scale * LOG2_E)
+            d_weights = tl.dot(d_tile, tl.trans(value_tile), input_precision=S.PRECISION)
+            if EDGE:
+                scores = tl.where(sees(own, column, wanted, S), scores, -float("inf"))
+            weights = tl.exp2(scores - log_total[:, None])
+            d_scores = (weights * (d_weights - baseline[:, None])).to(key_tile.dtype)
+            result = tl.dot(d_scores, key_tile, result, input_precision=S.PRECISION)
+            if kept_d_scores is not None:
+                slots = tables.top_k * S.BLOCK
+                target, inside = index[:, None] * slots + column, present[:, None] & (column < slots)
+                tl.store(kept_d_scores + target, d_scores, inside)
+                tl.store(kept_weights + target, weights, inside)
+
+    result *= scale
+    if ADD:
+        result += load_vectors(dq + index * S.K, present, S.K, S.BD)
+    store_vectors(dq + index * S.K, result, present, S.K)
+
+
+@triton.jit(do_not_specialize=[*LENGTHS, "key_count"])
+def sparse_key_gradients_kernel(
+    dk: tl.tensor, dv: tl.tensor, key_count: tl.tensor, terms: tl.tensor, d_output: tl.tensor,
+    v: tl.tensor, scale: tl.tensor, readers: tl.tuple, q: tl.tensor, k: tl.tensor, tables: tl.tuple, band: tl.tuple,
+    sequences: tl.tensor, queries: tl.tensor, keys: tl.tensor, S: tl.tuple,
+) -> None:  # fmt: skip
+    own = own_keys(readers, tables, band, sequences, queries, keys, S)
+    key_tile, value_tile = load_pair(k, v, own.index, own.used, S)
+
+    # Scores are [keys, rows] here, so that no product has to be transposed.
+    key_result, value_result = tl.zeros([S.BN, S.BD], tl.float32), tl.zeros([S.BN, S.BD], tl.float32)
+    for EDGE in tl.static_range(1 if S.BLOCK else 0, 2):
+        for step in range(steps_of(own.walk, EDGE) * S.HEAD_TILES):
+            rows, _ = next_rows(own, step, tl.arange(0, S.BM), readers, tables, band, EDGE, S)
+            if v is None:
+                # Queries and output gradients take turns in one tile. Triton would not share an accumulator among
+                # warps if one product fed the next, and 512 channels only fit when it does.
+                row = tl.arange(0, 2 * S.BM)
+                twice, _ = next_rows(own, step, row // 2, readers, tables, band, EDGE, S)
+                both = load_vectors(tl.where(row % 2 == 0, q, d_output) + twice.index * S.K, twice.present, S.K, S.BD)
+                products = tl.dot(key_tile, tl.trans(both), input_precision=S.PRECISION)
+                scores, d_weights = tl.split(tl.reshape(products, [S.BN, S.BM, 2]))
+            else:
+                query_tile, d_tile = load_pair(q, d_output, rows.index, rows.present, S)
+                scores = tl.dot(key_tile, tl.trans(query_tile), input_precision=S.PRECISION)
+                d_weights = tl.dot(value_tile, tl.trans(d_tile), input_precision=S.PRECISION)
+            pair = tl.load(terms + rows.index[:, None] * 2 + tl.arange(0, 2), rows.present[:, None], 0.0)
+            baseline, log_total = tl.split(pair)
+            weights = tl.exp2(scores * (scale * LOG2_E) - log_total)
+            if EDGE:
+                weights = tl.where(seen_by(own, rows), weights, 0.0)
+            d_scores = weights * (d_weights - baseline)
+            if v is None:
+                factors = tl.reshape(tl.join(d_scores * scale, weights), [S.BN, 2 * S.BM])
+                key_result = tl.dot(factors.to(both.dtype), both, key_result, input_precision=S.PRECISION)
+            else:
+                value_result = tl.dot(weights.to(d_tile.dtype), d_tile, value_result, input_precision=S.PRECISION)
+                key_result = tl.dot(d_scores.to(d_tile.dtype), query_tile, key_result, input_precision=S.PRECISION)
+
+    target = tl.program_id(1).to(tl.int64) * key_count + own.index
+    if v is not None:
+        key_result *= scale
+        store_vectors(dv + target * S.V, tl.where(own.used[:, None], value_result, 0.0), own.stored, S.V)
+    store_vectors(dk + target * S.K, tl.where(own.used[:, None], key_result, 0.0), own.stored, S.K)
+
+
+def attend_backward(
+    q: Tensor, part: Part, results: Results, scale: float, into: QueryGradients, add: bool
+) -> list[Tensor]:
+    """Returns the gradients of the part's k and v. With `add`, `into.dq` holds another part's share already."""
+    sources = [part.k] if part.v is None else [part.k, part.v]
+    if not needs_atomics(part):
+        terms = results.lse.new_empty(*results.lse.shape, 2)
+        _query_gradients(q, part, results, scale, into, add, [terms, None, None])
+        (programs, _, options), splits = over_keys(q, part, tiles_for(q, part).key_gradients)
+        shares = [x.new_empty(splits, *x.shape, dtype=x.dtype if splits == 1 else torch.float32) for x in sources]
+        sparse_key_gradients_kernel[(programs, splits)](
+            shares[0], shares[-1], part.k.shape[:3].numel(), terms, results.d_output, part.v, scale, **options
+        )
+        return [x[0] if splits == 1 else x.sum(0) for x in shares]
+
+    totals = [torch.zeros_like(x, dtype=torch.float32) for x in sources]
+    for piece in scatter_pieces(q, part):
+        rows, narrowed = piece.of(q), piece.narrow(part, q)
+        own = Results(*(x if x is None else piece.of(x) for x in results))  # type: ignore[arg-type]
+        d_scores, weights = (q.new_empty(*rows.shape[:3], part.width) for _ in range(2))
+        _query_gradients(rows, narrowed, own, scale, into.narrow(piece), add, [None, d_scores, weights])
+        scatter, products = Scatter.of(rows, narrowed), [Product(d_scores, rows), Product(weights, own.d_output)]
+        if part.v is None:
+            scatter.add(totals[0], products[0], scale, products[1])
+        else:
+            scatter.add(totals[0], products[0], scale)
+            scatter.add(totals[1], products[1], 1.0)
+    return totals
+
+
+def _query_gradients(
+    q: Tensor, part: Part, results: Results, scale: float, into: QueryGradients, add: bool, kept: list[Tensor | None]
+) -> None:
+    programs, _, options = over_queries(q, part, tiles_for(q, part).query_gradients)
+    sparse_query_gradients_kernel[(programs,)](*into, *kept, *results, part.v, scale, **options, ADD=add)

@@ -1,0 +1,136 @@
+"""The arguments that the kernels over queries and keys share, and their grids."""
+
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fla_layers.ops._common.card import card_of, ceil_div, next_power_of_2
+from fla_layers.ops._common.precision import matmul_precision
+from fla_layers.ops._common.sequences import Sequences, first_chunks
+from fla_layers.ops.attention.tiles import Tile, choose_channels
+from fla_layers.ops.sparse.reach import Part, Spans
+from fla_layers.ops.sparse.tiles import MIN_OWNED_BLOCK, Choice, Tiles, choose_splits, choose_tiles
+
+LENGTHS = ["sequences", "queries", "keys"]  # the arguments that stay out of the compile key
+
+
+class Shape(NamedTuple):
+    """What a kernel is compiled for."""
+
+    H: int  # KV heads
+    G: int  # query heads of each
+    K: int  # key size
+    V: int  # value size
+    BLOCK: int  # keys in a listed block; 0 without lists
+    BT: int  # a tile's tokens,
+    BG: int  # the heads of each,
+    BM: int  # and the rows that they make
+    BN: int  # a tile's keys
+    BD: int  # and channels
+    HEAD_TILES: int  # that cover G
+    KEY_TILES: int  # that cover a block
+    PRECISION: str
+
+    def constants(self) -> Any:
+        """As a kernel takes it. The interpreter's constants are plain numbers, but a tuple's would become tensors."""
+        if triton.knobs.runtime.interpret:
+            return SimpleNamespace(**self._asdict())
+        return Shape(*map(tl.constexpr, self))
+
+
+class Tables(NamedTuple):
+    query_boundaries: Tensor | None
+    key_boundaries: Tensor | None
+    used_keys: Tensor | None
+    leads: Tensor | None
+    blocks: Tensor | None
+    top_k: int
+
+
+class Readers(NamedTuple):
+    """The lists turned round: for each block and KV head, the queries that name it, in order."""
+
+    starts: Tensor
+    tokens: Tensor  # within their sequence
+    shifts: Tensor  # from the block's keys to their columns in that query's scores
+
+
+class Launch(NamedTuple):
+    programs: int
+    shape: Shape
+    options: dict[str, Any]
+
+
+def tiles_for(q: Tensor, part: Part) -> Tiles:
+    return choose_tiles(choose_channels(q.shape[3], part.values.shape[3]), q.dtype, card_of(q.device))
+
+
+def needs_atomics(part: Part) -> bool:
+    return part.reach.blocks is not None and part.reach.block_size < MIN_OWNED_BLOCK
+
+
+def over_queries(q: Tensor, part: Part, choice: Choice) -> Launch:
+    """A program for each tile of rows."""
+    listed, dilation = part.reach.blocks is not None, part.reach.band.dilation
+    shape, options = _arguments(q, part, choice.pick(listed, q.shape[2] // part.k.shape[2]), one_token=listed)
+    chunks = Sequences(q.shape[0], q.shape[1], part.reach.query_boundaries).chunk_count(shape.BT * dilation)
+    return Launch(chunks * dilation * shape.HEAD_TILES * shape.H, shape, options)
+
+
+def over_keys(q: Tensor, part: Part, choice: Choice) -> tuple[Launch, int]:
+    """A program for each tile of keys. Also returns among how many to split the rows that read it."""
+    listed, dilation = part.reach.blocks is not None, part.reach.band.dilation
+    shape, options = _arguments(q, part, choice.pick(listed, q.shape[2] // part.k.shape[2]), one_token=False)
+    size, tiles = (shape.BLOCK, shape.KEY_TILES) if listed else (shape.BN * dilation, dilation)
+    programs = part.key_sequences.chunk_count(size) * tiles * shape.H
+    readers = min(q.shape[1], part.reach.band.behind + shape.BN)
+    splits = choose_splits(programs, readers * shape.G // shape.BM, card_of(q.device))
+    return Launch(programs, shape, options | {"readers": _readers(q, part)}), splits
+
+
+def _arguments(q: Tensor, part: Part, tile: Tile, one_token: bool) -> tuple[Shape, dict[str, Any]]:
+    reach, (_, keys, kv_heads, key_size), value_size = part.reach, part.k.shape, part.values.shape[3]
+    group, top_k = q.shape[2] // kv_heads, 0 if reach.blocks is None else reach.blocks.shape[3]
+    heads = tile.rows if one_token else min(next_power_of_2(group), tile.rows)
+    shape = Shape(
+        H=kv_heads, G=group, K=key_size, V=value_size, BLOCK=0 if reach.blocks is None else reach.block_size,
+        BT=tile.rows // heads, BG=heads, BM=tile.rows, BN=tile.keys, BD=choose_channels(key_size, value_size),
+        HEAD_TILES=ceil_div(group, heads), KEY_TILES=ceil_div(reach.block_size, tile.keys),
+        PRECISION=matmul_precision(q),
+    )  # fmt: skip
+    return shape, {
+        "q": q,
+        "k": part.k,
+        "tables": Tables(
+            reach.query_boundaries, reach.key_boundaries, reach.used_keys, reach.leads, reach.blocks, top_k
+        ),
+        "band": reach.band,
+        "sequences": part.key_sequences.size,
+        "queries": q.shape[1],
+        "keys": keys,
+        "S": shape.constants(),
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+        "enable_fp_fusion": True,  # Triton 3.9 warns unless it is told
+    }
+
+
+def _readers(q: Tensor, part: Part) -> Readers | None:
+    if part.reach.blocks is None:
+        return None
+    blocks, size, spans = part.reach.lists, part.reach.block_size, Spans.of(q, part)
+    heads, count = blocks.shape[1], part.key_sequences.chunk_count(size)
+    if part.reach.key_boundaries is None:
+        first = spans.sequence * ceil_div(part.k.shape[1], size)
+    else:
+        first = first_chunks(part.reach.key_boundaries, size)[spans.sequence]
+    seen = (blocks >= 0) & (blocks < ((spans.end + size - 1) // size)[:, None, None])
+    owner = (first[:, None, None] + blocks) * heads + torch.arange(heads, device=q.device)[:, None]
+    owner, places = owner.where(seen, count * heads).flatten().sort(stable=True)
+    starts = torch.searchsorted(owner, torch.arange(count * heads + 1, device=q.device))
+    shifts = (torch.arange(blocks.shape[2], device=q.device) - blocks).flatten()[places] * size
+    return Readers(starts, spans.token.int()[places // blocks.shape[1:].numel()], shifts.int())

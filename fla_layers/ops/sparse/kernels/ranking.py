@@ -1,0 +1,79 @@
+"""Top-k by search: find the k-th largest score two bits at a time, then write out what reaches it."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fla_layers.ops._common.card import ceil_div
+from fla_layers.ops.sparse.tiles import choose_row_tile
+
+HIDDEN = tl.constexpr(-(2**31))  # below the rank of -inf
+HIGHEST = tl.constexpr(2**31 - 1)
+
+
+@triton.jit
+def rank_of(scores: tl.tensor, visible: tl.tensor) -> tl.tensor:
+    """Integers in the order of the scores. NaN comes first, as in torch.sort, and the two zeros are equal."""
+    scores = scores.to(tl.float32)
+    bits = scores.to(tl.int32, bitcast=True)
+    rank = tl.where(scores != scores, HIGHEST, tl.where(bits < 0, -(bits & HIGHEST), bits))
+    return tl.where(visible, rank, HIDDEN)
+
+
+@triton.jit
+def _ranks(source: tl.tensor, start: tl.tensor, count: tl.tensor, BN: tl.constexpr) -> tl.tensor:
+    column = start + tl.arange(0, BN)
+    return rank_of(tl.load(source[:, None] + column, column < count[:, None]), column < count[:, None])
+
+
+@triton.jit(do_not_specialize=["rows", "width"])
+def top_k_kernel(
+    chosen: tl.tensor, scores: tl.tensor, counts: tl.tensor, rows: tl.tensor, width: tl.tensor, top_k: tl.tensor,
+    BM: tl.constexpr, BN: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)
+    count = tl.minimum(tl.maximum(tl.load(counts + row, row < rows, 0), 0), width).to(tl.int32)
+    source, widest = scores + row * width, tl.max(count)
+
+    # At least top_k ranks are in [bar, bar + 4 * step) or above it, and `above` of them are above.
+    bar, reaching, above = tl.full([BM], HIDDEN, tl.int32), count, count * 0
+    step = tl.full([], 2**30, tl.int32)
+    while (step > 0) & (tl.max(reaching) > top_k):
+        first, second, third = tl.zeros([BM, BN], tl.int32), tl.zeros([BM, BN], tl.int32), tl.zeros([BM, BN], tl.int32)
+        for start in range(0, widest, BN):
+            rank = _ranks(source, start, count, BN)
+            first += (rank >= (bar + step)[:, None]).to(tl.int32)
+            second += (rank >= (bar + step + step)[:, None]).to(tl.int32)
+            third += (rank >= (bar + step + step + step)[:, None]).to(tl.int32)
+        tallies = tl.sum(first, 1), tl.sum(second, 1), tl.sum(third, 1)
+        for tally in tl.static_range(3):
+            enough = tallies[tally] >= top_k
+            bar, reaching = tl.where(enough, bar + step, bar), tl.where(enough, tallies[tally], reaching)
+            above = tl.where(enough, above, tl.maximum(above, tallies[tally]))
+        step = step // 4
+
+    # Where more than top_k reach the bar, those on it are tied, and the first of them fill the list.
+    has_ties, taken, tied = (reaching > top_k)[:, None], count * 0, above
+    for start in range(0, widest, BN):
+        rank, column = _ranks(source, start, count, BN), start + tl.arange(0, BN)
+        is_tied = has_ties & (rank == bar[:, None])
+        is_taken = (rank >= bar[:, None]) & (column < count[:, None]) & ~is_tied
+        marks = is_taken.to(tl.int32) + (is_tied.to(tl.int32) << 16)  # two counts in one scan
+        before, marked = tl.cumsum(marks, 1) - marks, tl.sum(marks, 1)
+        slot = tl.where(is_tied, tied[:, None] + (before >> 16), taken[:, None] + (before & 0xFFFF))
+        tl.store(chosen + row[:, None] * top_k + slot, column[None, :], (is_taken | is_tied) & (slot < top_k))
+        taken, tied = taken + (marked & 0xFFFF), tied + (marked >> 16)
+
+
+def top_k(scores: Tensor, counts: Tensor, k: int) -> Tensor:
+    """The best `k` of each row's first `counts` columns, from [rows, width]."""
+    rows, width = scores.shape
+    chosen = scores.new_full((rows, k), -1, dtype=torch.int32)
+    tile = choose_row_tile(width)
+    top_k_kernel[(ceil_div(rows, tile.rows),)](
+        chosen, scores, counts, rows, width, k, tile.rows, tile.keys, num_warps=tile.warps, enable_fp_fusion=True
+    )
+    # Adding zero makes the two zeros one. Equal scores are in the order of their columns already.
+    best = (scores.gather(1, chosen.clamp_min(0).long()) + 0).masked_fill_(chosen < 0, -torch.inf)
+    return chosen.gather(1, best.argsort(dim=1, descending=True, stable=True))

@@ -1,0 +1,89 @@
+"""Adds each query's share to the gradients of the keys on its list, with atomics.
+
+Under `torch.use_deterministic_algorithms` every share gets a row of its own, and `index_add_` sums them in order.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fla_layers.ops._common.card import ceil_div, next_power_of_2
+from fla_layers.ops._common.precision import matmul_precision
+from fla_layers.ops.sparse.reach import Part, Piece, Spans, listed_keys, pieces
+from fla_layers.ops.sparse.tiles import choose_scatter_tile
+
+
+class Product(NamedTuple):
+    """A slot's share is the sum over its KV head's query heads of factor times vector."""
+
+    factors: Tensor  # [B, T, heads, slots]; may hold anything in a slot without a key
+    vectors: Tensor  # [B, T, heads, D]
+
+
+@triton.jit
+def scatter_kernel(
+    total: tl.tensor, targets: tl.tensor, scaled: tl.tuple, scale: tl.tensor, plain: tl.tuple, slots: tl.tensor,
+    G: tl.constexpr, D: tl.constexpr, BG: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
+    group = (tl.program_id(0) // tl.cdiv(D, BD)).to(tl.int64)
+    channel = tl.program_id(0) % tl.cdiv(D, BD) * BD + tl.arange(0, BD)
+    for first in range(0, G, BG):
+        member = first + tl.arange(0, BG)
+        row, inside = group * G + member, (member < G)[:, None] & (channel < D)
+        scaled_vectors = tl.load(scaled.vectors + row[:, None] * D + channel, inside, 0.0)
+        if plain is not None:
+            plain_vectors = tl.load(plain.vectors + row[:, None] * D + channel, inside, 0.0)
+        for start in range(0, slots, BN):
+            slot = start + tl.arange(0, BN)
+            source, filled = row * slots + slot[:, None], (slot < slots)[:, None] & (member < G)
+            share = tl.dot(tl.load(scaled.factors + source, filled, 0.0), scaled_vectors, input_precision=PRECISION)
+            share *= scale
+            if plain is not None:
+                factors = tl.load(plain.factors + source, filled, 0.0)
+                share = tl.dot(factors, plain_vectors, share, input_precision=PRECISION)
+            target = tl.load(targets + group * slots + slot, slot < slots, -1)[:, None]
+            tl.atomic_add(total + target * D + channel, share, (target >= 0) & (channel < D), sem="relaxed")
+
+
+class Scatter(NamedTuple):
+    targets: Tensor  # [queries, kv_heads, slots]: places in a contiguous [keys, kv_heads], or -1
+
+    @classmethod
+    def of(cls, q: Tensor, part: Part) -> "Scatter":
+        spans, heads = Spans.of(q, part), part.k.shape[2]
+        keys, seen = listed_keys(part.reach.lists, part.reach.block_size, spans.end[:, None, None])
+        first = spans.origin[:, None, None] * heads + torch.arange(heads, device=q.device)[:, None]
+        return cls(torch.add(first, keys, alpha=heads).where(seen, -1))
+
+    def add(self, total: Tensor, scaled: Product, scale: float, plain: Product | None = None) -> None:
+        """`total` is [B, keys, kv_heads, D] in float32."""
+        total = total.flatten(0, 2)
+        if not torch.are_deterministic_algorithms_enabled():
+            self._launch(total, scaled, scale, plain)
+            return
+        own_row = torch.arange(self.targets.numel(), device=total.device).view_as(self.targets)
+        shares, seen = total.new_zeros(own_row.numel(), total.shape[1]), self.targets >= 0
+        Scatter(own_row.where(seen, -1))._launch(shares, scaled, scale, plain)
+        # The zeros of empty slots are spread out, since the shares of one key are summed one after another.
+        total.index_add_(0, self.targets.where(seen, own_row % len(total)).flatten(), shares)
+
+    def _launch(self, total: Tensor, scaled: Product, scale: float, plain: Product | None) -> None:
+        queries, kv_heads, slots = self.targets.shape
+        heads, size = scaled.vectors.shape[2] // kv_heads, total.shape[1]
+        tile, channels = choose_scatter_tile(next_power_of_2(heads), size, scaled.vectors.dtype)
+        scatter_kernel[(queries * kv_heads * ceil_div(size, channels),)](
+            total, self.targets, scaled, scale, plain, slots,
+            heads, size, tile.rows, tile.keys, channels, matmul_precision(scaled.vectors),
+            num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
+        )  # fmt: skip
+
+
+def scatter_pieces(q: Tensor, part: Part) -> Iterator[Piece]:
+    per_slot = max(q.shape[2], 16 * part.k.shape[2])  # the factors, or the index tables
+    if torch.are_deterministic_algorithms_enabled():
+        per_slot = max(per_slot, part.k.shape[2] * max(q.shape[3], part.values.shape[3]))
+    return pieces(q, per_slot * part.width)

@@ -1,0 +1,96 @@
+"""The scores of a `Scoring`, summed over heads, and the largest score in each block of keys."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fla_layers.ops._common.card import card_of, ceil_div
+from fla_layers.ops.attention.kernels.layout import load_vectors
+from fla_layers.ops.attention.kernels.softmax import LOG2_E
+from fla_layers.ops.attention.kernels.visibility import steps_of
+from fla_layers.ops.sparse.kernels.place import key_index, rows_at
+from fla_layers.ops.sparse.kernels.plan import LENGTHS, over_queries, tiles_for
+from fla_layers.ops.sparse.kernels.walks import next_keys, own_rows
+from fla_layers.ops.sparse.reach import Part
+from fla_layers.ops.sparse.records import Scoring
+from fla_layers.ops.sparse.tiles import choose_splits
+
+
+@triton.jit(do_not_specialize=[*LENGTHS, "width", "score_count"])
+def head_sums_kernel(
+    sums: tl.tensor, width: tl.tensor, score_count: tl.tensor, factors: tl.tensor, scale: tl.tensor,
+    q: tl.tensor, k: tl.tensor, tables: tl.tuple, band: tl.tuple,
+    sequences: tl.tensor, queries: tl.tensor, keys: tl.tensor, S: tl.tuple, KIND: tl.constexpr,
+) -> None:  # fmt: skip
+    own = own_rows(tables, band, sequences, queries, keys, S)
+    query_tile = load_vectors(q + own.rows.index * S.K, own.rows.present, S.K, S.BD)
+    if KIND == "relu":
+        weight = tl.load(factors + own.rows.index, own.rows.present, 0.0).to(tl.float32)
+    elif KIND == "softmax":
+        log_total = tl.load(factors + own.rows.index, own.rows.present, float("inf")) * LOG2_E
+    token = tl.arange(0, S.BT)
+    tokens = rows_at(own.place, own.first_token, token, token * 0, band, S)
+    target = sums + own.head_tile.to(tl.int64) * score_count + tokens.group * width
+
+    # Scores are [keys, rows], so that the sum over heads stays within a warp.
+    for EDGE in tl.static_range(1 if S.BLOCK else 0, 2):
+        for step in range(steps_of(own.walk, EDGE)):
+            column, key, wanted = next_keys(own, step, tables, band, EDGE, S)
+            key_tile = load_vectors(k + key * S.K, wanted, S.K, S.BD)
+            terms = tl.dot(key_tile, tl.trans(query_tile), input_precision=S.PRECISION)
+            if KIND == "relu":
+                terms = tl.maximum(terms, 0.0, propagate_nan=tl.PropagateNan.ALL) * weight
+            elif KIND == "softmax":
+                terms = tl.exp2(terms * (scale * LOG2_E) - log_total)
+            result = tl.sum(tl.reshape(terms, [S.BN, S.BT, S.BG]), 2)
+            seen = wanted[:, None] if S.BLOCK else column[:, None] < tokens.end
+            tl.store(target + column[:, None], result if KIND == "softmax" else result * scale, seen)
+
+
+def head_sums(scoring: Scoring, hidden: float | None) -> Tensor:
+    """[B, T, kv_heads, width] in float32. Keys out of reach get `hidden`, or anything if that is None."""
+    kind, q, factors, part, scale = scoring
+    programs, shape, options = over_queries(q, part, tiles_for(q, part).scores)
+    sums = q.new_empty(shape.HEAD_TILES, *q.shape[:2], shape.H, part.width, dtype=torch.float32)
+    if hidden is not None:
+        sums.fill_(hidden / shape.HEAD_TILES)
+    splits = choose_splits(programs, part.width // shape.BN, card_of(q.device))
+    head_sums_kernel[(programs, splits)](sums, part.width, sums[0].numel(), factors, scale, **options, KIND=kind)
+    return sums[0] if shape.HEAD_TILES == 1 else sums.sum(0)
+
+
+@triton.jit(do_not_specialize=[*LENGTHS, "width"])
+def block_peaks_kernel(
+    peaks: tl.tensor, width: tl.tensor, q: tl.tensor, k: tl.tensor, tables: tl.tuple, band: tl.tuple,
+    sequences: tl.tensor, queries: tl.tensor, keys: tl.tensor, S: tl.tuple, SIZE: tl.constexpr,
+) -> None:  # fmt: skip
+    own = own_rows(tables, band, sequences, queries, keys, S)
+    query_tile = load_vectors(q + own.rows.index * S.K, own.rows.present, S.K, S.BD)
+    blocks = tl.maximum(tl.max(own.rows.end) - 1, 0) // SIZE
+    share = tl.cdiv(blocks, tl.num_programs(1))
+    first, end = tl.program_id(1) * share, tl.minimum((tl.program_id(1) + 1) * share, blocks)
+    peak = tl.full([S.BM], -float("inf"), tl.float32)
+    for step in range(first * S.KEY_TILES, end * S.KEY_TILES):
+        block, tile = step // S.KEY_TILES, step % S.KEY_TILES
+        within = tile * S.BN + tl.arange(0, S.BN)
+        key = key_index(own.place, block * SIZE, within, band, S)
+        key_tile = load_vectors(k + key * S.K, within < SIZE, S.K, S.BD)
+        scores = tl.dot(query_tile, tl.trans(key_tile), input_precision=S.PRECISION)
+        if SIZE < S.KEY_TILES * S.BN:
+            scores = tl.where(within < SIZE, scores, -float("inf"))
+        peak = tl.maximum(tl.where(tile == 0, -float("inf"), peak), tl.max(scores, 1))
+        rows_done = tl.where(tile == S.KEY_TILES - 1, own.rows.present, False)
+        tl.store(peaks + own.rows.index * width + block, peak, rows_done)
+
+
+def block_peaks(q: Tensor, part: Part, size: int) -> Tensor:
+    """[B, T, heads, whole blocks] in float32. Only the blocks before a query's own are sure to be written."""
+    width = part.width // size
+    peaks = q.new_empty(*q.shape[:3], width, dtype=torch.float32)
+    programs, shape, options = over_queries(q, part, tiles_for(q, part).scores)
+    options["S"] = shape._replace(KEY_TILES=ceil_div(size, shape.BN)).constants()
+    block_peaks_kernel[(programs, choose_splits(programs, width, card_of(q.device)))](
+        peaks, width, **options, SIZE=size
+    )
+    return peaks

@@ -1,0 +1,118 @@
+"""Cuts the queries into tiles of neighbours, and finds the keys that each tile needs. A tile reads a key once."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from fla_layers.ops._common.backend import accumulator_dtype
+from fla_layers.ops._common.sequences import boundaries_of, ranges
+from fla_layers.ops.sparse.reach import Part, Spans, listed_keys, piece_elements
+
+_MOST_QUERIES = 64
+
+
+class Tiles(NamedTuple):
+    """As many tiles as have a bounded number of scores together. An axis of KV heads may have size 1 for all."""
+
+    queries: Tensor  # [tiles, m], in the flattened batch; a short tile repeats its last
+    present: Tensor  # [tiles, m]
+    keys: Tensor  # [tiles, kv_heads, n], in a contiguous [keys, kv_heads]
+    counts: Tensor  # [tiles, kv_heads, m, n]: how often each query sees each key
+    places: Tensor | None  # [tiles, kv_heads, m, slots]: where in `keys` a list's slot is; n for an empty slot
+
+    def rows(self, x: Tensor) -> Tensor:
+        """From [B, T, heads, D] to [tiles, kv_heads, m * group, D]: a KV head meets all its query heads at once."""
+        x = x.flatten(0, 1)[self.queries].to(accumulator_dtype(x.dtype))
+        return rearrange(x, "t m (h g) d -> t h (m g) d", h=self.keys.shape[1])
+
+    def write_rows(self, x: Tensor, rows: Tensor, add: bool = False) -> None:
+        own = rearrange(rows, "t h (m g) d -> t m (h g) d", m=self.queries.shape[1])[self.present]
+        flat, index = x.flatten(0, 1), self.queries[self.present]
+        flat[index] = (own + flat[index] if add else own).to(x.dtype)
+
+    def read_keys(self, x: Tensor) -> Tensor:
+        """From [B, keys, kv_heads, D] to [tiles, kv_heads, n, D]. What no query sees may hold NaN, and becomes 0."""
+        keys = x.flatten(0, 2)[self.keys].to(accumulator_dtype(x.dtype))
+        return keys.masked_fill_(~self.counts.any(2)[..., None], 0)
+
+    def add_to_keys(self, total: Tensor, shares: Tensor) -> None:
+        shares = shares.masked_fill_(~self.counts.any(2)[..., None], 0)
+        total.flatten(0, 2).index_add_(0, self.keys.flatten(), shares.flatten(0, 2))
+
+    def by_query(self, scores: Tensor) -> Tensor:
+        """A view of [tiles, kv_heads, m * group, n] as [tiles, kv_heads, m, group, n]."""
+        return scores.unflatten(2, (self.queries.shape[1], -1))
+
+    def hide(self, scores: Tensor, value: float) -> Tensor:
+        self.by_query(scores).masked_fill_((self.counts == 0)[:, :, :, None], value)
+        return scores
+
+    def repeat(self, weights: Tensor) -> Tensor:
+        """A key that a list names twice weighs twice."""
+        if self.places is not None:
+            self.by_query(weights).mul_(self.counts[:, :, :, None])
+        return weights
+
+
+def tiles_of(q: Tensor, part: Part) -> Iterator[Tiles]:
+    """Leaves out the tiles that see nothing."""
+    if not q.shape[:3].numel() or not part.k.shape[:3].numel() or not part.width:
+        return
+    spans, budget = Spans.of(q, part), piece_elements(q.device) // 2
+    listed = part.reach.slots or part.k.shape[1]
+    widest = int((spans.end - spans.begin).max())
+    size = _MOST_QUERIES
+    while size > 1 and size * q.shape[2] * max(min(widest + size, size * listed), part.reach.slots) > budget:
+        size //= 2
+    queries, present = _neighbours(spans, size)
+    widths = (spans.end[queries[:, -1]] - spans.begin[queries[:, 0]]).clamp_max(queries.shape[1] * listed)
+    widths, order = widths.sort(descending=True, stable=True)
+    per_key = max(queries.shape[1] * q.shape[2], part.k.shape[2] * max(q.shape[3], part.values.shape[3]))
+    start, sorted_widths = 0, widths.tolist()
+    while start < len(sorted_widths) and sorted_widths[start] > 0:
+        count = max(budget // (per_key * max(sorted_widths[start], part.reach.slots, q.shape[3])), 1)
+        chosen = order[start : start + count]
+        yield _with_keys(queries[chosen], present[chosen], spans, part, sorted_widths[start])
+        start += count
+
+
+def _neighbours(spans: Spans, most: int) -> tuple[Tensor, Tensor]:
+    """[tiles, m] queries that count their keys from one origin, and which of them are no padding."""
+    group, order = (spans.sequence * (spans.origin.max() + 1) + spans.origin).sort(stable=True)
+    sizes = group.unique_consecutive(return_counts=True)[1]
+    size, edges = min(most, int(sizes.max())), boundaries_of(sizes)
+    tiles = (sizes + size - 1) // size
+    firsts = edges[:-1].repeat_interleave(tiles) + size * ranges(torch.zeros_like(tiles), tiles)
+    places, ends = (
+        firsts[:, None] + torch.arange(size, device=order.device),
+        edges[1:].repeat_interleave(tiles)[:, None],
+    )
+    return order[places.minimum(ends - 1)], places < ends
+
+
+def _with_keys(queries: Tensor, present: Tensor, spans: Spans, part: Part, width: int) -> Tiles:
+    begin, end = spans.begin[queries][:, None, :, None], (spans.end[queries] * present)[:, None, :, None]
+    if part.reach.blocks is None:
+        keys, places = begin[:, :, 0] + torch.arange(width, device=queries.device), None
+        counts = (keys[:, :, None] >= begin) & (keys[:, :, None] < end)
+    else:
+        keys, places = _union(part.reach.lists[queries].transpose(1, 2), part.reach.block_size, end)
+        counts = places.new_zeros(*places.shape[:3], keys.shape[2] + 1, dtype=torch.int32)
+        counts = counts.scatter_add_(3, places, counts.new_ones(()).expand_as(places))[..., :-1]
+    heads, last = part.k.shape[2], part.k.shape[:2].numel() - 1
+    keys = (spans.origin[queries[:, :1, None]] + keys * part.reach.band.dilation).clamp(0, last)
+    return Tiles(queries, present, keys * heads + torch.arange(heads, device=keys.device)[:, None], counts, places)
+
+
+def _union(lists: Tensor, size: int, end: Tensor) -> tuple[Tensor, Tensor]:
+    """For [tiles, kv_heads, m, top_k] blocks: the keys of the distinct ones, and the place of each slot among them."""
+    seen = listed_keys(lists, size, end)[1]
+    blocks, order = lists.long().where(seen[..., ::size], 0).flatten(2).sort()
+    ranks = (blocks.diff(prepend=blocks[..., :1]) > 0).cumsum(2)
+    distinct = blocks.new_zeros(*blocks.shape[:2], int(ranks.max()) + 1).scatter_(2, ranks, blocks)
+    keys = listed_keys(distinct, size, end[:, :, 0])[0]
+    places = listed_keys(torch.empty_like(ranks).scatter_(2, order, ranks).view(lists.shape), size, end)[0]
+    return keys, places.where(seen, keys.shape[2])

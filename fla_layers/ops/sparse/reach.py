@@ -1,0 +1,216 @@
+"""Which keys each query sees: the one description from which all sparse ops work."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fla_layers.ops._common.sequences import Sequences, owners, to_device
+from fla_layers.ops.attention.checks import MAX_LENGTH
+
+FAR = MAX_LENGTH
+
+
+class Band(NamedTuple):
+    """The query at position p sees the keys from `p - behind` to just before `(p + ahead) // rate`.
+
+    At the ends of a sequence the band slides inwards to keep `least` keys. With a dilation, positions that leave the
+    same remainder form a sequence of their own. The defaults are causal attention.
+    """
+
+    behind: int = FAR
+    ahead: int = 1
+    rate: int = 1
+    least: int = 0
+    dilation: int = 1
+
+    @classmethod
+    def neighborhood(cls, kernel_size: int, dilation: int = 1, mode: str = "causal") -> "Band":
+        size = min(kernel_size, FAR)
+        if mode == "causal":
+            return cls(behind=size - 1, dilation=dilation)
+        if mode == "shift":
+            return cls(behind=size // 2, ahead=size - size // 2, least=size, dilation=dilation)
+        half = min(kernel_size // 2, FAR)
+        return cls(behind=half, ahead=half + 1, dilation=dilation)
+
+
+EVERYTHING = Band(ahead=FAR)
+
+
+class Reach(NamedTuple):
+    """Query sequence n sees key sequence n. Either side is the rows of a batch, or one row cut by boundaries."""
+
+    band: Band = Band()
+    query_boundaries: Tensor | None = None
+    key_boundaries: Tensor | None = None
+    used_keys: Tensor | None = None  # [sequences]: how many of the stored keys count; None for all
+    leads: Tensor | None = None  # [sequences]: the position of the first query; None for 0
+    blocks: Tensor | None = None  # [B, T, kv_heads, top_k]: narrows a band that begins at 0; negative for none
+    block_size: int = 1
+    most_keys: int = FAR  # what the host knows: no sequence uses more
+
+    @property
+    def lists(self) -> Tensor:
+        """`blocks` as [queries, kv_heads, top_k]."""
+        if self.blocks is None:
+            raise ValueError("the reach is a plain band, expected one with blocks")
+        return self.blocks.flatten(0, 1)
+
+    @property
+    def slots(self) -> int:
+        """How many keys a query's list has room for."""
+        return 0 if self.blocks is None else self.blocks.shape[3] * self.block_size
+
+
+_TABLES = Reach._fields[1:-2]
+
+
+def flatten(*reaches: Reach) -> tuple[list[Tensor], list[int]]:
+    """Into what an op's schema can hold. One bit for each table says whether it is there."""
+    tables, numbers = [], []
+    for reach in reaches:
+        present = 0
+        for bit, name in enumerate(_TABLES):
+            if (table := getattr(reach, name)) is not None:
+                tables.append(table)
+                present += 1 << bit
+        numbers += [present, reach.block_size, reach.most_keys, *reach.band]
+    return tables, numbers
+
+
+def unflatten(tables: Sequence[Tensor], numbers: Sequence[int]) -> list[Reach]:
+    remaining, reaches, count = iter(tables), [], len(Band._fields) + 3
+    for start in range(0, len(numbers), count):
+        present, block_size, most_keys, *band = numbers[start : start + count]
+        named: dict[str, Any] = {name: next(remaining) for bit, name in enumerate(_TABLES) if present >> bit & 1}
+        reaches.append(Reach(Band(*band), block_size=block_size, most_keys=most_keys, **named))
+    return reaches
+
+
+class Part(NamedTuple):
+    """Keys, and how queries reach them."""
+
+    k: Tensor  # [B, keys, kv_heads, K]
+    v: Tensor | None  # None where the keys are their own values, or there are no values
+    reach: Reach
+
+    @property
+    def values(self) -> Tensor:
+        return self.k if self.v is None else self.v
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """If any is empty, there is nothing to see."""
+        return [x for x in (self.k[:, : self.reach.most_keys], self.v, self.reach.blocks) if x is not None]
+
+    @property
+    def key_sequences(self) -> Sequences:
+        return Sequences(self.k.shape[0], self.k.shape[1], self.reach.key_boundaries)
+
+    @property
+    def width(self) -> int:
+        """Of a query's scores: a column for each slot of its list, or else for each key that it might see."""
+        return min(self.k.shape[1], self.reach.most_keys) if self.reach.blocks is None else self.reach.slots
+
+    def listing(self, blocks: Tensor, block_size: int = 1) -> "Part":
+        return self._replace(reach=self.reach._replace(blocks=blocks, block_size=block_size))
+
+    def placed(self, q: Tensor) -> "Part":
+        """Checked, contiguous, and with all tables on the device."""
+        reach, longest = self.reach, max(q.shape[1], self.k.shape[1], self.reach.slots)
+        if longest > MAX_LENGTH:
+            raise ValueError(f"got {longest} tokens in a row or a list, expected at most {MAX_LENGTH}")
+        used_keys, leads, blocks = (
+            x if x is None else to_device(x, q.device) for x in (reach.used_keys, reach.leads, reach.blocks)
+        )
+        queries, keys = Sequences.of(q, reach.query_boundaries), Sequences.of(self.k, reach.key_boundaries)
+        rooms = reach.key_boundaries
+        most_keys = reach.most_keys
+        if rooms is not None and rooms.is_cpu:
+            most_keys = max(int(rooms.clamp(0, self.k.shape[1]).diff().max()), 0)
+        # Any larger dilation leaves each token alone as well, and would only add idle programs.
+        band = reach.band._replace(dilation=max(min(reach.band.dilation, longest), 1))
+        reach = Reach(band, queries.boundaries, keys.boundaries, used_keys, leads, blocks, reach.block_size, most_keys)
+        return Part(self.k.contiguous(), None if self.v is None else self.v.contiguous(), reach)
+
+
+class Spans(NamedTuple):
+    """For each query of the flattened batch: it sees key `origin + dilation * j` for j from `begin` up to `end`."""
+
+    sequence: Tensor
+    token: Tensor  # its number among the queries of that sequence
+    origin: Tensor
+    begin: Tensor
+    end: Tensor
+
+    @classmethod
+    def of(cls, q: Tensor, part: Part) -> "Spans":
+        """Whatever the tables hold, those keys exist."""
+        reach, room = part.reach, part.k.shape[1]
+        behind, ahead, rate, least, dilation = reach.band
+        boundaries = query_boundaries(q, reach)
+        sequence = owners(boundaries, q.shape[0] * q.shape[1])
+        token = (torch.arange(len(sequence), device=q.device) - boundaries[sequence]).clamp(0, q.shape[1])
+        position = token if reach.leads is None else token + reach.leads[sequence].clamp(0, FAR)
+        if reach.key_boundaries is None:
+            origin, keys = sequence * room, torch.full_like(sequence, room)
+        else:
+            rooms = reach.key_boundaries.long().clamp(0, room)
+            origin, keys = rooms[sequence], rooms.diff()[sequence]
+        if reach.used_keys is not None:
+            keys = keys.minimum(reach.used_keys[sequence])
+        if dilation > 1:
+            position, phase = position // dilation, position % dilation
+            origin, keys = origin + phase, (keys - phase + dilation - 1) // dilation
+        end = ((position + ahead) // rate).clamp_min(least).minimum(keys).clamp_min(0)
+        return cls(sequence, token, origin, (position - behind).minimum(keys - least).clamp_min(0), end)
+
+
+def query_boundaries(q: Tensor, reach: Reach) -> Tensor:
+    if reach.query_boundaries is None:
+        return torch.arange(q.shape[0] + 1, device=q.device) * q.shape[1]
+    return reach.query_boundaries
+
+
+def listed_keys(blocks: Tensor, block_size: int, end: Tensor) -> tuple[Tensor, Tensor]:
+    """The key in each slot of [..., top_k] lists, and whether it comes before `end` [..., 1]."""
+    keys = blocks.long().clamp(-1, FAR)
+    if block_size > 1:
+        keys = (keys[..., None] * block_size + torch.arange(block_size, device=keys.device)).flatten(-2)
+    return keys, (keys >= 0) & (keys < end)
+
+
+class Piece(NamedTuple):
+    """Consecutive queries of the flattened batch. Scores are made a piece at a time, which keeps memory linear."""
+
+    start: int
+    stop: int
+    whole: bool
+
+    def of(self, x: Tensor) -> Tensor:
+        """A view of contiguous [B, T, ...]."""
+        return x if self.whole else x.flatten(0, 1)[None, self.start : self.stop]
+
+    def narrow(self, part: Part, q: Tensor) -> Part:
+        if self.whole:
+            return part
+        reach, shifted = part.reach, query_boundaries(q, part.reach) - self.start
+        passed = (-shifted[:-1]).clamp_min(0)
+        reach = reach._replace(
+            query_boundaries=shifted.clamp(0, self.stop - self.start),
+            leads=passed if reach.leads is None else reach.leads + passed,
+            blocks=None if reach.blocks is None else self.of(reach.blocks),
+        )
+        return part._replace(reach=reach)
+
+
+def piece_elements(device: torch.device) -> int:
+    return 2**22 if device.type == "cpu" else 2**27
+
+
+def pieces(q: Tensor, elements_per_query: int) -> Iterator[Piece]:
+    count, size = q.shape[0] * q.shape[1], max(piece_elements(q.device) // max(elements_per_query, 1), 1)
+    for start in range(0, count, size):
+        yield Piece(start, min(start + size, count), count <= size)

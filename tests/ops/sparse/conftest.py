@@ -1,0 +1,22 @@
+import pytest
+import torch
+
+from fla_layers.ops.sparse import reach
+from fla_layers.ops.sparse.pytorch import tiling
+
+
+@pytest.fixture(params=["torch", "triton", "triton-atomics"])
+def list_backend(request, fresh_buffers_hold_nan):
+    """The kernels add up the gradients of listed keys in one way in deterministic mode, and in another outside it."""
+    if request.param == "triton-atomics":
+        torch.use_deterministic_algorithms(False)
+    return request.param.removesuffix("-atomics")
+
+
+@pytest.fixture
+def limit_pieces(monkeypatch):
+    def limit(elements):
+        for module in (reach, tiling):
+            monkeypatch.setattr(module, "piece_elements", lambda device: elements)
+
+    return limit
