@@ -1,4 +1,4 @@
-"""Gated linear attention and cascade attention as PyTorch layers and Hugging Face models.
+"""Gated linear, cascade and sparse attention as PyTorch layers and Hugging Face models.
 
 Names load on first use, so a program that needs only ops and layers never imports transformers.
 """
@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Any
 from fla_layers._import_hook import import_alongside
 
 if TYPE_CHECKING:
-    from fla_layers.layers import CascadeAttention, ContextGroup, GatedLinearAttention
+    from fla_layers.layers import (
+        CascadeAttention,
+        CompressedSparseAttention,
+        ContextGroup,
+        GatedLinearAttention,
+        HeavilyCompressedAttention,
+        MiniMaxSparseAttention,
+        NeighborhoodAttention,
+    )
     from fla_layers.models import (
         FLACache,
         FLAConfig,
@@ -23,6 +31,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CascadeAttention",
+    "CompressedSparseAttention",
     "ContextGroup",
     "FLACache",
     "FLAConfig",
@@ -30,6 +39,9 @@ __all__ = [
     "FLAForSequenceClassification",
     "FLAModel",
     "GatedLinearAttention",
+    "HeavilyCompressedAttention",
+    "MiniMaxSparseAttention",
+    "NeighborhoodAttention",
     "load_fla_checkpoint",
     "shared_prefix_generate",
     "shared_prefix_logprobs",
@@ -39,6 +51,10 @@ _SUBPACKAGE_OF = {
     "CascadeAttention": "layers",
     "ContextGroup": "layers",
     "GatedLinearAttention": "layers",
+    "CompressedSparseAttention": "layers",
+    "HeavilyCompressedAttention": "layers",
+    "MiniMaxSparseAttention": "layers",
+    "NeighborhoodAttention": "layers",
     "FLACache": "models",
     "FLAConfig": "models",
     "FLAForCausalLM": "models",

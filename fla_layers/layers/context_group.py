@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from fla_layers.layers._common.checks import check_integers
+from fla_layers.ops._common.checks import check_integers
 from fla_layers.ops._common.collectives import all_gather, not_compiled
 
 

@@ -7,14 +7,7 @@ from torch.distributed import ProcessGroup
 from torch.nn import functional as F
 
 from fla_layers.layers._common.cache import RecurrentCache, Tensors
-from fla_layers.layers._common.checks import (
-    boolean_mask,
-    check_flags,
-    check_integers,
-    check_layer_call,
-    check_positive,
-    checked_kv_heads,
-)
+from fla_layers.layers._common.checks import boolean_mask, check_layer_call, check_positive, checked_kv_heads
 from fla_layers.layers._common.convolution import ShortConvolution, plan_timeline
 from fla_layers.layers._common.feature_maps import FEATURE_MAPS
 from fla_layers.layers._common.positions import zero_masked
@@ -23,6 +16,7 @@ from fla_layers.layers._common.slices import histories_from_earlier_ranks, own_b
 from fla_layers.layers.context_group import ContextGroup, bare_group, check_slice_call
 from fla_layers.ops import chunk_gla, fused_recurrent_gla
 from fla_layers.ops._common.backend import Backend, check_backend
+from fla_layers.ops._common.checks import check_flags, check_integers
 from fla_layers.ops._common.precision import follow_autocast
 from fla_layers.ops.gla import MAX_HEAD_SIZE
 from fla_layers.ops.gla.across_ranks import gla_across_ranks

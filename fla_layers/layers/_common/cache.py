@@ -6,8 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from fla_layers.layers._common.checks import check_integers
-from fla_layers.ops._common.checks import INDEX_DTYPES, check_dtype, check_shape
+from fla_layers.ops._common.checks import INDEX_DTYPES, check_dtype, check_integers, check_shape
 from fla_layers.ops._common.sequences import to_device
 
 Tensors = tuple[Tensor, ...]

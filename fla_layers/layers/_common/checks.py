@@ -11,18 +11,12 @@ from fla_layers.ops._common.checks import (
     check_boundaries,
     check_device,
     check_dtype,
+    check_integers,
     check_shape,
+    check_sizes,
 )
 
 MASK_DTYPES = (torch.bool, torch.uint8, torch.int8, *INDEX_DTYPES, *FLOAT_DTYPES)
-
-
-def check_integers(minimum: int, **values: int) -> None:
-    for name, value in values.items():
-        if not isinstance(value, int) or isinstance(value, bool):
-            raise TypeError(f"{name} is {value!r}, expected an integer")
-        if value < minimum:
-            raise ValueError(f"{name} is {value}, expected at least {minimum}")
 
 
 def check_positive(**values: float) -> None:
@@ -31,12 +25,6 @@ def check_positive(**values: float) -> None:
             raise TypeError(f"{name} is {value!r}, expected a number")
         if not 0 < value < math.inf:
             raise ValueError(f"{name} is {value}, expected a positive finite number")
-
-
-def check_flags(**values: bool) -> None:
-    for name, value in values.items():
-        if not isinstance(value, bool):
-            raise TypeError(f"{name} is {value!r}, expected True or False")
 
 
 def checked_kv_heads(num_heads: int, num_kv_heads: int | None) -> int:
@@ -48,6 +36,18 @@ def checked_kv_heads(num_heads: int, num_kv_heads: int | None) -> int:
     return num_kv_heads
 
 
+def checked_head_size(head_dim: int | None, hidden_size: int, num_heads: int, most: int) -> int:
+    if head_dim is None:
+        if hidden_size % num_heads or hidden_size // num_heads > most:
+            raise ValueError(
+                f"hidden_size / num_heads is {hidden_size} / {num_heads}, "
+                f"expected a whole number up to {most}, or a head_dim"
+            )
+        return hidden_size // num_heads
+    check_sizes(most, head_dim=head_dim)
+    return head_dim
+
+
 def check_layer_call(x: Tensor, cu_seqlens: Tensor | None, hidden_size: int) -> None:
     check_dtype("x", x)
     check_shape("x", x, batch=None, time=None, hidden_size=hidden_size)
@@ -55,17 +55,17 @@ def check_layer_call(x: Tensor, cu_seqlens: Tensor | None, hidden_size: int) -> 
         check_boundaries("cu_seqlens", cu_seqlens, x)
 
 
-def boolean_mask(attention_mask: Tensor, x: Tensor) -> Tensor:
+def boolean_mask(attention_mask: Tensor, x: Tensor, name: str = "attention_mask") -> Tensor:
     """Checks a [B, T] mask of zeros and ones against `x`. Values are checked only on the CPU."""
-    check_dtype("attention_mask", attention_mask, MASK_DTYPES)
-    check_shape("attention_mask", attention_mask, batch=x.shape[0], time=x.shape[1])
-    check_device("attention_mask", attention_mask, x.device)
+    check_dtype(name, attention_mask, MASK_DTYPES)
+    check_shape(name, attention_mask, batch=x.shape[0], time=x.shape[1])
+    check_device(name, attention_mask, x.device)
     if attention_mask.dtype != torch.bool and attention_mask.is_cpu and not torch.compiler.is_compiling():
-        check_mask_values(attention_mask)
+        check_mask_values(attention_mask, name)
     return attention_mask.bool()
 
 
-def check_mask_values(attention_mask: Tensor) -> None:
+def check_mask_values(attention_mask: Tensor, name: str = "attention_mask") -> None:
     """An additive mask, or one that numbers packed documents, would be misread."""
     if (wrong := attention_mask[attention_mask.bool() != attention_mask]).numel():
-        raise ValueError(f"attention_mask holds {wrong[0].item()}, expected 0 or 1")
+        raise ValueError(f"{name} holds {wrong[0].item()}, expected 0 or 1")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -10,15 +10,15 @@ from torch import Tensor
 
 from fla_layers.layers._common import level_upkeep as upkeep
 from fla_layers.layers._common.cache import check_drop, check_rows_continue, checked_rows, storage_bytes
-from fla_layers.layers._common.checks import boolean_mask, check_integers
+from fla_layers.layers._common.checks import boolean_mask
 from fla_layers.layers._common.droppable import Droppable
 from fla_layers.layers._common.level_storage import Level, Tail
 from fla_layers.layers._common.positions import inverse, token_positions
 from fla_layers.ops import cascade_attention
 from fla_layers.ops._common.backend import Backend
-from fla_layers.ops._common.checks import check_boundaries, check_device, check_dtype, check_shape
+from fla_layers.ops._common.checks import check_boundaries, check_device, check_dtype, check_integers, check_shape
 from fla_layers.ops._common.precision import follow_autocast
-from fla_layers.ops._common.sequences import check_boundary_values, index_table, owners
+from fla_layers.ops._common.sequences import index_table, owners, sequence_lengths
 
 _FEW_LEVELS = 4
 _FIRST_TAIL = 64
@@ -264,7 +264,7 @@ class LevelCache:
         options: dict[str, Any],
     ) -> Tensor:
         shape, rows, device = q.shape, len(self._places), q.device
-        counts = [shape[1]] * rows if cu_seqlens is None else _sequence_lengths(q, cu_seqlens)
+        counts = [shape[1]] * rows if cu_seqlens is None else sequence_lengths(q, cu_seqlens)
         self._droppable = self._droppable.after(shape[1], mask, self.rollback)
         if not sum(counts):
             return q.clone()
@@ -316,9 +316,3 @@ class LevelCache:
         if self.window is not None:
             reach = self.window - 1 + self._droppable.tokens
             self.levels = upkeep.within_reach(self.levels, len(self._places), reach)
-
-
-def _sequence_lengths(packed: Tensor, cu_seqlens: Tensor) -> list[int]:
-    boundaries = cu_seqlens.tolist()
-    check_boundary_values("cu_seqlens", boundaries, packed.shape[1])
-    return [end - start for start, end in pairwise(boundaries)]

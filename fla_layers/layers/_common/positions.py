@@ -41,3 +41,8 @@ def inverse(order: Tensor) -> Tensor:
     """Of permutations along the last axis."""
     places = torch.arange(order.shape[-1], device=order.device).expand_as(order)
     return torch.zeros_like(order).scatter(-1, order, places)
+
+
+def reorder(x: Tensor, order: Tensor) -> Tensor:
+    """The tokens of [B, T, D] in the [B, T] `order`."""
+    return x.gather(1, order[..., None].expand_as(x))

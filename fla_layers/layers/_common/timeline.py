@@ -1,0 +1,179 @@
+"""One call of a sparse layer: its tokens, and the keys that they can reach, cached ones included."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fla_layers.layers._common.cache import check_rows_continue
+from fla_layers.layers._common.checks import boolean_mask, check_layer_call
+from fla_layers.layers._common.positions import inverse, real_tokens_first, reorder, token_positions, zero_masked
+from fla_layers.layers._common.sparse_cache import SparseCache
+from fla_layers.ops._common.checks import check_device
+from fla_layers.ops._common.precision import follow_autocast
+from fla_layers.ops._common.sequences import Sequences, boundaries_of, owners, sequence_lengths, to_device
+from fla_layers.ops.sparse.reach import Band, Part, Reach
+from fla_layers.ops.sparse.registered.pooling import locate_entries
+
+# (values, logits, cu_seqlens, the position of each entry) -> [B, entries, 1, D]
+Compress = Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor]
+
+
+class Timeline:
+    """A call without a cache. In `x` the masked tokens of each sequence have moved to its end, out of all reach."""
+
+    def __init__(self, x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, past: Tensor | None = None) -> None:
+        self.mask, self.cu_seqlens = mask, cu_seqlens
+        self._order = None if mask is None else real_tokens_first(mask, cu_seqlens)
+        self.x = self.in_order(zero_masked(follow_autocast(x), mask))
+        self.positions = token_positions(x, None, cu_seqlens, past)  # [B or 1, T]
+        self._used = None if mask is None else boundaries_of(mask.flatten())[self._boundaries()].diff()
+
+    def in_order(self, x: Tensor) -> Tensor:
+        """Moves the tokens of [B, T, D] as those of `x` were moved."""
+        return x if self._order is None else reorder(x, self._order)
+
+    def finish(self, output: Tensor) -> Tensor:
+        return output if self._order is None else zero_masked(reorder(output, inverse(self._order)), self.mask)
+
+    def recent(self, name: str, k: Tensor, v: Tensor | None, band: Band) -> Part:
+        """For the keys of a band of bounded width."""
+        return Part(k, v, Reach(band, self.cu_seqlens, self.cu_seqlens, self._used))
+
+    def whole_past(self, name: str, k: Tensor, v: Tensor | None) -> Part:
+        return self.recent(name, k, v, Band())
+
+    def entries(self, name: str, values: Tensor, logits: Tensor, size: int, streams: int, compress: Compress) -> Part:
+        """An entry for every `size` tokens, made from `streams` blocks."""
+        positions = _entry_positions(values, self.cu_seqlens, size)
+        boundaries = None if self.cu_seqlens is None else self.cu_seqlens // size
+        entries = compress(values, logits, self.cu_seqlens, positions.clamp_min(0))
+        return Part(entries, None, Reach(Band(rate=size), self.cu_seqlens, boundaries))
+
+    def _boundaries(self) -> Tensor:
+        """Of the sequences, in the flattened batch."""
+        batch, time = self.x.shape[:2]
+        if self.cu_seqlens is None:
+            return torch.arange(batch + 1, device=self.x.device) * time
+        return to_device(self.cu_seqlens, self.x.device).long().clamp(0, time)
+
+
+class CachedTimeline(Timeline):
+    """Sequence n continues row n of the cache, which changes only in `finish`."""
+
+    def __init__(self, x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, cache: SparseCache) -> None:
+        self._rows = check_rows_continue(cache, x, cu_seqlens)
+        self._most_tokens = x.shape[1] if cu_seqlens is None else max(sequence_lengths(x, cu_seqlens))
+        if cache.lengths is None:
+            self._past = torch.zeros(self._rows, dtype=torch.int64, device=x.device)
+        else:
+            check_device("x", x, cache.lengths.device)
+            self._past = cache.lengths.clone()  # one made in inference mode cannot be saved for a backward pass
+        super().__init__(x, mask, cu_seqlens, self._past)
+        self._cache, self._edges = cache, self._boundaries()
+        self._tensors: dict[str, Tensor] = {}
+        self._added = self._edges.diff() if self._used is None else self._used
+        self._lengths = self._past + self._added
+
+    def finish(self, output: Tensor) -> Tensor:
+        cache = self._cache
+        cache.tensors, cache.lengths, cache.longest = self._tensors, self._lengths, cache.longest + self._most_tokens
+        cache.droppable = cache.droppable.after(self._most_tokens, self.mask, cache.rollback)
+        cache.is_writable = not torch.is_grad_enabled()
+        return super().finish(output)
+
+    def recent(self, name: str, k: Tensor, v: Tensor | None, band: Band) -> Part:
+        reach = band.behind * band.dilation
+        kept = self._past.clamp_max(reach)
+        (k, *values), boundaries = self._after_recent(name, [k] if v is None else [k, v], kept, reach)
+        return Part(k, next(iter(values), None), Reach(band, self.cu_seqlens, boundaries, kept + self._added, kept))
+
+    def whole_past(self, name: str, k: Tensor, v: Tensor | None) -> Part:
+        row, index = owners(self._edges, k.shape[:2].numel()), self.positions.flatten()
+        k = self._store(f"{name} keys", k, row, index, 1)
+        v = None if v is None else self._store(f"{name} values", v, row, index, 1)
+        return Part(k, v, self._reach_of_stored(1))
+
+    def entries(self, name: str, values: Tensor, logits: Tensor, size: int, streams: int, compress: Compress) -> Part:
+        # The unfinished block is compressed again, after the blocks that its entry also reads.
+        start = (self._past // size - (streams - 1)).clamp_min(0) * size
+        joined, boundaries = self._after_recent(name, [values, logits], self._past - start, streams * size - 1)
+        within = _entry_positions(joined[0], boundaries, size)
+        if boundaries is None:
+            row = torch.arange(self._rows, device=within.device)[:, None].expand_as(within)
+        else:
+            row = owners(boundaries // size, within.shape[1])[None]
+        positions = within + start[row]
+        is_new = (within >= 0) & (positions + size > self._past[row]) & (positions + size <= self._lengths[row])
+        entries = compress(joined[0], joined[1], boundaries, positions)
+        stored = self._store(name, entries, row.flatten(), (positions // size).where(is_new, -1).flatten(), size)
+        return Part(stored, None, self._reach_of_stored(size))
+
+    def _reach_of_stored(self, rate: int) -> Reach:
+        most = (self._cache.longest + self._most_tokens) // rate
+        return Reach(Band(rate=rate), self.cu_seqlens, None, self._lengths // rate, self._past, most_keys=most)
+
+    def _store(self, name: str, items: Tensor, row: Tensor, index: Tensor, rate: int) -> Tensor:
+        self._tensors[name] = self._cache.store(
+            name, items.flatten(0, 1), row, index, self._rows, rate, self._most_tokens
+        )
+        return self._tensors[name]
+
+    def _after_recent(
+        self, name: str, tensors: list[Tensor], kept: Tensor, reach: int
+    ) -> tuple[list[Tensor], Tensor | None]:
+        """Puts each sequence's new tokens between its last `kept` cached ones, at most `reach`, and zeros.
+
+        Returns them laid out like `x`, with their boundaries if that is packed. Also prepares the next rings.
+        """
+        cache, rows, device, time = self._cache, self._rows, self.x.device, self.x.shape[1]
+        names = [f"{name} ring {number}" for number in range(len(tensors))]
+        rings = [
+            cache.tensors.get(key, x.new_zeros(rows, 0, *x.shape[2:])) for key, x in zip(names, tensors, strict=True)
+        ]
+        most, size = min(reach, cache.longest), min(reach + cache.rollback, cache.longest + self._most_tokens)
+
+        boundaries = self._edges + torch.arange(rows + 1, device=device) * most
+        row = owners(boundaries, self.x.shape[:2].numel() + rows * most)
+        position = torch.arange(len(row), device=device) - (boundaries[:-1] - self._past + kept)[row]
+        shape = (rows, most + time) if self.cu_seqlens is None else (1, len(row))
+        joined = self._sources(row, position, rings[0].shape[1]).view(shape)
+        last = self._lengths[:, None] - 1
+        in_ring = last - (last - torch.arange(size, device=device)) % max(size, 1)
+        ring = self._sources(torch.arange(rows, device=device)[:, None], in_ring, rings[0].shape[1])
+
+        results = []
+        for key, old, x in zip(names, rings, tensors, strict=True):
+            pool = torch.cat([x.new_zeros(1, *x.shape[2:]), x.flatten(0, 1), old.flatten(0, 1).to(x.dtype)])
+            self._tensors[key] = pool[ring]
+            results.append(pool[joined])
+        return results, None if self.cu_seqlens is None else boundaries
+
+    def _sources(self, row: Tensor, position: Tensor, ring_size: int) -> Tensor:
+        """Where tokens lie in: a zero, the new tokens, and the rings. Those that a row lacks get the zero."""
+        past, new_tokens = self._past[row], self.x.shape[:2].numel()
+        cached = new_tokens + row * ring_size + position % max(ring_size, 1)
+        source = torch.where(position < past, cached, self._edges[row] + position - past)
+        return (source + 1) * ((position >= (past - ring_size).clamp_min(0)) & (position < self._lengths[row]))
+
+
+def start_call(
+    x: Tensor, attention_mask: Tensor | None, cu_seqlens: Tensor | None, cache: SparseCache | None,
+    hidden_size: int, layout: str,
+) -> Timeline:  # fmt: skip
+    """Checks the arguments that all layers take. `layout` is what the layer's caches are made with."""
+    check_layer_call(x, cu_seqlens, hidden_size)
+    mask = None if attention_mask is None else boolean_mask(attention_mask, x)
+    if cache is None:
+        return Timeline(x, mask, cu_seqlens)
+    if not isinstance(cache, SparseCache) or cache.layout != layout:
+        kind = f"made for {cache.layout}" if isinstance(cache, SparseCache) else f"a {type(cache).__name__}"
+        raise TypeError(f"cache is {kind}, expected the result of this layer's new_cache()")
+    return CachedTimeline(x, mask, cu_seqlens, cache)
+
+
+def _entry_positions(x: Tensor, cu_seqlens: Tensor | None, size: int) -> Tensor:
+    """[B, T // size]: the position of each entry's first token, and negative where there is no entry."""
+    boundaries = None if cu_seqlens is None else to_device(cu_seqlens, x.device)
+    number = locate_entries(Sequences(x.shape[0], x.shape[1], boundaries), size, x.device).number
+    return number.view(x.shape[0], x.shape[1] // size) * size
