@@ -79,7 +79,8 @@ def _figures(totals: Totals) -> dict[str, Any]:
 
 
 def _context_length(model: Any, asked: int | None, softmax_default: int) -> int | None:
-    if isinstance(model, FLAForCausalLM) and "full_attention" not in model.config.layer_types:
+    # Only these kinds of layer have a cache of constant size.
+    if isinstance(model, FLAForCausalLM) and set(model.config.layer_types) <= {"linear_attention", "sliding_attention"}:
         return asked
     limit = _position_limit(model.config.get_text_config())
     if asked is not None and asked > limit:

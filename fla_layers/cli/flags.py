@@ -56,6 +56,7 @@ def _number(kind: type[Number], accept: Callable[[Number], bool], expected: str)
 
 count = _number(int, lambda value: 1 <= value < 2**31, "a whole number from 1 to 2147483647")
 sequence_length = _number(int, lambda value: value >= 2, "a whole number of at least 2")
+steps = _number(int, lambda value: 0 <= value < 2**31, "a whole number from 0 to 2147483647")
 seed = _number(int, lambda value: 0 <= value < 2**32, "a whole number from 0 to 4294967295")
 temperature = _number(float, lambda value: 1e-4 <= value <= 100, "a number from 0.0001 to 100")
 fraction = _number(float, lambda value: 0 < value <= 1, "a number above 0 and at most 1")

@@ -73,5 +73,9 @@ def _hybrid(name: str, gla_blocks: int, attention_heads: int) -> Preset:
 
 PRESETS["tiny-hybrid"] = _hybrid("tiny", gla_blocks=1, attention_heads=4)
 PRESETS["340M-hybrid"] = _hybrid("340M", gla_blocks=3, attention_heads=16)
+for _mixer in ("neighborhood", "heavily_compressed", "compressed_sparse", "minimax_sparse"):
+    PRESETS[f"tiny-{_mixer.replace('_', '-')}"] = Preset(
+        PRESETS["tiny"].config | {"mixers": ["gla", _mixer]}, PRESETS["tiny"].recipe
+    )
 
 SAVED_MODEL_RECIPE = Recipe(max_steps=1000, batch_size=8, sequence_length=512, learning_rate=1e-4)

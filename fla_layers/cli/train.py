@@ -50,6 +50,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=flags.seed, metavar="N", help="of the weights and the data order (default: 0)")
     add("--gradient-accumulation", type=flags.count, metavar="N", help="batches in one step (default: 1)")
     add("--gradient-checkpointing", action=argparse.BooleanOptionalAction, help="trade time for activation memory")
+    add(
+        "--dense-warmup-steps",
+        type=flags.steps,
+        metavar="N",
+        help="indexers first learn from dense attention (default: 0)",
+    )
     add("--fsdp", action=argparse.BooleanOptionalAction, help="under torchrun, shard with FSDP2 instead of using DDP")
     add("--context-parallel", type=flags.count, metavar="N", help="under torchrun, N processes share a batch's tokens")
     add("--share-gpus", action="store_true", help="allow more processes than GPUs, slowly, to try a setup out")

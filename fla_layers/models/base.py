@@ -5,11 +5,15 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from fla_layers.layers._common.compressed import CompressedAttention, Compressor, GroupedProjection
+from fla_layers.layers._common.precision import OffsetRMSNorm
+from fla_layers.layers._common.sparse_layer import IndexedLayer
 from fla_layers.models.block import FLABlock
 from fla_layers.models.cache import FLACache
 from fla_layers.models.config import FLAConfig
 from fla_layers.models.remote_code import InstalledCode
 from fla_layers.ops._common.backend import Backend, check_backend
+from fla_layers.ops._common.checks import check_flags
 
 
 class FLAPreTrainedModel(InstalledCode, PreTrainedModel):
@@ -30,6 +34,15 @@ class FLAPreTrainedModel(InstalledCode, PreTrainedModel):
         for mixer in self._mixers():
             mixer.backend = backend
 
+    def set_dense_warmup(self, dense: bool) -> None:
+        """While it is on, the mixers with an indexer attend to all keys in reach. It is not saved."""
+        check_flags(dense=dense)
+        indexed = [mixer for mixer in self._mixers() if isinstance(mixer, IndexedLayer)]
+        if dense and not indexed:
+            raise ValueError("no mixer has an indexer to warm up, expected 'compressed_sparse' or 'minimax_sparse'")
+        for mixer in indexed:
+            mixer.dense_warmup = dense
+
     def _mixers(self) -> list[Any]:
         return [module.attn for module in self.modules() if isinstance(module, FLABlock)]
 
@@ -37,5 +50,9 @@ class FLAPreTrainedModel(InstalledCode, PreTrainedModel):
         if isinstance(module, nn.Conv1d):
             # With only a few taps, weights of `initializer_range` would shrink the signal below the norm's epsilon.
             module.reset_parameters()
+        elif isinstance(module, OffsetRMSNorm | Compressor | CompressedAttention):
+            module.reset_parameters()
+        elif isinstance(module, GroupedProjection):
+            nn.init.normal_(module.weight, std=self.config.initializer_range)
         else:
             super()._init_weights(module)

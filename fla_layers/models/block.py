@@ -44,12 +44,20 @@ class FLABlock(GradientCheckpointingLayer):
         cache: LayerCache | None = None,
         tree_walk: "TreeWalk | None" = None,
         context: ContextGroup | None = None,
-    ) -> Tensor:
+        return_indexer_loss: bool = False,
+        indexer_loss_mask: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
         normed = self.attn_norm(hidden)
-        if tree_walk is not None:
-            hidden = hidden + tree_walk.through(self.attn, normed)
+        if return_indexer_loss:
+            mixed, loss = self.attn(
+                normed, attention_mask, cu_seqlens, cache, return_indexer_loss=True, indexer_loss_mask=indexer_loss_mask
+            )
+        elif tree_walk is not None:
+            mixed = tree_walk.through(self.attn, normed)
         elif context is not None:
-            hidden = hidden + self.attn(normed, attention_mask, cu_seqlens, process_group=context)
+            mixed = self.attn(normed, attention_mask, cu_seqlens, process_group=context)
         else:
-            hidden = hidden + self.attn(normed, attention_mask, cu_seqlens, cache)
-        return hidden + self.mlp(self.mlp_norm(hidden))
+            mixed = self.attn(normed, attention_mask, cu_seqlens, cache)
+        hidden = hidden + mixed
+        hidden = hidden + self.mlp(self.mlp_norm(hidden))
+        return (hidden, loss) if return_indexer_loss else hidden

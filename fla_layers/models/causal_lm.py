@@ -2,8 +2,9 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from torch.nn import functional as F
 from transformers.utils import can_return_tuple
 
 from fla_layers.models.base import FLAPreTrainedModel
@@ -12,6 +13,8 @@ from fla_layers.models.compat import CACHE_NAME, either_cache
 from fla_layers.models.config import FLAConfig
 from fla_layers.models.decoder import FLAModel
 from fla_layers.models.generation import FLAGenerationMixin
+from fla_layers.models.inputs import loss_mask
+from fla_layers.models.outputs import FLACausalLMOutput
 from fla_layers.ops._common.checks import check_shape
 
 
@@ -23,6 +26,8 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
     def __init__(self, config: FLAConfig) -> None:
         super().__init__(config)
         self.model = FLAModel(config)
+        if self.model.looks_ahead:
+            raise ValueError("a mixer's mode looks ahead, expected 'causal': the model would see the token to predict")
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
 
@@ -43,8 +48,10 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
         cu_seq_lens_q: Tensor | None = None,
         seq_idx: Tensor | None = None,
         past_key_values: FLACache | None = None,
+        return_indexer_loss: bool = False,
+        indexer_loss_mask: Tensor | None = None,
         **kwargs: Any,
-    ) -> CausalLMOutputWithPast:
+    ) -> FLACausalLMOutput:
         """Takes the arguments of `FLAModel.forward`, and these.
 
         Args:
@@ -52,11 +59,19 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
             shift_labels: [B, T], labels that are shifted already. They take the place of `labels`.
             num_items_in_batch: Divides the summed loss, in place of this call's number of labels.
             logits_to_keep: How many final positions get logits (0 for all), or their indices.
+
+        In training mode, the loss includes the indexers' at the scored positions, times `config.indexer_loss_weight`.
         """
         # Not in the signature: Trainer reports no evaluation loss unless it gets every argument named *label*.
         shift_labels = kwargs.pop("shift_labels", None)
         if kwargs.get("process_group") is not None:
             _check_labels_of_slice(labels, shift_labels, kwargs.get("num_items_in_batch"))
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        name, targets = ("labels", labels) if shift_labels is None else ("shift_labels", shift_labels)
+        tokens, scored = inputs_embeds if input_ids is None else input_ids, None
+        if targets is not None and tokens is not None and self.model.trains_indexers:
+            scored = _scored_positions(tokens, name, targets, kept)
+            indexer_loss_mask = scored if indexer_loss_mask is None else scored & loss_mask(indexer_loss_mask, scored)
         decoded = self.model(
             input_ids,
             attention_mask,
@@ -67,14 +82,14 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
             cu_seq_lens_q=cu_seq_lens_q,
             seq_idx=seq_idx,
             cache=either_cache(cache, past_key_values),
+            return_indexer_loss=return_indexer_loss or scored is not None,
+            indexer_loss_mask=indexer_loss_mask,
             return_dict=True,
             **kwargs,
         )
-        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         logits = self.lm_head(decoded.last_hidden_state[:, kept])
 
         loss = None
-        name, targets = ("labels", labels) if shift_labels is None else ("shift_labels", shift_labels)
         if targets is not None:
             check_shape(name, targets, batch=logits.shape[0], time=logits.shape[1])
             loss = self.loss_function(
@@ -84,8 +99,34 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
                 shift_labels=None if shift_labels is None else shift_labels.contiguous(),
                 num_items_in_batch=kwargs.get("num_items_in_batch"),
             )
-        cache_output = {CACHE_NAME: getattr(decoded, CACHE_NAME)}
-        return CausalLMOutputWithPast(loss=loss, logits=logits, hidden_states=decoded.hidden_states, **cache_output)
+            if scored is not None and indexer_loss_mask is not None:
+                count = kwargs.get("num_items_in_batch")
+                share = _indexer_share(indexer_loss_mask, attention_mask, scored.sum() if count is None else count)
+                loss = loss + self.config.indexer_loss_weight * share.to(loss) * decoded.indexer_loss.to(loss)
+        return FLACausalLMOutput(
+            loss=loss,
+            logits=logits,
+            hidden_states=decoded.hidden_states,
+            indexer_loss=decoded.indexer_loss if return_indexer_loss else None,
+            **{CACHE_NAME: getattr(decoded, CACHE_NAME)},
+        )
+
+
+def _scored_positions(tokens: Tensor, name: str, targets: Tensor, kept: slice | Tensor) -> Tensor:
+    """[B, T]: where the language loss is taken."""
+    scored = tokens.new_zeros(tokens.shape[:2], dtype=torch.bool)
+    check_shape(name, targets, batch=scored.shape[0], time=scored[:, kept].shape[1])
+    has_label = targets.to(scored.device) != -100
+    scored[:, kept] = F.pad(has_label, (0, 1))[:, 1:] if name == "labels" else has_label
+    return scored
+
+
+def _indexer_share(counted: Tensor, attention_mask: Tensor | None, labels: Tensor | int) -> Tensor:
+    """Turns the indexers' mean into their sum, divided by the same number of labels as the language loss."""
+    if attention_mask is not None:
+        # After left padding, the first label is scored on a masked token, which the mean leaves out.
+        counted = counted & attention_mask[:, attention_mask.shape[1] - counted.shape[1] :].to(counted)
+    return counted.sum() / torch.as_tensor(labels).to(counted.device)
 
 
 def _check_labels_of_slice(labels: Tensor | None, shift_labels: Tensor | None, count: Tensor | int | None) -> None:

@@ -8,10 +8,11 @@ from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
-from fla_layers.layers._common.checks import check_integers, check_positive
+from fla_layers.layers._common.checks import check_positive
 from fla_layers.models.mixers import MixerEntry, layer_type, with_defaults
 from fla_layers.models.remote_code import AUTO_MAP, InstalledCode, write_stub
 from fla_layers.ops._common.backend import Backend, check_backend
+from fla_layers.ops._common.checks import check_integers
 
 # Raise it when an earlier release would misread a config that this one saves.
 FORMAT_VERSION = 1
@@ -26,10 +27,11 @@ class FLAConfig(InstalledCode, PreTrainedConfig):
     Args:
         mixers: Repeats to the depth. An entry is a name, or `{"type": name, **layer_arguments}`.
         intermediate_size: Width of the MLP. None means 2/3 of `hidden_ratio * hidden_size`, up to a multiple of 256.
+        indexer_loss_weight: Multiplies the indexers' losses, which a training loss includes.
         backend: "auto", "triton" or "torch". It suits a machine, not a model, so it is not saved.
 
-    The fields from `num_heads` to `clamp_min` are the arguments of `GatedLinearAttention`. A "cascade" mixer takes
-    `num_heads` and `num_kv_heads` from them too.
+    The fields from `num_heads` to `clamp_min` are the arguments of `GatedLinearAttention`. The other mixers take
+    `num_heads`, `num_kv_heads` and `norm_eps` from them too, where they have such an argument.
     """
 
     model_type = "fla_layers"
@@ -44,6 +46,7 @@ class FLAConfig(InstalledCode, PreTrainedConfig):
     intermediate_size: int | None = None
     tie_word_embeddings: bool = False
     initializer_range: float = 0.02
+    indexer_loss_weight: float = 0.1
 
     num_heads: int = 4
     num_kv_heads: int | None = None
@@ -73,6 +76,7 @@ class FLAConfig(InstalledCode, PreTrainedConfig):
         check_integers(1, vocab_size=self.vocab_size, hidden_size=self.hidden_size)
         check_integers(1, num_hidden_layers=self.num_hidden_layers)
         check_positive(hidden_ratio=self.hidden_ratio, initializer_range=self.initializer_range)
+        check_positive(indexer_loss_weight=self.indexer_loss_weight)
         self.intermediate_size = self.mlp_size
         check_integers(1, intermediate_size=self.intermediate_size)
         check_backend(self.backend)

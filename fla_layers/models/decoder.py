@@ -5,17 +5,19 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils import can_return_tuple
 
 from fla_layers.layers._common.precision import RMSNorm
+from fla_layers.layers._common.sparse_layer import IndexedLayer
 from fla_layers.layers.context_group import ContextGroup, check_slice_call, with_lengths
 from fla_layers.models.base import FLAPreTrainedModel
 from fla_layers.models.block import FLABlock
 from fla_layers.models.cache import FLACache
 from fla_layers.models.compat import CACHE_NAME, either_cache
 from fla_layers.models.config import FLAConfig
-from fla_layers.models.inputs import check_other_arguments, mask_of_new_tokens
+from fla_layers.models.inputs import check_other_arguments, loss_mask, mask_of_new_tokens
+from fla_layers.models.mixers import check_runs_across_ranks, looks_ahead
+from fla_layers.models.outputs import FLAModelOutput
 from fla_layers.models.packing import boundaries_across_ranks, find_boundaries
 from fla_layers.ops._common.checks import INDEX_DTYPES, check_dtype, check_shape
 
@@ -32,7 +34,14 @@ class FLAModel(FLAPreTrainedModel):
         self.layers = nn.ModuleList(FLABlock(config, mixer) for mixer in config.layer_mixers)
         self.norm = RMSNorm(config.hidden_size, config.norm_eps)
         self.gradient_checkpointing = False
+        self.looks_ahead = any(map(looks_ahead, config.layer_mixers))
         self.post_init()
+
+    @property
+    def trains_indexers(self) -> bool:
+        """Whether a loss should include theirs."""
+        mixers: list[Any] = [block.attn for block in self.layers] if self.training else []
+        return any(isinstance(mixer, IndexedLayer) and mixer.indexer_learns for mixer in mixers)
 
     @can_return_tuple
     def forward(
@@ -50,9 +59,11 @@ class FLAModel(FLAPreTrainedModel):
         past_key_values: FLACache | None = None,
         output_hidden_states: bool | None = None,
         process_group: ProcessGroup | ContextGroup | None = None,
+        return_indexer_loss: bool = False,
+        indexer_loss_mask: Tensor | None = None,
         tree_walk: "TreeWalk | None" = None,
         **kwargs: Any,
-    ) -> BaseModelOutputWithPast:
+    ) -> FLAModelOutput:
         """Takes `input_ids` [B, T] or `inputs_embeds` [B, T, D].
 
         Args:
@@ -63,6 +74,8 @@ class FLAModel(FLAPreTrainedModel):
                 Boundaries count the tokens of all rows, laid end to end.
             process_group: Its ranks hold consecutive slices of the input and the mask. Packed input has one row, and
                 `cu_seqlens` for all slices together.
+            return_indexer_loss: Sets the output's `indexer_loss` to the sum of the mixers', if any has an indexer.
+            indexer_loss_mask: [B, T], zero at tokens to leave out of those losses.
             tree_walk: Set by the shared-prefix functions, whose one row holds a tree's tokens. It keeps the caches.
         """
         check_other_arguments(kwargs)
@@ -76,9 +89,12 @@ class FLAModel(FLAPreTrainedModel):
             # The mixers skip NaN in the padding, but the other weights would get it in their gradients.
             hidden = torch.where(mask[..., None] | hidden.isfinite(), hidden, 0)
 
+        scored = None if indexer_loss_mask is None else loss_mask(indexer_loss_mask, hidden)
+
         cu_seqlens = cu_seq_lens_q if cu_seqlens is None else cu_seqlens
         context = None
         if process_group is not None:
+            check_runs_across_ranks(self.config.mixers)
             check_slice_call(process_group, hidden, with_cache=cache is not None or bool(use_cache))
             context, use_cache = with_lengths(process_group, hidden), False
             cu_seqlens = boundaries_across_ranks(cu_seqlens, position_ids, seq_idx)
@@ -86,16 +102,21 @@ class FLAModel(FLAPreTrainedModel):
             cu_seqlens = find_boundaries(hidden, mask, position_ids, seq_idx)
         if cu_seqlens is not None and context is None:
             hidden = hidden.flatten(0, 1)[None]
-            mask = None if mask is None else mask.flatten()[None]
+            mask, scored = (None if x is None else x.flatten()[None] for x in (mask, scored))
         cache = self._cache_to_advance(cache, use_cache, packed=cu_seqlens is not None)
 
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
-        block_inputs = []
+        block_inputs, losses = [], []
         for index, block in enumerate(self.layers):
             if output_hidden_states:
                 block_inputs.append(hidden.reshape(shape))
-            hidden = block(hidden, mask, cu_seqlens, None if cache is None else cache.layers[index], tree_walk, context)
+            inputs = hidden, mask, cu_seqlens, None if cache is None else cache.layers[index], tree_walk, context
+            if return_indexer_loss and isinstance(block.attn, IndexedLayer):
+                hidden, loss = block(*inputs, True, scored)
+                losses.append(loss)
+            else:
+                hidden = block(*inputs)
         if cache is not None:
             cache.count(shape[1], mask)
 
@@ -103,7 +124,9 @@ class FLAModel(FLAPreTrainedModel):
         outputs: dict[str, Any] = {"last_hidden_state": hidden, CACHE_NAME: cache}
         if output_hidden_states:
             outputs["hidden_states"] = (*block_inputs, hidden)
-        return BaseModelOutputWithPast(**outputs)
+        if losses:
+            outputs["indexer_loss"] = torch.stack([loss.to(hidden.device) for loss in losses]).sum()
+        return FLAModelOutput(**outputs)
 
     def _embed(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
         if input_ids is not None and inputs_embeds is None:
@@ -120,7 +143,7 @@ class FLAModel(FLAPreTrainedModel):
 
     def _cache_to_advance(self, cache: FLACache | None, use_cache: bool | None, packed: bool) -> FLACache | None:
         if use_cache is None:
-            use_cache = self.config.use_cache and not self.training and not packed
+            use_cache = self.config.use_cache and not (self.training or packed or self.looks_ahead)
         if cache is None and not use_cache:
             return None
         if packed:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin
 
-from fla_layers.layers._common.checks import check_integers
 from fla_layers.models.cache import FLACache
 from fla_layers.models.compat import CACHE_NAME, TOKENIZER_ARGUMENTS, either_cache
 from fla_layers.models.continuation import Prompt, fit_cache, start_over
+from fla_layers.ops._common.checks import check_integers
 
 _PER_TOKEN_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
 

@@ -21,6 +21,11 @@ def mask_of_new_tokens(attention_mask: Tensor | None, x: Tensor, past_tokens: in
     return boolean_mask(attention_mask.to(x.device), x)
 
 
+def loss_mask(indexer_loss_mask: Tensor, x: Tensor) -> Tensor:
+    check_dtype("indexer_loss_mask", indexer_loss_mask, MASK_DTYPES)
+    return boolean_mask(indexer_loss_mask.to(x.device), x, "indexer_loss_mask")
+
+
 def check_other_arguments(kwargs: dict[str, Any]) -> None:
     """Lets through what transformers hands to every model, unless it asks for something this one cannot do."""
     for name, value in kwargs.items():

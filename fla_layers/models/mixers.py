@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from fla_layers.layers import CascadeAttention, GatedLinearAttention
+from fla_layers.layers import (
+    CascadeAttention,
+    CompressedSparseAttention,
+    GatedLinearAttention,
+    HeavilyCompressedAttention,
+    MiniMaxSparseAttention,
+    NeighborhoodAttention,
+)
 
 MixerEntry = str | dict[str, Any]
 
@@ -15,7 +22,7 @@ MODEL_WIDE = ("hidden_size", "backend")
 
 
 class Mixer(NamedTuple):
-    layer: Callable[..., nn.Module]
+    layer: type[nn.Module]
     layer_type: str  # what transformers calls this kind of layer
     config_fields: tuple[str, ...]  # the arguments that default to the FLAConfig field of the same name
 
@@ -28,7 +35,15 @@ def _options(layer: Callable[..., nn.Module]) -> dict[str, Any]:
 MIXERS = {
     "gla": Mixer(GatedLinearAttention, "linear_attention", tuple(_options(GatedLinearAttention))),
     "cascade": Mixer(CascadeAttention, "full_attention", ("num_heads", "num_kv_heads")),
+    "neighborhood": Mixer(NeighborhoodAttention, "sliding_attention", ("num_heads", "num_kv_heads")),
+    "heavily_compressed": Mixer(HeavilyCompressedAttention, "heavily_compressed_attention", ("num_heads", "norm_eps")),
+    "compressed_sparse": Mixer(CompressedSparseAttention, "compressed_sparse_attention", ("num_heads", "norm_eps")),
+    # The releases of transformers share no name for this kind. It keeps every token, and may attend to any.
+    "minimax_sparse": Mixer(MiniMaxSparseAttention, "full_attention", ("num_heads", "num_kv_heads", "norm_eps")),
 }
+_ACROSS_RANKS = [
+    name for name, mixer in MIXERS.items() if "process_group" in inspect.signature(mixer.layer.forward).parameters
+]
 
 
 def parse_entry(entry: MixerEntry) -> tuple[str, dict[str, Any]]:
@@ -50,6 +65,16 @@ def layer_type(entry: MixerEntry) -> str:
     name, arguments = parse_entry(entry)
     kind = MIXERS[name].layer_type
     return "sliding_attention" if kind == "full_attention" and arguments.get("window") is not None else kind
+
+
+def looks_ahead(entry: MixerEntry) -> bool:
+    return parse_entry(entry)[1].get("mode", "causal") != "causal"
+
+
+def check_runs_across_ranks(entries: list[MixerEntry]) -> None:
+    for name, _ in map(parse_entry, entries):
+        if name not in _ACROSS_RANKS:
+            raise ValueError(f"context parallelism came with the mixer {name!r}, expected only {_ACROSS_RANKS}")
 
 
 def with_defaults(entry: MixerEntry) -> MixerEntry:

@@ -5,13 +5,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers.modeling_outputs import SequenceClassifierOutput
 from transformers.utils import can_return_tuple
 
 from fla_layers.models.base import FLAPreTrainedModel
 from fla_layers.models.config import FLAConfig
 from fla_layers.models.decoder import FLAModel
 from fla_layers.models.inputs import check_other_arguments, mask_of_new_tokens
+from fla_layers.models.outputs import FLAClassifierOutput
 from fla_layers.models.packing import find_boundaries
 from fla_layers.ops._common.checks import check_shape
 
@@ -42,8 +42,10 @@ class FLAForSequenceClassification(FLAPreTrainedModel):
         cu_seqlens: Tensor | None = None,
         cu_seq_lens_q: Tensor | None = None,
         seq_idx: Tensor | None = None,
+        return_indexer_loss: bool = False,
+        indexer_loss_mask: Tensor | None = None,
         **kwargs: Any,
-    ) -> SequenceClassifierOutput:
+    ) -> FLAClassifierOutput:
         """Takes the arguments of `FLAModel.forward` except a cache, and these.
 
         Args:
@@ -54,6 +56,7 @@ class FLAForSequenceClassification(FLAPreTrainedModel):
         if use_cache:
             raise ValueError("use_cache is True, expected False: a classifier reads each sequence in one call")
         cu_seqlens = cu_seq_lens_q if cu_seqlens is None else cu_seqlens
+        teaches_indexers = labels is not None and self.model.trains_indexers
         decoded = self.model(
             input_ids,
             attention_mask,
@@ -62,6 +65,8 @@ class FLAForSequenceClassification(FLAPreTrainedModel):
             use_cache=False,
             cu_seqlens=cu_seqlens,
             seq_idx=seq_idx,
+            return_indexer_loss=return_indexer_loss or teaches_indexers,
+            indexer_loss_mask=indexer_loss_mask,
             return_dict=True,
             **kwargs,
         )
@@ -73,7 +78,12 @@ class FLAForSequenceClassification(FLAPreTrainedModel):
             real = input_ids.to(hidden.device) != self.config.pad_token_id
         logits = self.score(_at_last_tokens(hidden, real, cu_seqlens))
         loss: Any = None if labels is None else self._loss(logits, labels)
-        return SequenceClassifierOutput(loss=loss, logits=logits, hidden_states=decoded.hidden_states)
+        if teaches_indexers:
+            loss = loss + self.config.indexer_loss_weight * decoded.indexer_loss.to(loss)
+        indexer_loss = decoded.indexer_loss if return_indexer_loss else None
+        return FLAClassifierOutput(
+            loss=loss, logits=logits, hidden_states=decoded.hidden_states, indexer_loss=indexer_loss
+        )
 
     def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         sequences, num_labels = logits.shape

@@ -182,7 +182,9 @@ def test_a_tokenizer_without_an_end_token_is_refused(refusal, tmp_path):
 
 def test_presets_grow_and_the_largest_have_the_published_sizes():
     with torch.device("meta"):
-        sizes = [build_preset(preset)[0].num_parameters() for name, preset in PRESETS.items() if "hybrid" not in name]
+        sizes = [
+            build_preset(preset)[0].num_parameters() for preset in PRESETS.values() if "mixers" not in preset.config
+        ]
     assert sizes == sorted(sizes)
     assert sizes[-2:] == [341_707_776, 1_365_514_240]
 

@@ -21,6 +21,10 @@ FIXTURES = Path(__file__).parent / "fixtures" / "saved"
 SECOND_BLOCK = {
     "gla": {"use_short_conv": True, "conv_bias": True, "num_kv_heads": 1, "feature_map": "silu", "clamp_min": -0.05},
     "cascade": {"window": 4, "num_kv_heads": 1, "rotary_dim": 4, "qkv_bias": True, "o_bias": True},
+    "neighborhood": {"kernel_size": 3, "dilation": 2, "num_kv_heads": 1, "rotary_dim": 4, "qkv_bias": True},
+    "heavily_compressed": {"block_size": 3, "window": 2, "o_groups": 2, "yarn_factor": 4.0, "yarn_length": 8},
+    "compressed_sparse": {"block_size": 2, "window": 2, "top_k": 3, "index_num_heads": 16, "index_head_dim": 4},
+    "minimax_sparse": {"block_size": 3, "top_k": 2, "num_kv_heads": 2, "index_head_dim": 4},
 }
 
 

@@ -10,6 +10,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from fla_layers.cli.console import CommandError, progress_bar, report
 from fla_layers.cli.training.signals import StopRequest
+from fla_layers.models import FLAForCausalLM
 
 
 class NonFiniteError(CommandError):
@@ -33,6 +34,21 @@ class Cadence(TrainerCallback):
         control.should_save = control.should_training_stop or step % settings.save_steps == 0
         # Logging checks the loss, so it precedes every save.
         control.should_log = control.should_save or step == 1 or step % settings.logging_steps == 0
+
+
+class DenseWarmup(TrainerCallback):
+    """Makes the first `steps` steps dense. Held-out passes are sparse, like the model that is saved."""
+
+    def __init__(self, model: FLAForCausalLM, steps: int) -> None:
+        self._model, self._steps = model, steps
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if state.global_step < self._steps:
+            self._model.set_dense_warmup(True)
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if state.global_step <= self._steps:
+            self._model.set_dense_warmup(False)
 
 
 class StopOnNonFiniteLoss(TrainerCallback):

@@ -1,5 +1,6 @@
 """One training run: load the model, tokenize the data, and train from checkpoint to checkpoint."""
 
+import argparse
 from dataclasses import dataclass
 from functools import partial
 from typing import cast
@@ -14,7 +15,7 @@ from fla_layers.cli.data.tokenizing import start_token, tokenize
 from fla_layers.cli.data.windows import MAX_HELD_OUT_TOKENS, OrderedSamples, Packer, ShuffledSamples, split_into_windows
 from fla_layers.cli.loading import build_preset, load_saved
 from fla_layers.cli.presets import PRESETS
-from fla_layers.cli.training.callbacks import Cadence, NonFiniteError, Progress, StopOnNonFiniteLoss
+from fla_layers.cli.training.callbacks import Cadence, DenseWarmup, NonFiniteError, Progress, StopOnNonFiniteLoss
 from fla_layers.cli.training.checkpoints import Checkpoints, token_path
 from fla_layers.cli.training.plan import Plan
 from fla_layers.cli.training.ranks import Ranks
@@ -26,6 +27,7 @@ from fla_layers.cli.training.slicing import RepeatedBatches, Slicer
 from fla_layers.cli.training.trainer import PackedTrainer, trainer_arguments
 from fla_layers.models import FLAForCausalLM
 from fla_layers.models.compat import enable_checkpointing
+from fla_layers.models.mixers import check_runs_across_ranks
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,11 @@ class Run:
             data_collator=Slicer(packer, slices) if slices > 1 else packer,
             train_dataset=RepeatedBatches(samples, settings.batch_size, slices),
             eval_dataset=RepeatedBatches(held_out_samples, settings.batch_size, slices),
-            callbacks=[Cadence(settings, samples.steps_per_epoch, stop), StopOnNonFiniteLoss()],
+            callbacks=[
+                Cadence(settings, samples.steps_per_epoch, stop),
+                DenseWarmup(model, settings.dense_warmup_steps),
+                StopOnNonFiniteLoss(),
+            ],
             save=Saver(self.checkpoints, self.plan, in_effect, ranks, tokenizer, tokens, progress).save,
         )
         trainer.remove_callback(PrinterCallback)
@@ -97,6 +103,7 @@ class Run:
             model, tokenizer = load_saved(settings.model, settings.tokenizer, dtype=torch.float32)
         if not isinstance(model, FLAForCausalLM):
             raise CommandError(f"{settings.model} holds a {type(model).__name__}, expected an FLAForCausalLM")
+        _check_mixers_allow(settings, model)
         model.set_backend(settings.backend)
         if settings.gradient_checkpointing:
             enable_checkpointing(model)
@@ -124,3 +131,13 @@ class Run:
         if saved := self.checkpoints.complete():
             return f"the last good checkpoint is {saved[-1]}; try --resume with a lower --learning-rate"
         return "nothing was saved; try a lower --learning-rate"
+
+
+def _check_mixers_allow(settings: argparse.Namespace, model: FLAForCausalLM) -> None:
+    try:
+        model.set_dense_warmup(settings.dense_warmup_steps > 0)
+        model.set_dense_warmup(False)
+        if settings.context_parallel > 1:
+            check_runs_across_ranks(model.config.mixers)
+    except ValueError as error:
+        raise CommandError(f"--model {settings.model} does not suit the flags: {error}") from None

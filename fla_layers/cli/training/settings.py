@@ -19,6 +19,7 @@ DEFAULTS = {
     "encoding": "UTF-8",
     "gradient_accumulation": 1,
     "gradient_checkpointing": False,
+    "dense_warmup_steps": 0,
     "fsdp": False,
     "context_parallel": 1,
     "seed": 0,

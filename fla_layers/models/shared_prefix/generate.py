@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from fla_layers.layers import LevelCache
-from fla_layers.layers._common.checks import check_flags
 from fla_layers.models.causal_lm import FLAForCausalLM
 from fla_layers.models.compat import CACHE_NAME, TOKENIZER_ARGUMENTS
 from fla_layers.models.shared_prefix.refusals import check_batch, checked_options, language_model, refusal
@@ -17,6 +16,7 @@ from fla_layers.models.shared_prefix.replay import StepReplay, obstacle_to_repla
 from fla_layers.models.shared_prefix.routes import route_for
 from fla_layers.models.shared_prefix.tree import find_tree
 from fla_layers.models.shared_prefix.walk import TreeWalk
+from fla_layers.ops._common.checks import check_flags
 
 # Room for new tokens starts at this and then doubles, since a large max_new_tokens is seldom reached.
 FIRST_RESERVE = 256

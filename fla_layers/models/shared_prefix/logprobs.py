@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from fla_layers.layers._common.checks import check_integers, check_positive
+from fla_layers.layers._common.checks import check_positive
 from fla_layers.layers._common.positions import inverse
 from fla_layers.models.shared_prefix.head import DeferredHead, Project
 from fla_layers.models.shared_prefix.refusals import check_batch, language_model, refusal
@@ -16,6 +16,7 @@ from fla_layers.models.shared_prefix.tree import PrefixTree, find_tree
 from fla_layers.models.shared_prefix.walk import TreeWalk
 from fla_layers.ops._common.backend import accumulator_dtype
 from fla_layers.ops._common.card import ceil_div
+from fla_layers.ops._common.checks import check_integers
 from fla_layers.ops._common.sequences import to_device
 
 
