@@ -4,7 +4,6 @@ import argparse
 import json
 import statistics
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -20,7 +19,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from fla_layers import FLAConfig, shared_prefix_logprobs
 from fla_layers.cli.presets import PRESETS
-from scripts.benchmark_cases.measure import kernel_ms
+from scripts.benchmark_cases.measure import clock_ms, kernel_ms
 from scripts.benchmark_cases.report import add_json_flag
 
 MODELS = {
@@ -60,11 +59,7 @@ def make_batch(rows: int, shared: int, own: int, model: Any) -> Tensor:
 def step(logprobs: Logprobs, model: Any, input_ids: Tensor) -> float:
     """Forward plus backward, in milliseconds on the clock."""
     model.zero_grad()
-    torch.cuda.synchronize()
-    started = time.perf_counter()
-    logprobs(model, input_ids).mean().backward()
-    torch.cuda.synchronize()
-    return 1e3 * (time.perf_counter() - started)
+    return clock_ms(lambda: logprobs(model, input_ids).mean().backward())
 
 
 def activation_mib(run: Callable[[], float], model: Any) -> float:

@@ -1,6 +1,6 @@
 """To benchmark another op, add a file of cases and list it here."""
 
-from scripts.benchmark_cases import attention, cascade, gla, merge, scans
+from scripts.benchmark_cases import attention, cascade, gla, merge, scans, sparse
 from scripts.benchmark_cases.case import Suite
 
 SUITES = {
@@ -12,5 +12,6 @@ SUITES = {
     "merge": Suite("cuda", "flashinfer", merge.CASES),
     "cascade": Suite("cuda", "flashinfer", cascade.CASES),
     "attention": Suite("cuda", None, attention.CASES),
+    "neighborhood": Suite("cuda", None, sparse.NEIGHBORHOOD_CASES),
     "gla-cpu": Suite("cpu", None, gla.CPU_CASES),
 }

@@ -31,6 +31,14 @@ def measure_ceilings() -> Ceilings:
     )
 
 
+def clock_ms(call: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    call()
+    torch.cuda.synchronize()
+    return 1e3 * (time.perf_counter() - started)
+
+
 def kernel_ms(call: Callable[[], object]) -> float:
     """The sum over all that one call ran on the GPU, copies included."""
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
