@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import closing
 
@@ -16,6 +17,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_collection_finish():
+    # Otherwise every full collection walks all of torch and transformers.
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
@@ -24,6 +30,16 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def quick_interpreter():
+    with pytest.MonkeyPatch.context() as patches:
+        if not torch.cuda.is_available():
+            from tests.interpreter import speed_up
+
+            speed_up(patches)
+        yield patches
 
 
 @pytest.fixture(scope="module")

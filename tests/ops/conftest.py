@@ -2,8 +2,6 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tests.ops.interpreter import speed_up
-
 
 @pytest.fixture(autouse=True)
 def fresh_buffers_hold_nan():
@@ -11,14 +9,6 @@ def fresh_buffers_hold_nan():
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
-
-
-@pytest.fixture(autouse=True)
-def quick_interpreter():
-    with pytest.MonkeyPatch.context() as patches:
-        if not torch.cuda.is_available():
-            speed_up(patches)
-        yield patches
 
 
 @pytest.fixture(params=["torch", "triton"])
