@@ -1,8 +1,9 @@
-"""Makes Triton's interpreter more than twice as fast. Kernels run the same operations and give the same bits."""
+"""Makes Triton's interpreter several times as fast. Kernels run the same operations and give the same bits."""
 
 from dataclasses import replace
 
 import numpy as np
+import triton.language as tl
 from triton.runtime import interpreter
 
 
@@ -12,6 +13,7 @@ def speed_up(monkeypatch):
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug))
     monkeypatch.setattr(interpreter.ScanOps, "generic_scan", scan_by_slices)
     patch_once_in_each_launch(monkeypatch)
+    derive_each_type_once(monkeypatch)
 
 
 def scan_by_slices(scan, operands):
@@ -43,3 +45,30 @@ def patch_once_in_each_launch(monkeypatch):
 
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", fresh_launch)
     monkeypatch.setattr(interpreter, "_patch_lang", patch_if_new)
+
+
+def derive_each_type_once(monkeypatch):
+    """Every operation builds and validates the type and shape of its result, which takes longer than the arithmetic."""
+    build_block, build_tensor, numpy_type = tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype
+    blocks, tensors, numpy_types = {}, {}, {}
+
+    def block(self, element_ty, shape):
+        if (key := (element_ty.name, *(getattr(size, "value", size) for size in shape))) not in blocks:
+            build_block(self, element_ty, shape)
+            blocks[key] = vars(self).copy()
+        vars(self).update(blocks[key])
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            build_tensor(self, handle, type)
+            tensors[type.name] = vars(self) | {"handle": None}
+        vars(self).update(tensors[type.name], handle=handle)
+
+    def known_numpy_type(type):
+        if type.name not in numpy_types:
+            numpy_types[type.name] = numpy_type(type)
+        return numpy_types[type.name]
+
+    monkeypatch.setattr(tl.block_type, "__init__", block)
+    monkeypatch.setattr(tl.tensor, "__init__", tensor)
+    monkeypatch.setattr(interpreter, "_get_np_dtype", known_numpy_type)
