@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -19,13 +20,14 @@ from tests.models.oracle import document_logits
 
 END = 256
 LAYERS = [{"use_short_conv": True}, {}]
-TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+TORCHRUN, FORKING_TORCHRUN = "torch.distributed.run", "tests.cli.training.forking_torchrun"
 # 16 places for the file's 13 windows, one of them short: the batches differ in their numbers of tokens.
 ONE_JOINT_STEP = ["--max-steps", 1, "--batch-size", 4]
 
 
-def launch(folder, *flags, processes=2, on_cpu=True):
-    arguments = [*TORCHRUN, "--nproc-per-node", processes, "-m", "fla_layers", "train", "--output-dir", folder, *flags]
+def launch(folder, *flags, processes=2, on_cpu=True, launcher=TORCHRUN):
+    ranks = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", processes]
+    arguments = ["-m", launcher, *ranks, "-m", "fla_layers", "train", "--output-dir", folder, *flags]
     environment = offline_environment(**{"CUDA_VISIBLE_DEVICES": ""} if on_cpu else {})
     command = python_command(*arguments)
     return subprocess.Popen(command, cwd=CHECKOUT, env=environment, stderr=subprocess.PIPE, encoding="utf-8")
@@ -39,6 +41,9 @@ def torchrun(folder, *flags, succeeds=True, **options):
             process.terminate()
     assert (process.returncode == 0) == succeeds, err
     return err
+
+
+forked_run = partial(torchrun, launcher=FORKING_TORCHRUN)
 
 
 def oracle_loss(weights, held_out):
@@ -83,7 +88,7 @@ def test_one_process_has_the_gradients_of_separate_documents(tmp_path, start, fl
 
 @pytest.mark.parametrize("flags", [[], ["--fsdp", "--gradient-checkpointing"]], ids=["ddp", "fsdp"])
 def test_two_processes_have_the_gradients_of_the_joint_batch(tmp_path, start, flags):
-    err = torchrun(tmp_path, *start, *ONE_JOINT_STEP, "--gradient-accumulation", 2, *flags)
+    err = forked_run(tmp_path, *start, *ONE_JOINT_STEP, "--gradient-accumulation", 2, *flags)
     assert err.count(f"{'FSDP2' if flags else 'DDP'} over 2 processes") == 1
     assert_step_matches_the_oracle(tmp_path, start)
 
@@ -94,14 +99,14 @@ def test_two_processes_have_the_gradients_of_the_joint_batch(tmp_path, start, fl
     ids=["alone", "with data parallelism"],
 )
 def test_slices_of_the_batch_have_its_gradients(tmp_path, start, processes, flags):
-    err = torchrun(tmp_path, *start, *ONE_JOINT_STEP, "--context-parallel", 2, *flags, processes=processes)
+    err = forked_run(tmp_path, *start, *ONE_JOINT_STEP, "--context-parallel", 2, *flags, processes=processes)
     assert f"over {processes} processes, each batch in 2 slices" in err
     assert_step_matches_the_oracle(tmp_path, start)
 
 
 def test_three_slices_resume_the_run_of_one_process_and_one_process_theirs(tmp_path, start, unbroken):
     flags = ["--resume", "--context-parallel", 3, "--batch-size", 1, "--gradient-accumulation", 4, "--save-steps", 6]
-    torchrun(stopped_run(tmp_path, *start), *flags, processes=3)
+    forked_run(stopped_run(tmp_path, *start), *flags, processes=3)
     assert_same_run(tmp_path, unbroken, exact=False)
     (tmp_path / "checkpoints/step-8").rename(tmp_path / "set-aside")
     assert train(tmp_path, "--resume", "--overwrite") == 0
@@ -115,7 +120,7 @@ def test_slices_need_as_many_processes(tmp_path, capsys):
 
 def test_two_shards_resume_the_run_of_one_process_and_one_process_theirs(tmp_path, start, unbroken):
     stopped_run(tmp_path, *start)
-    torchrun(tmp_path, "--resume", "--fsdp", "--batch-size", 2, "--save-steps", 6)
+    forked_run(tmp_path, "--resume", "--fsdp", "--batch-size", 2, "--save-steps", 6)
     assert_same_run(tmp_path, unbroken, exact=False)
     (tmp_path / "checkpoints/step-8").rename(tmp_path / "set-aside")
     assert train(tmp_path, "--resume", "--overwrite", "--batch-size", 4) == 0
