@@ -6,6 +6,7 @@ import os
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -50,6 +51,10 @@ class RankPool:
 
 def _join(rank, store):
     torch.set_num_threads(1)
+    if not torch.cuda.is_available():
+        from tests.interpreter import speed_up
+
+        speed_up(pytest.MonkeyPatch())
     dist.init_process_group("gloo", store.as_uri(), timedelta(seconds=PATIENCE), world_size=RANKS, rank=rank)
     _groups.update({ranks: dist.new_group([*range(RANKS - ranks, RANKS)]) for ranks in range(1, RANKS + 1)})
     return _dump(None)
