@@ -1,6 +1,7 @@
 """Gated linear attention (Yang et al., 2023, arXiv:2312.06635) as a layer."""
 
 import math
+from functools import partial
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -15,7 +16,7 @@ from fla_layers.layers._common.precision import RMSNorm
 from fla_layers.layers._common.slices import histories_from_earlier_ranks, own_boundaries
 from fla_layers.layers.context_group import ContextGroup, bare_group, check_slice_call
 from fla_layers.ops import chunk_gla, fused_recurrent_gla
-from fla_layers.ops._common.backend import Backend, check_backend
+from fla_layers.ops._common.backend import Backend, accumulator_dtype, check_backend
 from fla_layers.ops._common.checks import check_flags, check_integers
 from fla_layers.ops._common.precision import follow_autocast
 from fla_layers.ops.gla import MAX_HEAD_SIZE
@@ -164,11 +165,14 @@ class GatedLinearAttention(nn.Module):
         state: Tensors,
         *,
         keep_state: bool = True,
+        in_place: bool = False,
         group: ProcessGroup | None = None,
     ) -> tuple[Tensor, Tensors]:
         """Behind a shared convolution, the projections and the gate look back in time too."""
         (x,), histories = self._convolve(inputs, mask, cu_seqlens, state[1:], keep_state, group)
-        heads, state = self._recur(self._project(x), mask, cu_seqlens, state[:1], keep_state=keep_state, group=group)
+        heads, state = self._recur(
+            self._project(x), mask, cu_seqlens, state[:1], keep_state=keep_state, in_place=in_place, group=group
+        )
         return self._gate(heads, x), (*state, *histories) if keep_state else ()
 
     def _recur(
@@ -179,6 +183,7 @@ class GatedLinearAttention(nn.Module):
         state: Tensors,
         *,
         keep_state: bool = True,
+        in_place: bool = False,
         group: ProcessGroup | None = None,
     ) -> tuple[Tensor, Tensors]:
         """All that looks back in time. The state is the [B, H, K, V] matrix, then each convolution's history."""
@@ -196,7 +201,8 @@ class GatedLinearAttention(nn.Module):
         )
         if group is not None:
             return gla_across_ranks(*operands, cu_seqlens, group, self.backend), ()
-        heads, matrix = (fused_recurrent_gla if q.shape[1] == 1 else chunk_gla)(
+        in_place = in_place and state[0].dtype == accumulator_dtype(v.dtype)
+        heads, matrix = (partial(fused_recurrent_gla, in_place=in_place) if q.shape[1] == 1 else chunk_gla)(
             *operands,
             initial_state=state[0] if state else None,
             output_final_state=keep_state,

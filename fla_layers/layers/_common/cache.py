@@ -1,6 +1,6 @@
 """What a layer remembers between calls."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 import torch
@@ -10,9 +10,16 @@ from fla_layers.ops._common.checks import INDEX_DTYPES, check_dtype, check_integ
 from fla_layers.ops._common.sequences import to_device
 
 Tensors = tuple[Tensor, ...]
-# (inputs, each [B, T, ...]; mask [B, T]; cu_seqlens; state, each [sequences, ...], or () at the start)
-# -> (output [B, T, ...], next state)
-Recurrence = Callable[[Tensors, Tensor | None, Tensor | None, Tensors], tuple[Tensor, Tensors]]
+
+
+class Recurrence(Protocol):
+    def __call__(
+        self, inputs: Tensors, mask: Tensor | None, cu_seqlens: Tensor | None, state: Tensors, *, in_place: bool = False
+    ) -> tuple[Tensor, Tensors]:
+        """Maps inputs, each [B, T, ...], and a state, each [sequences, ...] or () at first, to (output, next state).
+
+        Each part of the next state is a new tensor or, only if `in_place`, the old one overwritten.
+        """
 
 
 class LayerCache(Protocol):
@@ -41,31 +48,50 @@ class RecurrentCache:
     """The cache of a layer that sums up its past in a state of fixed size.
 
     A recurrence cannot be undone, so the state lags up to `rollback` tokens behind. Their inputs wait beside it and
-    run again in each call. No tensor is ever written in place: gradients flow from one call to the next.
+    run again in each call. Until `reserve`, no tensor is written in place: gradients flow from one call to the next.
     """
 
     def __init__(self, rollback: int = 0) -> None:
         check_integers(0, rollback=rollback)
         self.rollback = rollback
-        self.state: Tensors = ()
+        self.reset()
+
+    def reset(self) -> None:
+        self._state: Tensors = ()
         self.waiting: Tensors = ()  # the mask of the droppable tokens, then their inputs
+        self._reserved = False
+        self._sole_holder = False  # of `_state`, which may then be overwritten
+
+    @property
+    def state(self) -> Tensors:
+        """Tensors that no later call changes."""
+        return tuple(x.clone() for x in self._state) if self._sole_holder else self._state
+
+    @state.setter
+    def state(self, state: Tensors) -> None:
+        self._state, self._sole_holder = state, False
 
     @property
     def batch_size(self) -> int | None:
         """None until the first call."""
-        held = self.state + self.waiting
+        held = self._state + self.waiting
         return held[0].shape[0] if held else None
 
     @property
     def nbytes(self) -> int:
         """The bytes of storage that this cache keeps alive."""
-        return storage_bytes(self.state + self.waiting)
+        return storage_bytes(self._state + self.waiting)
+
+    def __copy__(self) -> "RecurrentCache":
+        copied = RecurrentCache(self.rollback)
+        copied.state, copied.waiting = self.state, self.waiting
+        return copied
 
     def fork(self, rows: Tensor | Sequence[int]) -> "RecurrentCache":
         """A new cache whose row i continues row `rows[i]` of this one."""
         rows = checked_rows(rows, self.batch_size)
         forked = RecurrentCache(self.rollback)
-        forked.state = tuple(x.index_select(0, to_device(rows, x.device)) for x in self.state)
+        forked.state = tuple(x.index_select(0, to_device(rows, x.device)) for x in self._state)
         forked.waiting = tuple(x.index_select(0, to_device(rows, x.device)) for x in self.waiting)
         return forked
 
@@ -82,12 +108,34 @@ class RecurrentCache:
         detached.waiting = tuple(x.detach() for x in self.waiting)
         return detached
 
-    def reset(self) -> None:
-        self.state = self.waiting = ()
-
     def reserve(self, tokens: int) -> None:
-        """A state of fixed size needs no room."""
+        """From now on, one-token calls under `torch.no_grad()` overwrite the state, so a CUDA graph can replay them.
+
+        Any other call moves the state to new memory. With a rollback, nothing changes.
+        """
         check_integers(0, tokens=tokens)
+        if not tokens or self.rollback:
+            return
+        self._reserved = True
+        if self._state and not self._may_overwrite():
+            # Also turns gradients on, so that the copy keeps those of earlier calls.
+            with torch.inference_mode(False):
+                self._state = tuple(x.clone(memory_format=torch.contiguous_format) for x in self._state)
+            self._sole_holder = True
+
+    def _may_overwrite(self) -> bool:
+        if not self._sole_holder or torch.compiler.is_compiling():
+            return self._sole_holder
+        return not self._state[0].is_inference() or torch.is_inference_mode_enabled()
+
+    def _step_in_place(self, recurrence: Recurrence, inputs: Tensors, mask: Tensor | None) -> Tensor:
+        held = tuple(x.detach() if x.requires_grad else x for x in self._state)
+        output, state = recurrence(inputs, mask, None, held, in_place=True)
+        self._state = tuple(
+            new if new is old or new.dtype != old.dtype else old.copy_(new)
+            for old, new in zip(held, state, strict=True)
+        )
+        return output
 
     def advance(
         self, recurrence: Recurrence, inputs: Tensors, mask: Tensor | None, cu_seqlens: Tensor | None = None
@@ -95,11 +143,22 @@ class RecurrentCache:
         """Runs `recurrence` on the tokens that follow the cached ones and returns their output."""
         batch, time = inputs[0].shape[:2]
         check_rows_continue(self, inputs[0], cu_seqlens)
+        settles_at_once = not self.rollback and not self.waiting
+        is_step = time == 1 and cu_seqlens is None
+        has_room = is_step and self._reserved and settles_at_once and not torch.is_grad_enabled()
+        if has_room and self._may_overwrite():
+            return self._step_in_place(recurrence, inputs, mask)
+        if is_step and self._state and _is_being_captured(inputs[0]):
+            raise ValueError(
+                "cache cannot be captured in a CUDA graph, expected rollback=0, reserve(tokens) and torch.no_grad()"
+            )
+        self._sole_holder = False
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             # Tensors made in inference mode cannot be saved for a backward pass.
-            self.state = tuple(x.clone() if x.is_inference() else x for x in self.state)
-        if not self.rollback and not self.waiting:
-            output, self.state = recurrence(inputs, mask, cu_seqlens, self.state)
+            self.state = tuple(x.clone() if x.is_inference() else x for x in self._state)
+        if settles_at_once:
+            output, self._state = recurrence(inputs, mask, cu_seqlens, self._state)
+            self._sole_holder = has_room
             return output
         if cu_seqlens is not None:
             raise ValueError("cu_seqlens came with a cache that holds droppable tokens, expected one with rollback=0")
@@ -115,6 +174,10 @@ class RecurrentCache:
         waiting_output, _ = recurrence(waiting[1:], waiting[0], None, state)
         self.state, self.waiting = state, waiting
         return torch.cat([settled_output, waiting_output], 1)[:, total - time :]
+
+
+def _is_being_captured(x: Tensor) -> bool:
+    return x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
 
 
 def storage_bytes(tensors: Iterable[Tensor]) -> int:

@@ -4,9 +4,16 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops._common.backend import Backend, accumulator_dtype, check_backend
-from fla_layers.ops._common.checks import check_boundaries, check_device, check_dtype, check_shape, checked_scale
+from fla_layers.ops._common.checks import (
+    check_boundaries,
+    check_device,
+    check_dtype,
+    check_flags,
+    check_shape,
+    checked_scale,
+)
 from fla_layers.ops._common.precision import follow_autocast
-from fla_layers.ops.gla import autograd
+from fla_layers.ops.gla import autograd, decoding
 
 MAX_HEAD_SIZE = 512
 MAX_HEADS = 32768  # keeps the offsets within one chunk in 32 bits
@@ -55,14 +62,39 @@ def fused_recurrent_gla(
     *,
     cu_seqlens: Tensor | None = None,
     backend: Backend = "auto",
+    in_place: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Gated linear attention, a token at a time in one kernel: the form for decoding.
 
-    Arguments, results and gradients are those of `chunk_gla`.
+    Arguments, results and gradients are those of `chunk_gla`, and:
+
+    Args:
+        in_place: overwrite `initial_state`, which must be float32 (float64 if v is), with the final state. It is
+            then also the state that is returned. There are no gradients.
     """
     arguments = checked_arguments(q, k, v, g, scale, initial_state, cu_seqlens, backend)
-    output, state = autograd.recurrent_gla(*arguments, output_final_state)
+    check_flags(in_place=in_place)
+    if in_place:
+        _check_in_place(initial_state, *arguments[:4])
+        output, state = decoding.recur_in_place(arguments), initial_state
+    else:
+        output, state = decoding.recur(arguments, output_final_state)
     return output, state if output_final_state else None
+
+
+def _check_in_place(state: Tensor | None, q: Tensor, k: Tensor, v: Tensor, g: Tensor) -> None:
+    if state is None:
+        raise ValueError("initial_state is None, expected the state that in_place=True overwrites")
+    if state.dtype != (dtype := accumulator_dtype(q.dtype)):
+        raise TypeError(f"initial_state has dtype {state.dtype}, expected {dtype} with in_place=True")
+    if not state.is_contiguous() and any(
+        n > 1 and not step for n, step in zip(state.shape, state.stride(), strict=True)
+    ):
+        raise ValueError("initial_state is an expanded view, expected memory of its own with in_place=True: clone it")
+    if torch.is_grad_enabled():
+        for name, x in (("q", q), ("k", k), ("v", v), ("g", g), ("initial_state", state)):
+            if x.requires_grad:
+                raise ValueError(f"{name} requires gradients, expected none with in_place=True: use torch.no_grad()")
 
 
 def checked_arguments(

@@ -40,14 +40,17 @@ def last_states(inputs: Inputs, prepared: Prepared, x: Tensor, reverse: bool = F
     return _carry(writes.mT @ layout.split(x, writes.dtype), prepared.decay, None, layout, reverse)[1]
 
 
-def recurrent(inputs: Inputs, keep_state: bool) -> tuple[Tensor, Tensor | None]:
+def recurrent(inputs: Inputs, keep_state: bool, in_place: bool = False) -> tuple[Tensor, Tensor | None]:
+    """`in_place` allows the final state to take the memory of the initial one."""
     if inputs.sequences.length != 1 or inputs.sequences.boundaries is not None:
         return forward(inputs, prepare(inputs), keep_state)
     dtype = operand_dtype(inputs.q.dtype)
     q, k, v = (x[:, 0, :, None].to(dtype) for x in (inputs.q, inputs.k, inputs.v))
-    state = k.mT * v
-    if inputs.initial_state is not None:
-        state.addcmul_(inputs.g[:, 0, :, :, None].to(dtype).exp(), inputs.initial_state)
+    if (state := inputs.initial_state) is None:
+        state = k.mT * v
+    else:
+        decay = inputs.g[:, 0, :, :, None].to(dtype).exp()
+        state = torch.mul(state, decay, out=state if in_place else None).addcmul_(k.mT, v)
     output = (inputs.scale * q) @ state
     return output.view(inputs.v.shape).to(inputs.v.dtype), state if keep_state else None
 
