@@ -1,9 +1,12 @@
 """Repeats a launch without Triton's search for the right build, which can take longer than the kernel."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
+
+MOST_REMEMBERED = 1024
+_Launch = TypeVar("_Launch")
 
 
 class Relaunch:
@@ -25,3 +28,11 @@ class Relaunch:
 def layout_of(x: Tensor | None) -> Hashable:
     """All that a build may depend on."""
     return None if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16)
+
+
+def remember(launches: dict[Hashable, _Launch], key: Hashable, launch: _Launch) -> _Launch:
+    """Adds to a cache of bounded size. `launch` must keep no tensor alive."""
+    if len(launches) >= MOST_REMEMBERED:
+        launches.clear()
+    launches[key] = launch
+    return launch

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops._common.backend import accumulator_dtype, check_interpretable, uses_triton
+from fla_layers.ops._common.dispatch import needs_dispatcher
 from fla_layers.ops.attention import pytorch
 from fla_layers.ops.attention.checks import check_lengths
 from fla_layers.ops.attention.pages import Slots
@@ -39,7 +40,10 @@ def attend(
                 tables.append(table)
                 kind += 1 << bit
         kinds.append(kind)
-    return _forward(q, keys, tables, sink, kinds, window, scale, backend)
+    if needs_dispatcher((q, sink, *keys, *tables)):
+        return _forward(q, keys, tables, sink, kinds, window, scale, backend)
+    with running(q, levels, sink, window, scale, backend) as (path, inputs):
+        return path.forward(inputs)
 
 
 def _levels(keys: list[Tensor], tables: list[Tensor], kinds: list[int]) -> list[Level]:

@@ -11,7 +11,7 @@ def place_tables(levels: list[Level], queries: int, windowed: bool, device: torc
     """Moves the tables to `device`, and checks the values of those that pass through the CPU."""
     placed = []
     for index, level in enumerate(levels):
-        if not _is_ready(level, device):
+        if not is_ready(level, device):
             moved = _with_tables_on(level, device)
             prefix = f"levels[{index}]." if len(levels) > 1 else ""
             _check_values(prefix, moved if device.type == "cpu" else level, queries)
@@ -23,7 +23,7 @@ def place_tables(levels: list[Level], queries: int, windowed: bool, device: torc
     return placed
 
 
-def _is_ready(level: Level, device: torch.device) -> bool:
+def is_ready(level: Level, device: torch.device) -> bool:
     """The usual case in decoding, where host time counts: no table is on the CPU, or has to be."""
     for table in (level.cu_seqlens_q, level.cu_seqlens_k, level.page_table, level.used_keys):
         if table is not None and (table.is_cpu or table.device != device or not table.is_contiguous()):

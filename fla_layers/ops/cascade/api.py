@@ -10,6 +10,7 @@ from fla_layers.ops._common.checks import check_boundaries, check_index_table, c
 from fla_layers.ops.attention.autograd import attend
 from fla_layers.ops.attention.checks import check_causal, checked_keys, checked_queries, checked_window
 from fla_layers.ops.attention.records import Level
+from fla_layers.ops.cascade import repeats
 
 
 class KVLevel(NamedTuple):
@@ -54,8 +55,12 @@ def cascade_attention(
         The output [tokens, H, D] in the dtype of q, and the natural log-sum-exp [tokens, H] in float32 (float64 if
         q is). A query that sees nothing gets 0 and -inf.
     """
+    key = repeats.key_of(q, levels, scale, window, backend)
+    if key is not None and (results := repeats.run(key, q, levels)):
+        return results
+
     check_backend(backend)
-    q = checked_queries(q, tokens=None)[None]
+    given_q, q = q, checked_queries(q, tokens=None)[None]
     if isinstance(levels, KVLevel) or not isinstance(levels, Sequence):
         raise TypeError(f"levels must be a list of KVLevel, got {type(levels).__name__}")
     if not levels:
@@ -66,7 +71,11 @@ def cascade_attention(
             raise ValueError(
                 f"levels[{index}].v has head size {level.v.shape[3]}, expected {checked[0].v.shape[3]} like levels[0].v"
             )
-    output, lse = attend(q, checked, None, checked_window(window), checked_scale(scale, q.shape[3]), backend)
+    window, scale = checked_window(window), checked_scale(scale, q.shape[3])
+    if key is None or q.dtype != given_q.dtype:
+        output, lse = attend(q, checked, None, window, scale, backend)
+    else:
+        output, lse = repeats.run_first(key, levels, q, checked, window, scale, backend)
     return output.squeeze(0), lse.squeeze(0)
 
 

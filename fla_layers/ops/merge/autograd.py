@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops._common.backend import chosen_path
+from fla_layers.ops._common.dispatch import shortest_way
 from fla_layers.ops.merge import pytorch
 
 
@@ -13,28 +14,32 @@ def _contiguous(*tensors: Tensor) -> list[Tensor]:
     return [x.contiguous() for x in tensors]
 
 
-@torch.library.custom_op("fla_layers::merge_stack", mutates_args=())
-def merge_stack(v: Tensor, s: Tensor, log_base: float, backend: str) -> tuple[Tensor, Tensor]:
+def _stack(v: Tensor, s: Tensor, log_base: float, backend: str) -> tuple[Tensor, Tensor]:
     with chosen_path("merge", backend, v) as path:
         merged_v, merged_s = path.merge_stack(*_contiguous(v, s), log_base, v.dtype)
     return merged_v, merged_s.detach()  # autograd forbids changing a view that an op made in place
 
 
-@torch.library.custom_op("fla_layers::merge_pair", mutates_args=())
-def merge_pair(
-    v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor, log_base: float, backend: str
-) -> tuple[Tensor, Tensor]:
+def _pair(v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor, log_base: float, backend: str) -> tuple[Tensor, Tensor]:
     with chosen_path("merge", backend, v_a) as path:
         merged_v, merged_s = path.merge_pair(*_contiguous(v_a, s_a, v_b, s_b), log_base)
     return merged_v, merged_s.detach()
 
 
-@torch.library.custom_op("fla_layers::merge_in_place", mutates_args=("v", "s"))
-def merge_in_place(
+def _in_place(
     v: Tensor, s: Tensor, v_other: Tensor, s_other: Tensor, mask: Tensor | None, log_base: float, backend: str
 ) -> None:
     with chosen_path("merge", backend, v) as path:
         path.merge_in_place(v, s, *_contiguous(v_other, s_other), mask, log_base)
+    torch.autograd.graph.increment_version((v, s))  # autograd sees no write by a kernel
+
+
+stack_op = torch.library.custom_op("fla_layers::merge_stack", _stack, mutates_args=())
+pair_op = torch.library.custom_op("fla_layers::merge_pair", _pair, mutates_args=())
+in_place_op = torch.library.custom_op("fla_layers::merge_in_place", _in_place, mutates_args=("v", "s"))
+merge_stack = shortest_way(stack_op, _stack)
+merge_pair = shortest_way(pair_op, _pair)
+merge_in_place = shortest_way(in_place_op, _in_place)
 
 
 @torch.library.custom_op("fla_layers::merge_spread", mutates_args=())
@@ -43,12 +48,12 @@ def _spread(d_merged: Tensor, v: Tensor, weights: Tensor, backend: str) -> tuple
         return path.spread(*_contiguous(d_merged, v, weights))
 
 
-@merge_stack.register_fake
+@stack_op.register_fake
 def _(v: Tensor, s: Tensor, log_base: float, backend: str) -> tuple[Tensor, Tensor]:
     return v.new_empty(*v.shape[:-3], *v.shape[-2:]), s.new_empty(*s.shape[:-2], s.shape[-1])
 
 
-@merge_pair.register_fake
+@pair_op.register_fake
 def _(v_a: Tensor, s_a: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return v_a.new_empty(v_a.shape), s_a.new_empty(s_a.shape)
 
@@ -87,5 +92,5 @@ def _pair_backward(ctx: Any, d_merged_v: Tensor, d_merged_s: Tensor) -> tuple[Te
     return dv_a.squeeze(-3), ds_a, dv_b.squeeze(-3), ds_b, None, None
 
 
-merge_stack.register_autograd(_stack_backward, setup_context=_save)
-merge_pair.register_autograd(_pair_backward, setup_context=_save)
+stack_op.register_autograd(_stack_backward, setup_context=_save)
+pair_op.register_autograd(_pair_backward, setup_context=_save)

@@ -5,6 +5,7 @@ states and channels.
 """
 
 import math
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_layers.ops._common.card import Card, card_of, ceil_div, next_power_of_2
+from fla_layers.ops._common.relaunch import Relaunch, layout_of, remember
+
+_launches: dict[Hashable, Callable[..., None]] = {}
 
 
 class Tile(NamedTuple):
@@ -21,8 +25,10 @@ class Tile(NamedTuple):
     channels: int
     warps: int = 4
 
-    def options(self) -> dict[str, Any]:
-        return {"BR": self.rows, "BD": self.channels, "num_warps": self.warps, "enable_fp_fusion": True}
+    def launch(self, kernel: Any, rows: int, *scalars: Any) -> Callable[..., None]:
+        """Takes the kernel's tensors, which come before `rows` and `scalars`."""
+        relaunch = Relaunch(kernel, ceil_div(rows, self.rows), num_warps=self.warps, enable_fp_fusion=True)
+        return lambda *tensors: relaunch(*tensors, rows, *scalars, self.rows, self.channels)
 
 
 def choose_tile(rows: int, states: int, head_size: int, card: Card) -> Tile:
@@ -55,7 +61,7 @@ def _normalise(total_v: tl.tensor, total: tl.tensor, peak: tl.tensor, log2_base:
 def merge_stack_kernel(
     v: tl.tensor, s: tl.tensor, merged_v: tl.tensor, merged_s: tl.tensor,
     rows: tl.tensor, states: tl.tensor, log2_base: tl.tensor,
-    H: tl.constexpr, D: tl.constexpr, BR: tl.constexpr, BS: tl.constexpr, BD: tl.constexpr,
+    H: tl.constexpr, D: tl.constexpr, BS: tl.constexpr, BR: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR)[:, None]
     channel = tl.arange(0, BD)[None, :]
@@ -85,14 +91,21 @@ def merge_stack_kernel(
     tl.store(merged_s + row, result_s, row < rows)
 
 
+def prepare_stack(rows: int, states: int, heads: int, size: int, log_base: float, card: Card) -> Callable[..., None]:
+    """The result takes v, s and the merged v and s, in the same layout each time."""
+    tile = choose_tile(rows, states, size, card)
+    return tile.launch(merge_stack_kernel, rows, states, log_base / math.log(2), heads, size, tile.states)
+
+
 def merge_stack(v: Tensor, s: Tensor, log_base: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     *leading, states, heads, size = v.shape
     merged_v, merged_s = v.new_empty(*leading, heads, size, dtype=dtype), s.new_empty(*leading, heads)
-    rows = merged_s.numel()
-    tile = choose_tile(rows, states, size, card_of(v.device))
-    merge_stack_kernel[(ceil_div(rows, tile.rows),)](
-        v, s, merged_v, merged_s, rows, states, log_base / math.log(2), heads, size, BS=tile.states, **tile.options()
-    )
+    card = card_of(v.device)
+    key = layout_of(v), layout_of(s), log_base, dtype, card
+    launch = _launches.get(key)
+    if launch is None:
+        launch = remember(_launches, key, prepare_stack(merged_s.numel(), states, heads, size, log_base, card))
+    launch(v, s, merged_v, merged_s)
     return merged_v, merged_s
 
 
@@ -120,12 +133,14 @@ def merge_pair_kernel(
 
 
 def _launch_pair(*tensors: Tensor, mask: Tensor | None, log_base: float) -> None:
-    heads, size = tensors[0].shape[-2:]
-    rows = tensors[1].numel()
-    tile = choose_tile(rows, 2, size, card_of(tensors[0].device))
-    merge_pair_kernel[(ceil_div(rows, tile.rows),)](
-        *tensors, mask, rows, log_base / math.log(2), heads, size, **tile.options()
-    )
+    card = card_of(tensors[0].device)
+    key = *map(layout_of, tensors), layout_of(mask), log_base, card
+    launch = _launches.get(key)
+    if launch is None:
+        rows, (heads, size) = tensors[1].numel(), tensors[0].shape[-2:]
+        tile = choose_tile(rows, 2, size, card)
+        launch = remember(_launches, key, tile.launch(merge_pair_kernel, rows, log_base / math.log(2), heads, size))
+    launch(*tensors, mask)
 
 
 def merge_pair(v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor, log_base: float) -> tuple[Tensor, Tensor]:
@@ -164,7 +179,5 @@ def spread(d_merged: Tensor, v: Tensor, weights: Tensor) -> tuple[Tensor, Tensor
     dv, dots = torch.empty_like(v), torch.empty_like(weights)
     rows = dots.numel()
     tile = choose_tile(rows, 1, size, card_of(v.device))
-    spread_kernel[(ceil_div(rows, tile.rows),)](
-        d_merged, v, weights, dv, dots, rows, states, heads, size, **tile.options()
-    )
+    tile.launch(spread_kernel, rows, states, heads, size)(d_merged, v, weights, dv, dots)
     return dv, dots

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 @pytest.mark.parametrize("seed", range(12))
 def test_kernels_stay_inside_the_tensors(monkeypatch, accesses, seed):
-    monkeypatch.setattr(tables, "_is_ready", lambda *_: True)  # as for tables on a GPU
+    monkeypatch.setattr(tables, "is_ready", lambda *_: True)  # as for tables on a GPU
     generator = random.Random(seed)
 
     def garbage(shape, plausible):

@@ -159,6 +159,30 @@ def test_in_place(backend, masked, strided, dtype):
     assert torch.equal(wide[..., 31:], margin)
 
 
+def test_autograd_sees_a_merge_in_place(backend):
+    v, s = random_states(5, 3, 24).values()
+    product = (draw(24).requires_grad_() * v).sum()
+    merge_state_in_place(v, s, *random_states(5, 3, 24).values(), backend=backend)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()
+
+
+@pytest.mark.parametrize("rounds", [1, pytest.param(3, marks=pytest.mark.gpu)])
+def test_a_remembered_launch_serves_only_its_own_layout(rounds):
+    forms = [(5, torch.float32, 0, 2), (5, torch.float32, 1, 2), (5, torch.float16, 0, 2), (5, torch.float32, 0, 3)]
+    for tokens, dtype, shift, base in [*forms, (70, torch.float32, 0, 2)] * rounds:
+        v, s = draw(shift + 2 * tokens * 96, dtype=dtype)[shift:].view(2, tokens, 3, 32), draw(2, tokens, 3)
+        options = {"base": base, "backend": "triton"}
+        results = [merge_states(v.view(tokens, 2, 3, 32), s.view(tokens, 2, 3), **options)]
+        expected = [oracle(v.view(tokens, 2, 3, 32), s.view(tokens, 2, 3), base)]
+        expected += [oracle(v.transpose(0, 1), s.transpose(0, 1), base)] * 2
+        results += [merge_state(v[0], s[0], v[1], s[1], **options), (v[0], s[0])]
+        merge_state_in_place(v[0], s[0], v[1], s[1], **options)
+        for state, true_state in zip(results, expected, strict=True):
+            for x, true_x in zip(state, true_state, strict=True):
+                assert_close(x, true_x, TOLERANCE[dtype])
+
+
 V, S = torch.zeros(5, 3, 8), torch.zeros(5, 3)
 
 
@@ -201,6 +225,6 @@ def test_compiled_in_place(backend):
 
 def test_registration(backend):
     a, b = ([x.requires_grad_() for x in random_states(2, 2, 3, 24).values()] for _ in range(2))
-    torch.library.opcheck(autograd.merge_stack, (*a, 1.0, backend))
-    torch.library.opcheck(autograd.merge_pair, (*a, *b, 1.0, backend))
-    torch.library.opcheck(autograd.merge_in_place, (*(x.detach() for x in a + b), None, 1.0, backend))
+    torch.library.opcheck(autograd.stack_op, (*a, 1.0, backend))
+    torch.library.opcheck(autograd.pair_op, (*a, *b, 1.0, backend))
+    torch.library.opcheck(autograd.in_place_op, (*(x.detach() for x in a + b), None, 1.0, backend))

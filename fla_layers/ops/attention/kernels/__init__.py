@@ -5,6 +5,7 @@ rows, keys and channels. Row r of a group is token r // G and query head r % G o
 """
 
 from fla_layers.ops.attention.kernels.gradients import backward
-from fla_layers.ops.attention.kernels.outputs import forward
+from fla_layers.ops.attention.kernels.outputs import forward, launcher_for
+from fla_layers.ops.attention.kernels.plan import is_readable
 
-__all__ = ["backward", "forward"]
+__all__ = ["backward", "forward", "is_readable", "launcher_for"]

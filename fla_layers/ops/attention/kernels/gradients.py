@@ -18,7 +18,7 @@ from fla_layers.ops.attention.kernels.layout import (
     row_index,
     store_vectors,
 )
-from fla_layers.ops.attention.kernels.plan import launch_options, tile_count, tiles_for
+from fla_layers.ops.attention.kernels.plan import launch_options, tile_count, tiles_for, with_readable_keys
 from fla_layers.ops.attention.kernels.softmax import LOG2_E
 from fla_layers.ops.attention.kernels.visibility import (
     key_range,
@@ -140,7 +140,7 @@ def key_gradients_kernel(
 
 
 def backward(inputs: Inputs, level: Level, results: Results) -> Gradients:
-    q, tiles = inputs.q, tiles_for(inputs)
+    q, tiles, level = inputs.q, tiles_for(inputs), with_readable_keys(level)
     tokens, kv_heads = q.shape[0] * q.shape[1], level.k.shape[2]
     dq = torch.empty_like(q, dtype=torch.float32 if len(inputs.levels) > 1 else q.dtype)
     dk, dv = q.new_empty(level.k.shape), q.new_empty(level.v.shape)

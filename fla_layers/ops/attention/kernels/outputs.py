@@ -1,5 +1,9 @@
 """The forward pass. Each level, and each part of a level's keys, gives a state; `merge_states` joins them."""
 
+from collections.abc import Callable, Hashable, Sequence
+from itertools import zip_longest
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -7,6 +11,8 @@ from torch import Tensor
 
 from fla_layers.ops._common.card import card_of, ceil_div
 from fla_layers.ops._common.locate import search_chunk
+from fla_layers.ops._common.precision import matmul_precision
+from fla_layers.ops._common.relaunch import Relaunch, layout_of, remember
 from fla_layers.ops.attention.kernels.layout import (
     LENGTHS,
     head_of_keys,
@@ -17,7 +23,7 @@ from fla_layers.ops.attention.kernels.layout import (
     row_index,
     store_vectors,
 )
-from fla_layers.ops.attention.kernels.plan import launch_options, tile_count, tiles_for
+from fla_layers.ops.attention.kernels.plan import Tables, launch_options, tile_count, tiles_for, with_readable_keys
 from fla_layers.ops.attention.kernels.softmax import LOG2_E, LOWEST, absorb, finish
 from fla_layers.ops.attention.kernels.visibility import (
     key_range,
@@ -29,7 +35,10 @@ from fla_layers.ops.attention.kernels.visibility import (
 )
 from fla_layers.ops.attention.records import Inputs, Level
 from fla_layers.ops.attention.tiles import Tile, Tiles, choose_splits
-from fla_layers.ops.merge.kernels import merge_stack
+from fla_layers.ops.merge.kernels import prepare_stack
+
+Launcher = Callable[..., tuple[Tensor, Tensor]]
+_launchers: dict[Hashable, Launcher] = {}
 
 
 @triton.jit(do_not_specialize=[*LENGTHS, "splits", "first_state", "states"])
@@ -80,21 +89,61 @@ def attention_kernel(
 
 
 def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
-    q, tiles = inputs.q, tiles_for(inputs)
-    batch, time, heads, _ = q.shape
-    plans = [_plan(inputs, level, tiles) for level in inputs.levels]
-    states = sum(splits for _, splits, _ in plans)
-    shape, dtype = ((batch, time, heads), q.dtype) if states == 1 else ((batch, time, states, heads), torch.float32)
-    output = q.new_empty((*shape, inputs.levels[0].v.shape[3]), dtype=dtype)
-    lse = q.new_empty(shape, dtype=torch.float32)
+    levels = [with_readable_keys(level) for level in inputs.levels]
+    launch = launcher_for(inputs._replace(levels=levels))
+    return launch(inputs.q, levels, inputs.sink, [level.later_keys for level in levels])
 
-    first_state = 0
+
+def launcher_for(inputs: Inputs) -> Launcher:
+    """For levels `with_readable_keys`.
+
+    The result reads only the addresses and dtypes of its tensors, and shapes its results after q. So it also takes
+    them without their batch axis, and the levels as `KVLevel`.
+    """
+    q = inputs.q
+    key = [layout_of(q), layout_of(inputs.sink), inputs.window, inputs.scale, matmul_precision(q), card_of(q.device)]
+    for level in inputs.levels:
+        tables = level.cu_seqlens_q, level.cu_seqlens_k, level.page_table, level.used_keys, level.later_keys
+        key += [*map(layout_of, (level.k, level.v, *tables)), level.causal]
+    return _launchers.get(tuple(key)) or remember(_launchers, tuple(key), _prepare(inputs))
+
+
+def _prepare(inputs: Inputs) -> Launcher:
+    tiles, rows, size = tiles_for(inputs), inputs.q.shape[:3].numel(), inputs.levels[0].v.shape[3]
+    plans = [_plan(inputs, level, tiles) for level in inputs.levels]
+    states, first_state, launches = sum(splits for _, splits, _ in plans), 0, []
     for level, (tile, splits, programs) in zip(inputs.levels, plans, strict=True):
-        attention_kernel[(programs,)](
-            output, lse, inputs.sink, splits, first_state, states, **launch_options(inputs, level, tile)
-        )
+        launches.append(_prepare_level(launch_options(inputs, level, tile), programs, splits, first_state, states))
         first_state += splits
-    return (output, lse) if states == 1 else merge_stack(output, lse, 1.0, q.dtype)
+    merge = prepare_stack(rows, states, inputs.q.shape[2], size, 1.0, card_of(inputs.q.device))
+
+    def launch(
+        q: Tensor, levels: Sequence[Any], sink: Tensor | None = None, later_keys: Sequence[Tensor | None] = ()
+    ) -> tuple[Tensor, Tensor]:
+        *leading, _ = q.shape
+        parts = results = q.new_empty(*leading, size), q.new_empty(*leading, dtype=torch.float32)
+        if states > 1:  # [tokens, states, heads, size], and its lse
+            parts = results[1].new_empty(rows * states * size), results[1].new_empty(rows * states)
+        for launch_level, level, later in zip_longest(launches, levels, later_keys):
+            launch_level(*parts, sink, q, level, later)
+        if states > 1:
+            merge(*parts, *results)
+        return results
+
+    return launch
+
+
+def _prepare_level(options: dict[str, Any], programs: int, *states: int) -> Callable[..., None]:
+    names = attention_kernel.arg_names
+    kernel = Relaunch(attention_kernel, programs, **{name: x for name, x in options.items() if name not in names})
+    scalars = [options[name] for name in names[names.index("groups") :]]
+    k_strides, v_strides = options["k"][1:], options["v"][1:]
+
+    def launch(output: Tensor, lse: Tensor, sink: Tensor | None, q: Tensor, level: Any, later: Tensor | None) -> None:
+        tables = Tables(level.cu_seqlens_q, level.cu_seqlens_k, level.used_keys, level.page_table)
+        kernel(output, lse, sink, *states, q, (level.k, *k_strides), (level.v, *v_strides), tables, later, *scalars)
+
+    return launch
 
 
 def _plan(inputs: Inputs, level: Level, tiles: Tiles) -> tuple[Tile, int, int]:

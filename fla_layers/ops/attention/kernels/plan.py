@@ -29,7 +29,19 @@ def tile_count(level: Level, length: int, size: int) -> int:
     return Sequences(level.groups, length, level.cu_seqlens_q).chunk_count(size)
 
 
+def is_readable(x: Tensor) -> bool:
+    """Keys are read where they lie if they can be, since they may be a slice of a large pool."""
+    _, token, _, channel = x.stride()
+    return channel == 1 and token <= _MAX_KEY_STRIDE
+
+
+def with_readable_keys(level: Level) -> Level:
+    k, v = (x if is_readable(x) else x.contiguous() for x in (level.k, level.v))
+    return level._replace(k=k, v=v)
+
+
 def launch_options(inputs: Inputs, level: Level, tile: Tile) -> dict[str, Any]:
+    """Takes a level `with_readable_keys`."""
     pages, page_size, kv_heads, key_size = level.k.shape
     paged = level.page_table is not None
     return {
@@ -61,10 +73,6 @@ def launch_options(inputs: Inputs, level: Level, tile: Tile) -> dict[str, Any]:
 
 
 def _strided(x: Tensor) -> tuple[Tensor, int, int, int]:
-    """Keys are read where they lie, since they may be a slice of a large pool."""
-    outer, token, head, channel = x.stride()
-    if channel != 1 or token > _MAX_KEY_STRIDE:
-        x = x.contiguous()
-        outer, token, head, _ = x.stride()
+    outer, token, head, _ = x.stride()
     # The stride of a lone row grows with its length, which must stay out of the compile key.
     return x, outer if x.shape[0] > 1 else 0, token, head

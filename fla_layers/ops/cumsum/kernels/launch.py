@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fla_layers.ops._common.backend import check_interpretable
 from fla_layers.ops._common.card import card_of, ceil_div
-from fla_layers.ops._common.relaunch import Relaunch, layout_of
+from fla_layers.ops._common.relaunch import Relaunch, layout_of, remember
 from fla_layers.ops._common.sequences import Sequences, to_device
 from fla_layers.ops.cumsum.kernels.access import Strided
 from fla_layers.ops.cumsum.kernels.relay import new_board, relay_kernel
@@ -18,7 +18,6 @@ from fla_layers.ops.cumsum.records import Task, sum_dtype
 from fla_layers.ops.cumsum.tiles import Tile, choose_plan, is_aligned, lies_in_rows, strides
 
 _TRITON_DTYPES = {torch.int32: tl.int32, torch.int64: tl.int64, torch.float32: tl.float32, torch.float64: tl.float64}
-_MOST_LAUNCHES = 1024
 _launches: dict[Hashable, Callable[..., None]] = {}
 
 
@@ -27,11 +26,7 @@ def scan(task: Task, out: Tensor) -> None:
     table = None if task.table is None else to_device(task.table, out.device)
     tensors = task.x, out, task.sequences.boundaries, table
     key = (*map(layout_of, tensors), task.reverse, task.chunk_size, task.normed)
-    launch = _launches.get(key)
-    if launch is None:
-        if len(_launches) >= _MOST_LAUNCHES:
-            _launches.clear()
-        launch = _launches[key] = _prepare(task, out)
+    launch = _launches.get(key) or remember(_launches, key, _prepare(task, out))
     with torch.cuda.device_of(out):
         launch(*tensors)
 
