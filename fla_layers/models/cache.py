@@ -35,6 +35,10 @@ class FLACache(Cache):
         """The bytes of storage that the layers' caches keep alive."""
         return sum(layer.nbytes for layer in self.layers)
 
+    @property
+    def layer_caches(self) -> list[Any]:
+        return self.layers
+
     def count(self, tokens: int, mask: Tensor | None) -> None:
         """Notes that the layers have advanced by `tokens`."""
         self.seen_tokens += tokens

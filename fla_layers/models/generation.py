@@ -1,6 +1,7 @@
-"""Makes transformers' `generate` use this package's cache."""
+"""Makes transformers' `generate` use this package's cache, and replay its steps."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -9,17 +10,26 @@ from transformers import GenerationConfig, GenerationMixin
 from fla_layers.models.cache import FLACache
 from fla_layers.models.compat import CACHE_NAME, TOKENIZER_ARGUMENTS, either_cache
 from fla_layers.models.continuation import Prompt, fit_cache, start_over
+from fla_layers.models.replay import StepReplay, generating, obstacle_in_model, wants_replay
 from fla_layers.ops._common.checks import check_integers
 
 _PER_TOKEN_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
+# A replayed step needs no others.
+_USUAL_INPUTS = (*_PER_TOKEN_INPUTS, *TOKENIZER_ARGUMENTS, CACHE_NAME, "use_cache", "logits_to_keep")
+_LOOP_ARGUMENTS = ("logits_processor", "stopping_criteria", "streamer")
 
 
 class FLAGenerationMixin(GenerationMixin):
     if TYPE_CHECKING:
+        device: Any
 
         def new_cache(self, rollback: int = 0) -> FLACache: ...
 
         def __call__(self, **inputs: Any) -> Any: ...
+
+    def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
+        others = {name: value for name, value in model_kwargs.items() if name != "cuda_graph"}
+        super()._validate_model_kwargs(others)  # type: ignore[misc]
 
     def _prepare_cache_for_generation(
         self, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
@@ -43,6 +53,18 @@ class FLAGenerationMixin(GenerationMixin):
 
     def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> None:
         """Positions would only mark packing, and searching them waits for the device."""
+
+    def _sample(  # type: ignore[override]
+        self, input_ids: Tensor, *, generation_config: GenerationConfig, cuda_graph: bool | None = None, **kwargs: Any
+    ) -> Any:
+        """Greedy search and sampling. transformers hands `step_replay` on to each step."""
+        sample: Any = super()._sample  # type: ignore[misc]
+        with generating():
+            if not wants_replay(cuda_graph, lambda: obstacle_in_model(self) or _obstacle(generation_config, kwargs)):
+                return sample(input_ids, generation_config=generation_config, **kwargs)
+            max_steps = generation_config.max_length - input_ids.shape[1] - 1  # the last token is never fed back
+            with closing(StepReplay(self.device, max_steps, required=bool(cuda_graph))) as replay:
+                return sample(input_ids, generation_config=generation_config, step_replay=replay, **kwargs)
 
     def _prefill(  # type: ignore[override]
         self,
@@ -68,6 +90,7 @@ class FLAGenerationMixin(GenerationMixin):
         self, generation_config: GenerationConfig, input_ids: Tensor, model_kwargs: dict[str, Any], **kwargs: Any
     ) -> Any:
         """Starts assisted decoding, which has no prefill."""
+        wants_replay(model_kwargs.pop("cuda_graph", None), lambda: "assisted decoding feeds several tokens at once")
         create: Any = super()._get_candidate_generator  # type: ignore[misc]
         guesser = create(generation_config, input_ids, model_kwargs=model_kwargs, **kwargs)
         cache, guess = model_kwargs[CACHE_NAME], guesser.get_candidates
@@ -95,8 +118,11 @@ class FLAGenerationMixin(GenerationMixin):
         input_ids: Tensor,
         next_sequence_length: int | None = None,
         inputs_embeds: Tensor | None = None,  # generate looks for this name in the signature
+        cuda_graph: bool | None = None,
+        step_replay: StepReplay | None = None,
         **kwargs: Any,
     ) -> dict[str, Any]:
+        wants_replay(cuda_graph, lambda: "only greedy search and sampling replay their steps")  # `_sample` takes it
         for name in TOKENIZER_ARGUMENTS:
             kwargs.pop(name, None)
         if isinstance(cache := kwargs.get(CACHE_NAME), FLACache) and inputs_embeds is None:
@@ -104,8 +130,30 @@ class FLAGenerationMixin(GenerationMixin):
             # Assisted decoding's first call asks for all tokens, and a recurrent state would count some twice.
             if unread > 0 and next_sequence_length in (None, unread):
                 next_sequence_length, cache.text = unread, input_ids
+        if step_replay is not None and not kwargs.get("is_first_iteration"):
+            # The GPU idles until the replay, so this does as little as it can.
+            return {
+                "input_ids": input_ids[:, -1:].to(step_replay.device),
+                CACHE_NAME: cache,
+                "step_replay": step_replay,
+            }
         prepare: Any = super().prepare_inputs_for_generation  # type: ignore[misc]
         return prepare(input_ids, next_sequence_length=next_sequence_length, inputs_embeds=inputs_embeds, **kwargs)
+
+
+def _obstacle(options: GenerationConfig, arguments: dict[str, Any]) -> str | None:
+    """To replaying the steps of a call of `_sample`."""
+    cache = arguments.get(CACHE_NAME)
+    if not isinstance(cache, FLACache):
+        return "there is no FLACache"
+    if any(layer.rollback for layer in cache.layers):
+        return "the cache has a rollback"
+    if options.output_hidden_states:
+        return "output_hidden_states is True"
+    for name, value in arguments.items():
+        if value is not None and value is not False and name not in (*_USUAL_INPUTS, *_LOOP_ARGUMENTS):
+            return f"generate got {name}"
+    return None
 
 
 def _chunks(inputs: dict[str, Any], size: int | None) -> Iterator[dict[str, Any]]:

@@ -212,6 +212,19 @@ def test_reserved_steps_keep_their_tensors_and_a_short_level_joins_the_tail(monk
     mirror.feed(1)
 
 
+@pytest.mark.parametrize(("rows", "keeps_order"), [([0, 0, 1, 1], False), ([0, 1, 0, 1], True)])
+def test_reserving_gives_up_a_tree_order_that_only_the_short_level_needed(rows, keeps_order):
+    mirror = Mirror(2)
+    mirror.feed(80)
+    mirror = mirror.fork(rows)
+    mirror.feed(0, lengths=[3, 0, 5, 2])
+    mirror = mirror.fork([1, 0, 3, 2])
+    mirror.cache.reserve(3)
+    assert (mirror.cache._tree_order is not None) == keeps_order
+    mirror.feed(1, masked=True)
+    mirror.fork([3, 0]).feed(2)
+
+
 def test_room_can_be_reserved_before_the_first_call():
     cache = LevelCache()
     cache.reserve(100)

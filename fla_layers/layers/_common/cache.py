@@ -82,6 +82,11 @@ class RecurrentCache:
         """The bytes of storage that this cache keeps alive."""
         return storage_bytes(self._state + self.waiting)
 
+    @property
+    def steps_in_place(self) -> bool:
+        """Whether the next one-token call writes where the last one did."""
+        return self._sole_holder and not self.rollback
+
     def __copy__(self) -> "RecurrentCache":
         copied = RecurrentCache(self.rollback)
         copied.state, copied.waiting = self.state, self.waiting
@@ -148,7 +153,7 @@ class RecurrentCache:
         has_room = is_step and self._reserved and settles_at_once and not torch.is_grad_enabled()
         if has_room and self._may_overwrite():
             return self._step_in_place(recurrence, inputs, mask)
-        if is_step and self._state and _is_being_captured(inputs[0]):
+        if is_step and self._state and is_being_captured(inputs[0]):
             raise ValueError(
                 "cache cannot be captured in a CUDA graph, expected rollback=0, reserve(tokens) and torch.no_grad()"
             )
@@ -176,7 +181,7 @@ class RecurrentCache:
         return torch.cat([settled_output, waiting_output], 1)[:, total - time :]
 
 
-def _is_being_captured(x: Tensor) -> bool:
+def is_being_captured(x: Tensor) -> bool:
     return x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
 
 

@@ -91,7 +91,7 @@ class Tail:
         k, v = (like.new_empty(rows * capacity, *like.shape[-2:]) for _ in "kv")
         self.used = torch.zeros(rows, dtype=torch.int64, device=like.device)
         self.level = Level.of(k, v, [*range(rows + 1)], [capacity] * rows, self.used)
-        self._starts = self.level.start_table[:-1]
+        self._rows = self.level.row_table[:-1]
         # Ready for the op, since building them is a good part of a step's time on the host.
         self.step_levels = [level.seen_by(level.row_table) for level in (*past, self.level)]
 
@@ -103,19 +103,18 @@ class Tail:
 
     def write(self, k: Tensor, v: Tensor) -> None:
         """Puts [rows, Hkv, D] after each row's keys. They count once `used` has grown."""
-        slots = self._starts + self.used
-        self.level.k.index_copy_(0, slots, k)
-        self.level.v.index_copy_(0, slots, v)
+        for stored, new in ((self.level.k, k), (self.level.v, v)):
+            stored.view(len(new), self.capacity, *new.shape[1:]).index_put_((self._rows, self.used), new)
 
-    def begin_with(self, level: Level) -> None:
-        """Copies in a level that has one group for each row and no unused room."""
-        sizes = level.read_sizes()
-        slots = [row * self.capacity + slot for row, size in enumerate(sizes) for slot in range(size)]
+    def begin_with(self, level: Level, rows: list[int]) -> None:
+        """Copies in a level that has no unused room. Its group i goes to row `rows[i]`."""
+        sizes = dict(zip(rows, level.read_sizes(), strict=True))
+        slots = [row * self.capacity + slot for row, size in sizes.items() for slot in range(size)]
         table = index_table(slots, self.used.device)
         self.level.k.index_copy_(0, table, level.k)
         self.level.v.index_copy_(0, table, level.v)
-        self.used.copy_(level.start_table.diff())
-        self.free -= max(sizes)
+        self.used.copy_(index_table(map(sizes.__getitem__, range(len(rows))), self.used.device))
+        self.free -= max(sizes.values())
 
     def sealed(self) -> Level:
         # A graph captured earlier may go on counting in `used`.

@@ -50,6 +50,15 @@ def join(levels: Sequence[Level], rows: list[int]) -> Level:
     return _gather(levels, rows, list(zip(*columns, strict=True)))
 
 
+def allow_row_order(levels: Sequence[Level], places: list[int]) -> bool:
+    """Whether each row would be in the same groups if its place were its own number."""
+    return all(
+        bisect_right(level.rows, row) == bisect_right(level.rows, place)
+        for level in levels
+        for row, place in enumerate(places)
+    )
+
+
 def within_reach(levels: Sequence[Level], rows: int, reach: int) -> list[Level]:
     """Keeps at least the last `reach` keys of each row."""
     wanted, kept = [reach] * rows, []

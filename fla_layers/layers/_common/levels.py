@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 
 from fla_layers.layers._common import level_upkeep as upkeep
-from fla_layers.layers._common.cache import check_drop, check_rows_continue, checked_rows, storage_bytes
+from fla_layers.layers._common.cache import (
+    check_drop,
+    check_rows_continue,
+    checked_rows,
+    is_being_captured,
+    storage_bytes,
+)
 from fla_layers.layers._common.checks import boolean_mask
 from fla_layers.layers._common.droppable import Droppable
 from fla_layers.layers._common.level_storage import Level, Tail
@@ -65,6 +71,11 @@ class LevelCache:
         """The bytes of key and value storage that this cache keeps alive, spare room included."""
         levels = self.levels if self._tail is None else [*self.levels, self._tail.level]
         return storage_bytes(x for level in levels for x in (level.k, level.v))
+
+    @property
+    def steps_in_place(self) -> bool:
+        """Whether the next one-token call, if there is room for it, writes into the same tensors as the last one."""
+        return self._tail is not None and not self.rollback
 
     def positions_of(self, x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
         """The [B, T] positions of the tokens `x`, if they come next."""
@@ -125,7 +136,9 @@ class LevelCache:
         if self._like is None or self._lengths is None:
             self._next_tail = tokens
             return
-        if not tokens or not self._places or (self._tail is not None and self._tail.has_room(tokens)):
+        # Once a tail has been captured, each call outside the graph has to wait for the device.
+        has_room = self._tail is not None and not self._tail.captured and self._tail.has_room(tokens)
+        if not tokens or not self._places or has_room:
             return
         self._seal()
         self._forget()
@@ -135,7 +148,12 @@ class LevelCache:
             self.levels, self._tail = levels, Tail(self._like, rows, tokens, levels)
             return
         tail = Tail(self._like, rows, moved + tokens, levels[:-1])
-        tail.begin_with(upkeep.join(levels[-1:], [*range(rows + 1)]))
+        targets = [*range(rows)]
+        # Often only that level needed the tree order, which costs each step four launches.
+        if self._tree_order is not None and upkeep.allow_row_order(levels[:-1], self._places):
+            targets.sort(key=self._places.__getitem__)
+            self._places, self._tree_order = [*range(rows)], None
+        tail.begin_with(upkeep.join(levels[-1:], [*range(rows + 1)]), targets)
         self.levels, self._tail = levels[:-1], tail
         self._lengths = self._lengths - self._in_row_order(tail.used)
 
@@ -233,7 +251,7 @@ class LevelCache:
 
     def _tail_with_room(self, k: Tensor) -> Tail:
         tail = self._tail
-        if k.is_cuda and torch.cuda.is_current_stream_capturing():
+        if is_being_captured(k):
             if tail is None or tail.free < 1 or self.rollback:
                 raise ValueError("cache cannot be captured in a CUDA graph, expected rollback=0 and reserve(tokens)")
             tail.captured = True

@@ -30,6 +30,10 @@ class SharedPrefixCache(Cache):
     def nbytes(self) -> int:
         return sum(levels.nbytes for levels in self.levels)
 
+    @property
+    def layer_caches(self) -> list[LevelCache]:
+        return self.levels
+
     def reserve(self, tokens: int) -> None:
         """Makes room for so many one-token steps, which then have static shapes."""
         for levels in self.levels:

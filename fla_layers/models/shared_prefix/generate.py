@@ -1,25 +1,20 @@
 """`generate`, with its first forward call turned into a pass over the tree of shared prefixes."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack, closing
 from threading import get_ident
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig
 
-from fla_layers.layers import LevelCache
-from fla_layers.models.causal_lm import FLAForCausalLM
 from fla_layers.models.compat import CACHE_NAME, TOKENIZER_ARGUMENTS
+from fla_layers.models.replay import StepReplay, generating, obstacle_in_model, wants_replay
+from fla_layers.models.rooms import Rooms
 from fla_layers.models.shared_prefix.refusals import check_batch, checked_options, language_model, refusal
-from fla_layers.models.shared_prefix.replay import StepReplay, obstacle_to_replay
 from fla_layers.models.shared_prefix.routes import route_for
 from fla_layers.models.shared_prefix.tree import find_tree
 from fla_layers.models.shared_prefix.walk import TreeWalk
-from fla_layers.ops._common.checks import check_flags
 
-# Room for new tokens starts at this and then doubles, since a large max_new_tokens is seldom reached.
-FIRST_RESERVE = 256
 _EXPECTED_INPUTS = ("input_ids", "attention_mask", "position_ids", "use_cache", "logits_to_keep", "return_dict")
 
 
@@ -38,8 +33,8 @@ def shared_prefix_generate(
             model can serve no other caller until this returns.
         input_ids: [B, T], in any order. The shared prefixes are found here.
         attention_mask: [B, T], zero at padding, which must not end a row.
-        cuda_graph: Whether to replay a Llama-style model's decoding steps as a CUDA graph. None does so where it can
-            and where it pays; True raises where it cannot.
+        cuda_graph: Whether to replay the decoding steps as a CUDA graph. None does so where it can and where it pays;
+            True raises where it cannot.
         generate_kwargs: The options of greedy search, sampling and beam search.
 
     Raises:
@@ -50,28 +45,27 @@ def shared_prefix_generate(
         raise TypeError(f"model is a {type(model).__name__}, which has no generate; pass the model inside it")
     check_batch(input_ids, attention_mask)
     options = checked_options(inner, generate_kwargs)
-    takeover = _Takeover(inner, options, _choose_replay(inner, options, cuda_graph))
+    new_tokens = _max_new_tokens(options, input_ids.shape[1])
+    beams = "beam search changes the cache at every step" if options.num_beams > 1 else None
+    replay = None  # of one step less than there are tokens, since the last is never fed back
+    if wants_replay(cuda_graph, lambda: beams or obstacle_in_model(inner)):
+        replay = StepReplay(inner.device, new_tokens - 1, required=bool(cuda_graph))
+    # A replay reserves its own rooms. Beams fork at every step, which would leave them unused.
+    takeover = _Takeover(inner, new_tokens, None if beams or replay else Rooms(new_tokens - 1))
     generate: Any = model.generate
-    with (
-        takeover.route.installed(),
-        nullcontext() if takeover.replay is None else takeover.replay.installed(inner),
-        inner.register_forward_pre_hook(takeover.before_forward, with_kwargs=True),
-        inner.register_forward_hook(takeover.after_forward, prepend=True),
-    ):
+    with ExitStack() as stack:
+        stack.enter_context(generating())
+        stack.enter_context(takeover.route.installed())
+        if replay is not None:
+            stack.enter_context(closing(replay))
+            stack.enter_context(takeover.route.replaying(replay))
+        stack.enter_context(inner.register_forward_pre_hook(takeover.before_forward, with_kwargs=True))
+        stack.enter_context(inner.register_forward_hook(takeover.after_forward, prepend=True))
+        # Given these hooks, our models' generate starts no replay of its own.
         output = generate(input_ids=input_ids, attention_mask=attention_mask, **generate_kwargs)
     if takeover.cache is None:
         raise refusal(model, f"its generate never called {type(inner).__name__}")
     return output
-
-
-def _choose_replay(model: nn.Module, options: Any, cuda_graph: bool | None) -> StepReplay | None:
-    if cuda_graph is not None:
-        check_flags(cuda_graph=cuda_graph)
-    is_ours = isinstance(model, FLAForCausalLM)
-    obstacle = "an FLACache is not updated in place" if is_ours else obstacle_to_replay(model, options.num_beams)
-    if cuda_graph and obstacle:
-        raise ValueError(f"cuda_graph is True, but {obstacle}")
-    return None if obstacle or cuda_graph is False else StepReplay(required=bool(cuda_graph))
 
 
 def _check_rows_end_in_tokens(mask: Tensor) -> None:
@@ -86,13 +80,12 @@ def _check_rows_end_in_tokens(mask: Tensor) -> None:
 class _Takeover:
     """Hooks around the model's forward. The first call comes with the rows repeated for beams and for samples."""
 
-    def __init__(self, model: Any, options: GenerationConfig, replay: StepReplay | None) -> None:
-        self.route, self.replay = route_for(model), replay
+    def __init__(self, model: Any, new_tokens: int, rooms: Rooms | None) -> None:
+        self.route = route_for(model)
         self.cache: Any = None
-        self._options = options
+        self._new_tokens, self._rooms = new_tokens, rooms
         self._thread = get_ident()
         self._prompt: tuple[TreeWalk, Tensor, Tensor] | None = None  # during the first call
-        self._steps = self._reserved = self._max_steps = self._max_room = 0
 
     def before_forward(self, model: Any, args: tuple, inputs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
         if get_ident() != self._thread:
@@ -102,10 +95,8 @@ class _Takeover:
             return args, self._tree_inputs(model, inputs)
         if inputs.get(CACHE_NAME) is not self.cache:
             raise refusal(model, "it was called without its cache, by a logits processor or as longrope text grew long")
-        # Beams fork at every step, which would leave the room unused.
-        if self._steps == self._reserved and self._options.num_beams == 1:
-            self._reserve()
-        self._steps += 1
+        if self._rooms is not None:
+            self._rooms.before_step(self.cache)
         return args, inputs | self.route.step_arguments()
 
     def after_forward(self, model: Any, args: tuple, output: Any) -> None:
@@ -114,18 +105,7 @@ class _Takeover:
         walk, mask, last_of_row = self._prompt
         self._prompt = None
         self.cache = output[CACHE_NAME] = self.route.cache_after(walk, mask)
-        # Keys leave a window a room at a time, so rooms must not outgrow it.
-        windows = [cache.window for cache in walk.caches if isinstance(cache, LevelCache) and cache.window]
-        self._max_room = min(windows, default=self._max_steps)
         output["logits"] = output.logits[0, last_of_row.to(output.logits.device), None]
-
-    def _reserve(self) -> None:
-        wanted = max(min(self._steps, self._max_room), FIRST_RESERVE)
-        room = max(min(wanted, self._max_steps - self._steps), 1)
-        self.cache.reserve(room)
-        self._reserved += room
-        if self.replay is not None:
-            self.replay.start_room(room)
 
     def _tree_inputs(self, model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
         for name, value in inputs.items():
@@ -146,13 +126,11 @@ class _Takeover:
         walk = TreeWalk(tree, input_ids.device, keep_caches=True)
         last_tokens, last_of_row = tree.places[:, -1].cpu().unique(return_inverse=True)
         self._prompt = walk, mask, last_of_row
-        new_tokens = _max_new_tokens(self._options, mask.shape[1])
-        self._max_steps = new_tokens - 1  # the last token is never fed back
         return {
             "input_ids": tree.tokens[None].to(input_ids.device),
             "logits_to_keep": last_tokens.to(input_ids.device),
             "return_dict": True,
-            **self.route.tree_arguments(walk, mask, longest=mask.shape[1] + new_tokens),
+            **self.route.tree_arguments(walk, mask, longest=mask.shape[1] + self._new_tokens),
         }
 
 

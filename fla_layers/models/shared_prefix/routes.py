@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import wraps
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from fla_layers.models.cache import FLACache
 from fla_layers.models.causal_lm import FLAForCausalLM
 from fla_layers.models.compat import CACHE_NAME
+from fla_layers.models.replay import StepReplay
 from fla_layers.models.shared_prefix.attention import TreeAttention, cascade_attention_in, switch_for_recomputation
 from fla_layers.models.shared_prefix.cache import SharedPrefixCache
 from fla_layers.models.shared_prefix.refusals import check_llama_style, refusal
@@ -19,7 +21,13 @@ from fla_layers.models.shared_prefix.walk import TreeWalk
 class FLARoute:
     """The blocks walk the tree themselves, and leave an ordinary `FLACache`."""
 
+    _replay: StepReplay | None = None
+
     def installed(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def replaying(self, replay: StepReplay) -> AbstractContextManager[None]:
+        self._replay = replay
         return nullcontext()
 
     def tree_arguments(self, walk: TreeWalk, mask: Tensor, longest: int) -> dict[str, Any]:
@@ -34,7 +42,7 @@ class FLARoute:
         return cache
 
     def step_arguments(self) -> dict[str, Any]:
-        return {"attention_mask": None}
+        return {"attention_mask": None, "step_replay": self._replay}
 
 
 class LlamaRoute:
@@ -52,6 +60,22 @@ class LlamaRoute:
                 yield
         finally:
             self._cache.is_open = False
+
+    @contextmanager
+    def replaying(self, replay: StepReplay) -> Iterator[None]:
+        forward = self._model.forward
+
+        @wraps(forward)  # generate reads the signature
+        def step(*args: Any, **inputs: Any) -> Any:
+            if args or inputs.get("cascade") is not self._cache:
+                return forward(*args, **inputs)
+            return replay.step(forward, inputs)
+
+        vars(self._model)["forward"] = step
+        try:
+            yield
+        finally:
+            del vars(self._model)["forward"]
 
     def tree_arguments(self, walk: TreeWalk, mask: Tensor, longest: int) -> dict[str, Any]:
         runs_of_tokens = mask[:, 0] + (mask[:, 1:] & ~mask[:, :-1]).sum(1)

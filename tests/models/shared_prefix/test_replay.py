@@ -4,9 +4,12 @@ import pytest
 import torch
 
 from fla_layers import shared_prefix_generate
+from fla_layers.models import rooms
 from fla_layers.models.compat import CACHE_NAME
-from fla_layers.models.shared_prefix import generate
+from tests.helpers import TOLERANCE, assert_close
+from tests.models.graphs import count_replays, real_on_a_gpu
 from tests.models.shared_prefix.support import (
+    MODELS,
     assert_same_as_generate,
     counting_tokens,
     left_padded,
@@ -15,31 +18,44 @@ from tests.models.shared_prefix.support import (
     random_rows,
 )
 
+pytestmark = real_on_a_gpu
+
 
 @pytest.fixture
 def replays(monkeypatch):
-    graphs, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (graphs.append(graph), replay(graph)))
-    return graphs
+    return count_replays(monkeypatch)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("architecture", "options"),
     [
         ({}, {}),
-        ({}, {"do_sample": True, "num_return_sequences": 2}),
+        pytest.param({}, {"do_sample": True, "num_return_sequences": 2}, marks=pytest.mark.gpu),
         ({"model_type": "mistral", "sliding_window": 12}, {}),
     ],
     ids=["greedy", "sampled", "window"],
 )
 def test_replayed_steps_equal_generate(monkeypatch, every_prefix_a_level, replays, architecture, options):
-    monkeypatch.setattr(generate, "FIRST_RESERVE", 10)
+    monkeypatch.setattr(rooms, "FIRST_ROOM", 10)
     model, batch = llama_style(**architecture), left_padded(random_rows(0, longest_piece=40))
     actual, _ = assert_same_as_generate(model, *batch, max_new_tokens=24, **options)
     assert (len(replays), len(set(replays))) == (18, 2), "rooms of 10, 10 and 3 steps, of which the last is too short"
     assert actual[CACHE_NAME].get_seq_length() == actual.sequences.shape[1] - 1
     assert "forward" not in vars(model)
+
+
+@pytest.mark.parametrize(("name", "graphs"), [("gla with convolution", 1), ("hybrid", 2)])
+def test_our_models_replay_too(monkeypatch, every_prefix_a_level, replays, name, graphs):
+    monkeypatch.setattr(rooms, "FIRST_ROOM", 8)
+    model, batch = MODELS[name](), left_padded(random_rows(0))
+    options = {"max_new_tokens": 17, "return_dict_in_generate": True, "output_logits": True, "suppress_tokens": [0]}
+    first = shared_prefix_generate(model, *batch, **options)
+    assert (len(replays), len(set(replays))) == (16 - graphs, graphs)
+    text, options["max_new_tokens"] = first.sequences, 2
+    second = model.generate(text, attention_mask=text != 0, cache=first[CACHE_NAME], **options)
+    text = second.sequences[:, :-1]
+    expected = model(text, text != 0, use_cache=False).logits[:, -19:]
+    assert_close(torch.stack(first.logits + second.logits, 1), expected, TOLERANCE[torch.float32])
 
 
 @pytest.mark.gpu
@@ -52,7 +68,6 @@ def test_under_autocast_and_inference_mode(replays):
     assert torch.equal(*tokens)
 
 
-@pytest.mark.gpu
 def test_hooks_see_every_step(replays):
     model, batch = llama_style(), left_padded(random_rows(0))
     with counting_tokens(model.model.embed_tokens) as calls:
@@ -78,7 +93,7 @@ def test_a_model_that_waits_for_the_gpu_is_not_captured(replays):
     ("make", "flag", "error", "message"),
     [
         (llama_style, True, ValueError, "cuda_graph is True, but the model is not on one GPU"),
-        (ours, True, ValueError, "cuda_graph is True, but an FLACache"),
+        (ours, True, ValueError, "cuda_graph is True, but the model is not on one GPU"),
         (llama_style, "yes", TypeError, "cuda_graph is 'yes'"),
     ],
 )
