@@ -3,6 +3,15 @@
 from fla_layers.ops.attention import attention
 from fla_layers.ops.cascade import KVLevel, cascade_attention
 from fla_layers.ops.cumsum import chunk_global_cumsum, chunk_local_cumsum, cumsum, normed_cumsum
+from fla_layers.ops.fused import (
+    cross_entropy,
+    gated_rms_norm,
+    linear_cross_entropy,
+    log_decay,
+    rms_norm_linears,
+    short_convolution,
+    swiglu,
+)
 from fla_layers.ops.gla import chunk_gla, fused_recurrent_gla
 from fla_layers.ops.merge import merge_state, merge_state_in_place, merge_states
 from fla_layers.ops.sparse import (
@@ -37,11 +46,15 @@ __all__ = [
     "compressed_sparse_attention_select",
     "compressed_sparse_attention_shared_mqa",
     "compressed_sparse_attention_topk_selector",
+    "cross_entropy",
     "cumsum",
     "fused_recurrent_gla",
+    "gated_rms_norm",
     "grouped_output_projection",
     "heavily_compressed_attention",
     "heavily_compressed_attention_compress",
+    "linear_cross_entropy",
+    "log_decay",
     "merge_state",
     "merge_state_in_place",
     "merge_states",
@@ -53,4 +66,7 @@ __all__ = [
     "minimax_sparse_attention_selected_token_positions",
     "neighborhood_attention",
     "normed_cumsum",
+    "rms_norm_linears",
+    "short_convolution",
+    "swiglu",
 ]

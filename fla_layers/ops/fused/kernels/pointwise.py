@@ -1,0 +1,121 @@
+"""The gate and SwiGLU, on tensors read as one flat row.
+
+Its length comes as `groups` of GROUP elements, which lets loads be wide although the length is in no compile key.
+"""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fla_layers.ops._common.card import ceil_div
+from fla_layers.ops.fused.kernels.launch import launch
+
+_BLOCK = tl.constexpr(2048)
+
+
+@triton.jit
+def silu_and_slope(x: tl.tensor) -> tl.tuple:
+    sigmoid = 1 / (1 + tl.exp(tl.minimum(-x, 88.0)))
+    return x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))
+
+
+@triton.jit
+def _log_sigmoid(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    # 1 + small would round away the digits of a weak decay.
+    log1p = tl.where(small < 0.01, small * (1 - small * (0.5 - small * (1 / 3))), tl.log(1 + small))
+    return tl.minimum(x, 0.0) - log1p
+
+
+@triton.jit
+def _elements(groups: tl.tensor, GROUP: tl.constexpr) -> tl.tuple:
+    element = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
+    return element, element < groups.to(tl.int64) * GROUP
+
+
+def _launch(kernel: Any, tensors: tuple[Any, ...], *scalars: float | None) -> None:
+    x = tensors[0]
+    count, group = x.numel(), math.gcd(x.shape[-1] if x.ndim else 1, 8)
+    launch(kernel, ceil_div(count, _BLOCK.value), 4, tensors, *scalars, count // group, group)
+
+
+@triton.jit(do_not_specialize=["groups"])
+def log_decay_kernel(
+    logits: tl.tensor, decay: tl.tensor, scale: tl.tensor, floor: tl.tensor, groups: tl.tensor, GROUP: tl.constexpr
+) -> None:
+    element, inside = _elements(groups, GROUP)
+    result = _log_sigmoid(tl.load(logits + element, inside, 0.0).to(tl.float32)) * scale
+    if floor is not None:
+        result = tl.where(result < floor, floor, result)  # unlike a maximum, this keeps NaN
+    tl.store(decay + element, result, inside)
+
+
+def log_decay(logits: Tensor, normalizer: float, clamp_min: float | None) -> Tensor:
+    decay = torch.empty_like(logits)
+    _launch(log_decay_kernel, (logits, decay), 1 / normalizer, clamp_min)
+    return decay
+
+
+@triton.jit(do_not_specialize=["groups"])
+def log_decay_backward_kernel(
+    d_decay: tl.tensor, saved: tl.tensor, d_logits: tl.tensor, scale: tl.tensor, floor: tl.tensor,
+    groups: tl.tensor, GROUP: tl.constexpr,
+) -> None:  # fmt: skip
+    element, inside = _elements(groups, GROUP)
+    y = tl.load(saved + element, inside, 0.0).to(tl.float32)
+    gradient = tl.load(d_decay + element, inside, 0.0).to(tl.float32) * scale
+    if floor is None:
+        y /= scale
+    else:
+        y = _log_sigmoid(y)
+        gradient = tl.where(y * scale < floor, 0.0, gradient)
+    # The slope of y = logsigmoid(x) is 1 - exp(y), which cancels near 0.
+    slope = tl.where(y > -0.02, -y * (1 + y * (0.5 + y * (1 / 6))), 1 - tl.exp(y))
+    tl.store(d_logits + element, gradient * slope, inside)
+
+
+def log_decay_backward(d_decay: Tensor, saved: Tensor, normalizer: float, clamp_min: float | None) -> Tensor:
+    """`saved` is the output, or with `clamp_min` the logits."""
+    d_logits = torch.empty_like(d_decay)
+    _launch(log_decay_backward_kernel, (d_decay, saved.contiguous(), d_logits), 1 / normalizer, clamp_min)
+    return d_logits
+
+
+@triton.jit(do_not_specialize=["groups"])
+def swiglu_kernel(gate: tl.tensor, up: tl.tensor, y: tl.tensor, groups: tl.tensor, GROUP: tl.constexpr) -> None:
+    element, inside = _elements(groups, GROUP)
+    gates, ups = tl.load(gate + element, inside, 0.0), tl.load(up + element, inside, 0.0)
+    silu, _ = silu_and_slope(gates.to(tl.float32))
+    tl.store(y + element, silu * ups.to(tl.float32), inside)
+
+
+def swiglu(gate: Tensor, up: Tensor, dtype: torch.dtype) -> Tensor:
+    y = torch.empty_like(gate, dtype=dtype)
+    _launch(swiglu_kernel, (gate, up, y))
+    return y
+
+
+@triton.jit(do_not_specialize=["groups"])
+def swiglu_backward_kernel(
+    dy: tl.tensor, y: tl.tensor, gate: tl.tensor, up: tl.tensor, d_gate: tl.tensor, d_up: tl.tensor,
+    groups: tl.tensor, GROUP: tl.constexpr,
+) -> None:  # fmt: skip
+    element, inside = _elements(groups, GROUP)
+    gradient = tl.load(dy + element, inside, 0.0).to(tl.float32)
+    ups = tl.load(up + element, inside, 0.0).to(tl.float32)
+    silu, slope = silu_and_slope(tl.load(gate + element, inside, 0.0).to(tl.float32))
+    tl.store(d_gate + element, gradient * ups * slope, inside)
+    tl.store(d_up + element, gradient * silu, inside)
+    if y is not None:
+        tl.store(y + element, silu * ups, inside)
+
+
+def swiglu_backward(dy: Tensor, y: Tensor | None, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    """Also fills `y` with the forward pass's result."""
+    gradients = torch.empty_like(gate), torch.empty_like(up)
+    _launch(swiglu_backward_kernel, (dy, y, gate, up, *gradients))
+    return gradients

@@ -1,0 +1,50 @@
+"""Chooses how a fused op runs.
+
+A model calls these ops hundreds of times in a step, so their kernels sit behind plain autograd functions, which cost
+the host far less than registered ops. A tracer gets the PyTorch expression, which it can fuse with its neighbours.
+"""
+
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fla_layers.ops._common.backend import check_backend, uses_triton
+from fla_layers.ops._common.checks import check_device, check_dtype
+
+
+def check_floats(backend: str, optional: tuple[str, ...] = (), **tensors: Any) -> None:
+    """Those named in `optional` may be None."""
+    if backend != "auto":
+        check_backend(backend)
+    device = None
+    for name, x in tensors.items():
+        if x is not None or name not in optional:
+            check_dtype(name, x)
+            device = x.device if device is None else device
+            check_device(name, x, device)
+
+
+def is_ordinary(x: Tensor) -> bool:
+    """A subclass may be fake, sharded or quantised: its memory is not for a kernel to read."""
+    return type(x) is Tensor or type(x) is nn.Parameter
+
+
+def runs_kernels(backend: str, x: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and is_ordinary(x) and uses_triton(backend, x) and x.numel() > 0
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if x is None else x.contiguous() for x in tensors]
+
+
+@cache
+def kernels() -> ModuleType:
+    return import_module("fla_layers.ops.fused.kernels")

@@ -1,0 +1,125 @@
+from functools import partial
+
+import pytest
+import torch
+
+from fla_layers.ops import gated_rms_norm, log_decay, rms_norm_linears, swiglu
+from fla_layers.ops._common import card
+from tests.helpers import DEVICE, TOLERANCE, assert_close
+from tests.ops.fused.harness import assert_matches, every_path, norm, randn, silu
+
+
+def exact_log_decay(x, normalizer=16, clamp_min=None):
+    return (-torch.logaddexp(torch.zeros_like(x), -x) / normalizer).clamp(clamp_min, 1)
+
+
+@every_path
+@pytest.mark.parametrize("options", [{}, {"normalizer": 0.5, "clamp_min": -1.3}], ids=["free", "clamped"])
+def test_log_decay(options, backend, dtype):
+    x = randn(3, 50, 24, dtype=dtype, scale=4)
+    assert_matches(partial(log_decay, **options, backend=backend), partial(exact_log_decay, **options), x)
+
+
+def test_weak_and_steep_decays_keep_their_digits(backend):
+    x = torch.cat([torch.linspace(-30, 30, 999), torch.tensor([-1e30])]).to(DEVICE).requires_grad_()
+    decay = log_decay(x, backend=backend)
+    (slope,) = torch.autograd.grad(decay.sum(), x)
+    torch.testing.assert_close(decay.double(), exact_log_decay(x.double()), rtol=TOLERANCE[x.dtype], atol=0)
+    torch.testing.assert_close(slope.double(), (-x.double()).sigmoid() / 16, rtol=TOLERANCE[x.dtype], atol=0)
+
+
+@every_path
+@pytest.mark.parametrize("matrix", ["none", "trained", "frozen"])
+def test_swiglu(matrix, backend, dtype):
+    weight = None if matrix == "none" else randn(5, 48, dtype=dtype).requires_grad_(matrix == "trained")
+    assert_matches(
+        partial(swiglu, backend=backend),
+        lambda gate, up, weight: silu(gate) * up if weight is None else (silu(gate) * up) @ weight.T,
+        *randn(2, 33, 96, dtype=dtype, scale=3).chunk(2, -1),
+        weight,
+    )
+
+
+@every_path
+@pytest.mark.parametrize(
+    ("size", "given"),
+    [(24, "gate weight matrix"), (1, "gate"), (256, "weight"), (256, "gate weight matrix"), (5000, "gate weight")],
+)
+def test_gated_rms_norm(size, given, backend, dtype):
+    shapes = {"gate": (2, 3, 3 * size), "weight": (size,), "matrix": (7, 3 * size)}
+    others = [randn(*shape, dtype=dtype) if name in given else None for name, shape in shapes.items()]
+
+    def oracle(x, gate, weight, matrix):
+        y = norm(x, gate, weight, size, 0.1)
+        return y if matrix is None else y @ matrix.T
+
+    op = partial(gated_rms_norm, head_size=size, eps=0.1, backend=backend)
+    assert_matches(op, oracle, randn(2, 3, 3 * size, dtype=dtype), *others)
+
+
+@every_path
+def test_rms_norm_linears_with_several_tiles_for_each_program(backend, dtype, monkeypatch):
+    monkeypatch.setattr(card, "_query", lambda _: card.H100._replace(multiprocessors=1))
+    assert_matches(
+        lambda x, weight, *matrices: rms_norm_linears(x, weight, matrices, eps=0, backend=backend),
+        lambda x, weight, *matrices: tuple(norm(x, None, weight, 1024, 0) @ matrix.T for matrix in matrices),
+        *(randn(*shape, dtype=dtype) for shape in [(3, 7, 1024), (1024,), (16, 1024), (40, 1024), (8, 1024)]),
+    )
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_autocast_with_backward_outside(compiled, backend):
+    torch.compiler.reset()
+
+    def step(x, weight, first, second, last):
+        with torch.autocast(DEVICE, torch.float16):
+            gate, up = rms_norm_linears(x, weight, [first, second], backend=backend)
+            return swiglu(log_decay(gate, 2, backend=backend), up, last, backend=backend)
+
+    def oracle(x, weight, first, second, last):
+        y = norm(x, None, weight, 64, 1e-5)
+        return (silu(exact_log_decay(y @ first.T, 2)) * (y @ second.T)) @ last.T
+
+    inputs = randn(2, 9, 64), randn(64), randn(48, 64, scale=0.1), randn(48, 64, scale=0.1), randn(64, 48)
+    assert step(*inputs).dtype == torch.float16
+    assert_matches(torch.compile(step, fullgraph=True, backend="aot_eager") if compiled else step, oracle, *inputs)
+
+
+def test_without_gradients_and_for_one_vector(backend):
+    x, gate, matrix = randn(64), randn(64), randn(3, 64)
+    op = partial(gated_rms_norm, weight=None, out_weight=matrix, backend=backend)
+    assert_matches(op, lambda x, gate: matrix.double() @ norm(x, gate, None, 64, 1e-5), x, gate)
+    with torch.no_grad():
+        unrecorded = op(x, gate), log_decay(x, backend=backend)
+    assert_close(unrecorded[0], op(x, gate), 1e-10)
+    assert_close(unrecorded[1], log_decay(x, backend=backend), 1e-10)
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 8), (2, 0, 8)])
+def test_empty_input(shape, backend):
+    x, weight, matrix = randn(*shape), randn(8), randn(8, 8)
+    (y,) = rms_norm_linears(log_decay(x, backend=backend), weight, [matrix], backend=backend)
+    y = gated_rms_norm(swiglu(y, y, matrix, backend=backend), x, weight, matrix, backend=backend)
+    assert y.shape == shape
+    assert not any(gradient.any() for gradient in torch.autograd.grad(y.sum(), (weight, matrix)))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: log_decay(x.long()), TypeError, "logits has dtype"),
+        (lambda x: log_decay(x, 0), ValueError, "normalizer is 0"),
+        (lambda x: log_decay(x, backend="gpu"), ValueError, "backend is 'gpu'"),
+        (lambda x: log_decay(x.double(), backend="triton"), TypeError, "backend='triton'"),
+        (lambda x: swiglu(x, x[:1]), ValueError, "up has shape"),
+        (lambda x: swiglu(x, None), TypeError, "up must be a tensor"),
+        (lambda x: swiglu(x, x.to("meta")), ValueError, "up is on meta"),
+        (lambda x: swiglu(x, x, x.T), ValueError, "a linear map has shape"),
+        (lambda x: gated_rms_norm(x, x, head_size=3), ValueError, "head_size is 3"),
+        (lambda x: gated_rms_norm(x, x, x[0], head_size=4), ValueError, "weight has shape"),
+        (lambda x: rms_norm_linears(x, None, []), ValueError, "matrices is empty"),
+    ],
+)
+def test_bad_calls_are_refused_by_name(call, error, message):
+    with pytest.raises(error, match=message):
+        call(randn(2, 8))
