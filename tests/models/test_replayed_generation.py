@@ -96,7 +96,7 @@ def test_same_as_without_a_graph(replays, case):
 
 
 def test_under_autocast_and_inference_mode_and_then_without(replays):
-    model, batch = make(mixers=HYBRID), left_padded(2, 7)
+    model, batch = make(), left_padded(2, 7)
     with torch.inference_mode(), torch.autocast(DEVICE, torch.bfloat16):
         assert_same_as_without_graph(model, TOLERANCE[torch.bfloat16], **batch)
         assert torch.is_autocast_cache_enabled()

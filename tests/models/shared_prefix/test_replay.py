@@ -11,6 +11,7 @@ from tests.models.graphs import count_replays, real_on_a_gpu
 from tests.models.shared_prefix.support import (
     MODELS,
     assert_same_as_generate,
+    both_kinds,
     counting_tokens,
     left_padded,
     llama_style,
@@ -59,8 +60,9 @@ def test_our_models_replay_too(monkeypatch, every_prefix_a_level, replays, name,
 
 
 @pytest.mark.gpu
-def test_under_autocast_and_inference_mode(replays):
-    model, batch = llama_style(), left_padded(random_rows(0))
+@both_kinds
+def test_under_autocast_and_inference_mode(replays, name):
+    model, batch = MODELS[name](), left_padded(random_rows(0))
     model(*batch, output_hidden_states=True)  # leaves hooks behind
     with torch.inference_mode(), torch.autocast("cuda", torch.bfloat16):
         tokens = [shared_prefix_generate(model, *batch, max_new_tokens=6, cuda_graph=flag) for flag in (True, False)]
