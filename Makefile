@@ -34,7 +34,7 @@ test-oldest: $(OLDEST)/.installed
 		tests/cli/training/test_processes.py
 
 compile-all: setup
-	$(PYTEST) tests/ops/compile_all.py
+	$(BIN)/python -m tests.ops.compile_all $(ONLY)
 
 lint: setup
 	$(BIN)/ruff check .

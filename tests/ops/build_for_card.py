@@ -32,10 +32,15 @@ from fla_layers.ops.sparse import kernels as sparse_kernels
 from fla_layers.ops.sparse.reach import Band, Part, Reach
 from fla_layers.ops.sparse.records import Entries, QueryGradients, Scoring
 from tests.ops.cumsum.tilings import every_tiling
+from tests.ops.fused.launches import launch_fused
+from tests.ops.shared_memory import LIMITS
 
 CARDS = {
-    "sm_86": (GPUTarget("cuda", 86, 32), card.Card(multiprocessors=84, shared_memory=99 * 1024)),
+    "sm_80": (GPUTarget("cuda", 80, 32), card.Card(108, LIMITS["sm_80"])),
+    "sm_86": (GPUTarget("cuda", 86, 32), card.Card(84, LIMITS["sm_86"])),
     "sm_90": (GPUTarget("cuda", 90, 32), card.H100),
+    "sm_100": (GPUTarget("cuda", 100, 32), card.Card(148, LIMITS["sm_100"], tensor_memory=True)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), card.Card(304, LIMITS["gfx942"], nvidia=False)),
 }
 
 
@@ -51,7 +56,7 @@ def launch_gla(dtype, key_size, value_size):
 
 
 def launch_attention(dtype, key_size, value_size):
-    """Each tile of the forward pass with and without pages, the backward pass and the merges."""
+    """Each tile of the forward pass with and without pages, and the backward pass."""
     q, k, v = (torch.empty(1, 256, 2, size, dtype=dtype) for size in (key_size, key_size, value_size))
     levels = []
     for groups in (1, 8, 256):
@@ -61,8 +66,16 @@ def launch_attention(dtype, key_size, value_size):
     inputs = records.Inputs(q, levels, torch.empty(2), 100, 1.0)
     output, lse = attention_kernels.forward(inputs)
     attention_kernels.backward(inputs, levels[0], records.Results(output, lse, output, lse))
-    merge_kernels.merge_in_place(output, lse, output, lse, lse[..., 0].bool(), 1.0)
-    merge_kernels.spread(output, output, lse)
+
+
+def launch_merges(dtype):
+    """At each width: two states, more of them in few rows and in many, and the kernels that take one state or two."""
+    for size in (2**power for power in range(4, 14)):
+        for rows, states in [(1, 2), (1, 3), (2**22 // size, 3)][: 3 if size <= 512 else 1]:
+            v, s = torch.empty(rows, states, 2, size, dtype=dtype), torch.empty(rows, states, 2)
+            merge_kernels.merge_stack(v, s, 1.0, dtype)
+        merge_kernels.merge_in_place(v[0], s[0], v[0], s[0], s[0, :, 0].bool(), 1.0)
+        merge_kernels.spread(v[0, 0], v[0], s[0])
 
 
 def launch_scans(dtype, inner):
@@ -75,8 +88,8 @@ def launch_scans(dtype, inner):
 
 
 def launch_every_scan(dtype):
-    for example in every_tiling().values():
-        if example.dtype == dtype and example.card == "nvidia":
+    for example in every_tiling(["nvidia" if card.card_of(torch.device("cpu")).nvidia else "other"]).values():
+        if example.dtype == dtype:
             task = example.task("cpu")
             scan_kernels.scan(task, torch.empty_like(task.x))
 
@@ -116,14 +129,16 @@ def launch_sparse_stages(dtype):
 LAUNCHES = {
     "gla": launch_gla,
     "attention": launch_attention,
+    "merges": launch_merges,
     "scans": launch_scans,
     "every-scan": launch_every_scan,
     "sparse": launch_sparse,
     "sparse-stages": launch_sparse_stages,
+    "fused": launch_fused,
 }
 
 
-def build(card_name, launch, only=None):
+def build(card_name, launch, only=None, report=lambda name, kernel: None):
     """Compiles what `launch()` would have run, by names such as "sweep_kernel/2" for that kernel's second launch."""
     target, facts = CARDS[card_name]
     built, launches, run = {}, Counter(), triton.JITFunction.run
@@ -131,24 +146,31 @@ def build(card_name, launch, only=None):
         SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     )
 
-    def compile_only(kernel, *args, warmup, **kwargs):
+    def compile_only(kernel, /, *args, warmup, **kwargs):
         launches[kernel.__name__] += 1
         name = f"{kernel.__name__}/{launches[kernel.__name__]}"
         if only in (None, name):
             built[name] = run(kernel, *args, warmup=True, **kwargs)
+            report(name, built[name])
 
     with mock.patch.object(triton.JITFunction, "run", compile_only), mock.patch.object(card, "_query", lambda _: facts):
         launch()
     return built
 
 
+def _print_use(case, name, kernel):
+    use = {"shared_memory": kernel.metadata.shared, "tensor_memory": getattr(kernel.metadata, "tmem_size", None) or 0}
+    print(json.dumps({"build": f"{case}/{name}", **use}), flush=True)
+
+
 def main(card_name, *requests):
+    # Nothing here reads line numbers or the stages on the way to the binary, and both take time.
+    triton.knobs.compilation.disable_line_info = triton.knobs.compilation.store_binary_only = True
     for request in requests:
         case, _, only = request.partition("/")
         family, dtype, *sizes = case.split(":")
         launch = partial(LAUNCHES[family], getattr(torch, dtype), *map(int, sizes))
-        for name, kernel in build(card_name, launch, only or None).items():
-            print(json.dumps({"build": f"{case}/{name}", "shared_memory": kernel.metadata.shared}))
+        build(card_name, launch, only or None, partial(_print_use, case))
 
 
 if __name__ == "__main__":

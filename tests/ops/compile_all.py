@@ -1,37 +1,74 @@
-"""Each tiling, compiled for the cards that it is chosen for. Only `make compile-all` collects this file."""
+"""Builds each tiling for each card, and checks that it fits and that `LARGEST` still names the largest.
 
+Usage: python -m tests.ops.compile_all [WORD ...], to keep the jobs whose names hold all the words, such as sm_100 gla.
+"""
+
+import os
+import sys
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from itertools import product
 
-import pytest
+from tests.ops.shared_memory import LARGEST, LIMITS, all_kernels, kernel_of, memory_use, too_large
 
-from tests.ops.shared_memory import LARGEST, LIMITS, kernel_of, shared_memory
-
-FEWEST_KERNELS = {"gla": 4, "attention": 6, "scans": 2, "every-scan": 1, "sparse": 5, "sparse-stages": 6}
+# The slowest first, so that no core is left with one at the end.
 CASES = [
-    *(f"gla:{case}" for case in ["bfloat16:128:128", "bfloat16:512:512", "float16:128:128", "float32:128:128"]),
-    *(f"attention:{dtype}:{size}:{size}" for dtype in ("bfloat16", "float32") for size in (64, 128, 256)),
+    *(f"every-scan:{dtype}" for dtype in ("float32", "float64", "float16")),
     *(f"sparse:{dtype}:{size}" for dtype in ("bfloat16", "float32") for size in (64, 128, 256)),
     "sparse:bfloat16:512",
+    *(f"gla:{case}" for case in ["bfloat16:128:128", "bfloat16:512:512", "float16:128:128", "float32:128:128"]),
+    *(f"attention:{dtype}:{size}:{size}" for dtype in ("bfloat16", "float32") for size in (64, 128, 256)),
+    *(f"scans:{case}" for case in ["bfloat16:64", "float64:1", "float64:64"]),
+    *(f"fused:{dtype}" for dtype in ("bfloat16", "float32")),
+    "merges:float32",
     "sparse-stages:float32",
 ]
-LARGE_CARDS_ONLY = [("sparse:float32:512", "sm_90")]
-# The scans take the same tiles on every card, so the smaller one decides.
-SCANS = [
-    *(f"scans:{dtype}:{inner}" for dtype in ("bfloat16", "float32", "float64") for inner in (1, 4, 64)),
-    "every-scan:float32",
-    "every-scan:float64",
-    "every-scan:float16",
-]
+# Cards with less shared memory refuse such heads.
+JOBS = [*product(CASES, LIMITS), *product(["sparse:float32:512"], ["sm_80", "sm_90", "sm_100"])]
 
 
-@pytest.mark.parametrize(
-    ("case", "card_name"), [*product(CASES, LIMITS), *product(SCANS, ["sm_86"]), *LARGE_CARDS_ONLY]
-)
-def test_tiles_fit_and_none_exceeds_the_largest_on_record(case, card_name):
-    built = shared_memory(card_name, case, *LARGEST[card_name])
-    own = {build: size for build, size in built.items() if build.startswith(f"{case}/")}
-    assert len(set(map(kernel_of, own))) >= FEWEST_KERNELS[case.split(":")[0]]
-    assert {build: size for build, size in own.items() if size > LIMITS[card_name]} == {}
-    record = {kernel_of(build): built[build] for build in LARGEST[card_name]}
-    larger = {build: size for build, size in own.items() if size > record[kernel_of(build)]}
-    assert larger == {}, f"put the largest of these into LARGEST[{card_name!r}] in tests/ops/shared_memory.py"
+def problems_of(card_name, built, complete):
+    """`complete` says that `built` comes from all of the card's jobs."""
+    problems = [f"{build} does not fit: {use}" for build, use in too_large(card_name, built).items()]
+    record = LARGEST.get(card_name, [])
+    if complete:
+        missing = {*all_kernels(), *record} - {*map(kernel_of, built), *built}
+        problems += [f"{name} was not built" for name in sorted(missing)]
+    sizes = {build: use["shared_memory"] for build, use in built.items()}
+    for listed in filter(sizes.__contains__, record):
+        largest = max((build for build in sizes if kernel_of(build) == kernel_of(listed)), key=sizes.get)
+        if sizes[largest] > sizes[listed]:
+            problems.append(f"{largest} is larger than {listed}: put it into LARGEST in tests/ops/shared_memory.py")
+    return [f"{card_name}: {problem}" for problem in problems]
+
+
+def main(*words):
+    jobs = [job for job in JOBS if all(word in " ".join(job) for word in words)]
+    if not jobs:
+        sys.exit(f"no job has all of {words} in its name, expected parts of {[*LIMITS, *CASES]}")
+    built, problems, start = defaultdict(dict), [], time.monotonic()
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
+        futures = {pool.submit(memory_use, card_name, case): (case, card_name) for case, card_name in jobs}
+        try:
+            for count, future in enumerate(as_completed(futures), 1):
+                case, card_name = futures[future]
+                if future.exception() or not future.result():
+                    problems.append(f"{card_name}: {future.exception() or f'{case} launches nothing'}")
+                    outcome = "FAILED"
+                else:
+                    built[card_name] |= future.result()
+                    peak = max(use["shared_memory"] for use in future.result().values())
+                    outcome = f"{len(future.result())} builds, up to {peak // 1024} of {LIMITS[card_name] // 1024} KiB"
+                print(f"{count}/{len(jobs)} {time.monotonic() - start:.0f} s {card_name} {case}: {outcome}", flush=True)
+        finally:
+            pool.shutdown(cancel_futures=True)  # or Ctrl-C would wait for all that are queued
+    for card_name, uses in built.items():
+        problems += problems_of(card_name, uses, all(job in jobs for job in JOBS if job[1] == card_name))
+    if problems:
+        sys.exit("\n".join(problems))
+    print(f"All {sum(map(len, built.values()))} builds fit.")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

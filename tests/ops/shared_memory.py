@@ -1,21 +1,24 @@
 """What each card allows, and the build of each kernel that comes closest to it."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[2]
-LIMITS = {"sm_86": 99 * 1024, "sm_90": 227 * 1024}
+LIMITS = {"sm_80": 163 * 1024, "sm_86": 99 * 1024, "sm_90": 227 * 1024, "sm_100": 227 * 1024, "gfx942": 64 * 1024}
+TENSOR_MEMORY_COLUMNS = 512  # only sm_100 has any
 
-# Named as build_for_card names them. `make compile-all` fails, and says what to put here, when another is larger.
+# For the cards that `make test` builds for, named as build_for_card names them. `make compile-all` fails, and says what
+# to put here, when another is larger.
 _ON_BOTH = [
     "gla:bfloat16:512:512/recurrent_kernel/1",
     "attention:bfloat16:128:128/attention_kernel/2",
     "attention:bfloat16:256:256/key_gradients_kernel/1",
-    "attention:bfloat16:256:256/merge_stack_kernel/1",
-    "attention:bfloat16:256:256/merge_pair_kernel/1",
-    "attention:bfloat16:64:64/spread_kernel/1",
+    "merges:float32/merge_stack_kernel/1",
+    "merges:float32/merge_pair_kernel/1",
+    "merges:float32/spread_kernel/1",
     "scans:float64:64/walk_kernel/2",
     "scans:float64:1/relay_kernel/1",
     "sparse-stages:float32/block_argmax_kernel/1",
@@ -25,6 +28,17 @@ _ON_BOTH = [
     "sparse-stages:float32/divergence_kernel/1",
     "sparse:bfloat16:512/scatter_kernel/1",
     "sparse-stages:float32/top_k_kernel/2",
+    "fused:bfloat16/convolution_kernel/1",
+    "fused:bfloat16/convolution_input_gradients_kernel/1",
+    "fused:float32/convolution_tap_gradients_kernel/1",
+    "fused:bfloat16/cross_entropy_kernel/1",
+    "fused:bfloat16/cross_entropy_backward_kernel/1",
+    "fused:bfloat16/log_decay_kernel/1",
+    "fused:bfloat16/log_decay_backward_kernel/1",
+    "fused:float32/rms_norm_kernel/1",
+    "fused:bfloat16/rms_norm_backward_kernel/3",
+    "fused:bfloat16/swiglu_kernel/1",
+    "fused:bfloat16/swiglu_backward_kernel/1",
 ]
 LARGEST = {
     "sm_86": [
@@ -62,9 +76,23 @@ def kernel_of(build):
     return build.split("/")[1]
 
 
-def shared_memory(card_name, *requests):
-    """The bytes that each build takes."""
+def all_kernels():
+    source = "\n".join(file.read_text(encoding="utf-8") for file in (CHECKOUT / "fla_layers" / "ops").rglob("*.py"))
+    return sorted(re.findall(r"^def ([a-z]\w*_kernel)\(", source, re.MULTILINE))
+
+
+def memory_use(card_name, *requests):
+    """For each build, its bytes of "shared_memory" and its columns of "tensor_memory"."""
     command = [sys.executable, "-m", "tests.ops.build_for_card", card_name, *requests]
     done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return {line["build"]: line["shared_memory"] for line in map(json.loads, done.stdout.splitlines())}
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(command)} ended with status {done.returncode}:\n{done.stdout}{done.stderr}")
+    return {line.pop("build"): line for line in map(json.loads, done.stdout.splitlines())}
+
+
+def too_large(card_name, built):
+    return {
+        build: use
+        for build, use in built.items()
+        if use["shared_memory"] > LIMITS[card_name] or use["tensor_memory"] > TENSOR_MEMORY_COLUMNS
+    }

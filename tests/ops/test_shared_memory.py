@@ -1,21 +1,36 @@
 """The largest tiling of each kernel, compiled for a small card and a large one. `make compile-all` has the rest."""
 
-import re
-
 import pytest
 
-from tests.ops.shared_memory import CHECKOUT, LARGEST, LIMITS, kernel_of, shared_memory
+from tests.ops.compile_all import problems_of
+from tests.ops.shared_memory import LARGEST, all_kernels, kernel_of, memory_use, too_large
 
 
-@pytest.mark.parametrize("card_name", LIMITS)
+@pytest.mark.parametrize("card_name", LARGEST)
 def test_the_largest_tiles_fit_shared_memory(card_name):
-    built = shared_memory(card_name, *LARGEST[card_name])
+    built = memory_use(card_name, *LARGEST[card_name])
     assert list(built) == LARGEST[card_name]
-    assert {build: size for build, size in built.items() if size > LIMITS[card_name]} == {}
+    assert too_large(card_name, built) == {}
 
 
-@pytest.mark.parametrize("card_name", LIMITS)
+@pytest.mark.parametrize("card_name", LARGEST)
 def test_no_kernel_is_left_out(card_name):
-    source = "\n".join(file.read_text(encoding="utf-8") for file in (CHECKOUT / "fla_layers" / "ops").rglob("*.py"))
-    kernels = re.findall(r"^def ([a-z]\w*_kernel)\(", source, re.MULTILINE)
-    assert sorted(map(kernel_of, LARGEST[card_name])) == sorted(kernels)
+    assert sorted(map(kernel_of, LARGEST[card_name])) == all_kernels()
+
+
+@pytest.mark.parametrize(
+    ("card_name", "change", "problem"),
+    [
+        ("gfx942", {"shared_memory": 64 * 1024 + 1}, "does not fit"),
+        ("sm_100", {"tensor_memory": 513}, "does not fit"),
+        ("sm_86", {"shared_memory": 9}, "put it into LARGEST"),
+    ],
+)
+def test_compile_all_notices(card_name, change, problem):
+    use = {"shared_memory": 8, "tensor_memory": 0}
+    built = dict.fromkeys(LARGEST["sm_86"], use)
+    assert problems_of(card_name, built, complete=True) == []
+    (found,) = problems_of(card_name, built | {"new/attention_kernel/1": use | change}, complete=True)
+    assert problem in found
+    built.popitem()
+    assert "was not built" in problems_of(card_name, built, complete=True)[0]

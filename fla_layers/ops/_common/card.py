@@ -10,6 +10,7 @@ class Card(NamedTuple):
     multiprocessors: int
     shared_memory: int  # bytes that one program may use
     nvidia: bool = True
+    tensor_memory: bool = False  # as on a B200, whose matrix products also keep more in shared memory
 
 
 H100 = Card(multiprocessors=132, shared_memory=227 * 1024)
@@ -27,7 +28,8 @@ def _query(device: torch.device) -> Card:
     properties: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Card(properties.multi_processor_count, properties.shared_memory_per_block, nvidia=False)
-    return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    shared_memory = properties.shared_memory_per_block_optin
+    return Card(properties.multi_processor_count, shared_memory, tensor_memory=properties.major in (10, 11))
 
 
 def next_power_of_2(n: int) -> int:

@@ -47,6 +47,8 @@ _SMALL_CARD = {
     128: Tiles(Tile(128, 32, 8, 3), Tile(64, 64, 4, 2), Tile(16, 64, 4, 2), Tile(64, 64, 4, 2), Tile(32, 64, 4, 2)),
     256: Tiles(Tile(32, 32, 4, 2), Tile(32, 32, 4, 2), Tile(16, 32, 4, 2), Tile(32, 32, 4, 1), Tile(32, 32, 8, 1)),
 }
+# With tensor memory, the widest of Hopper's backward tiles take more shared memory than there is.
+_BLACKWELL = _HOPPER | {256: Tiles(*_HOPPER[256][:3], _SMALL_CARD[256].query_gradients, _SMALL_CARD[256].key_gradients)}
 _FLOAT32 = {
     64: Tiles(Tile(32, 64, 4, 1), Tile(32, 64, 4, 1), Tile(16, 64, 4, 1), Tile(32, 32, 4, 1), Tile(32, 32, 4, 1)),
     128: Tiles(Tile(32, 32, 4, 1), Tile(32, 32, 4, 1), Tile(16, 32, 4, 1), Tile(32, 32, 4, 1), Tile(32, 32, 4, 1)),
@@ -62,7 +64,9 @@ def choose_channels(key_size: int, value_size: int) -> int:
 def choose_tiles(channels: int, dtype: torch.dtype, card: Card) -> Tiles:
     if dtype == torch.float32:
         return _FLOAT32[channels]
-    return (_HOPPER if card.shared_memory >= H100.shared_memory else _SMALL_CARD)[channels]
+    if card.shared_memory < H100.shared_memory:
+        return _SMALL_CARD[channels]
+    return (_BLACKWELL if card.tensor_memory else _HOPPER)[channels]
 
 
 def choose_splits(programs: int, keys: int, tile: Tile, card: Card) -> int:

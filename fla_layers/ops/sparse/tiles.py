@@ -56,6 +56,8 @@ _HOPPER = {
     ),
 }
 _SMALL_CARD = {64: _HOPPER[64], 128: _plain(32, 64, 2), 256: _plain(16, 32, 2), 512: _plain(16, 16, 1)}
+# With tensor memory, the widest of Hopper's forward tiles take more shared memory than there is.
+_BLACKWELL = _HOPPER | {512: _HOPPER[512]._replace(outputs=_SMALL_CARD[512].outputs)}
 _FLOAT32 = {64: _plain(32, 32, 1), 128: _plain(32, 32, 1), 256: _plain(16, 16, 1), 512: _plain(16, 16, 1)}
 _WIDE_FLOAT32_KIB = 160  # of shared memory, even for the smallest tile
 
@@ -68,7 +70,9 @@ def choose_tiles(channels: int, dtype: torch.dtype, card: Card) -> Tiles:
                 f"{card.shared_memory // 1024}; expected half precision, or backend='torch'"
             )
         return _FLOAT32[channels]
-    return (_HOPPER if card.shared_memory >= H100.shared_memory else _SMALL_CARD)[channels]
+    if card.shared_memory < H100.shared_memory:
+        return _SMALL_CARD[channels]
+    return (_BLACKWELL if card.tensor_memory else _HOPPER)[channels]
 
 
 def choose_splits(programs: int, steps: int, card: Card) -> int:

@@ -40,10 +40,10 @@ def tiling_of(task, card):
     return tile, registers, task.normed, sum_dtype(task.x.dtype, task.dtype).itemsize
 
 
-def every_tiling():
+def every_tiling(cards=CARDS):
     found = {}
     forms, dtypes = ["plain", "packed", "normed"], [torch.float32, torch.float64, torch.float16]
-    for card, form, dtype, inner, length, shift in product(CARDS, forms, dtypes, INNERS, LENGTHS, [0, 1]):
+    for card, form, dtype, inner, length, shift in product(cards, forms, dtypes, INNERS, LENGTHS, [0, 1]):
         example = Example(form, dtype, (1 if form == "packed" else 3, length, inner), shift, card)
         found.setdefault(tiling_of(example.task("meta"), card), example)
     return found
