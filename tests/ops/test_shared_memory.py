@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.ops.compile_all import problems_of
+from tests.ops import compile_all
 from tests.ops.shared_memory import LARGEST, all_kernels, kernel_of, memory_use, too_large
 
 
@@ -26,11 +26,12 @@ def test_no_kernel_is_left_out(card_name):
         ("sm_86", {"shared_memory": 9}, "put it into LARGEST"),
     ],
 )
-def test_compile_all_notices(card_name, change, problem):
+def test_compile_all_notices(monkeypatch, card_name, change, problem):
+    monkeypatch.setattr(compile_all, "LARGEST", {"sm_86": ["case/a_kernel/1", "case/b_kernel/1"]})
+    monkeypatch.setattr(compile_all, "all_kernels", lambda: ["a_kernel", "b_kernel"])
     use = {"shared_memory": 8, "tensor_memory": 0}
-    built = dict.fromkeys(LARGEST["sm_86"], use)
-    assert problems_of(card_name, built, complete=True) == []
-    (found,) = problems_of(card_name, built | {"new/attention_kernel/1": use | change}, complete=True)
+    built = {"case/a_kernel/1": use, "case/b_kernel/1": use}
+    assert compile_all.problems_of(card_name, built, complete=True) == []
+    (found,) = compile_all.problems_of(card_name, built | {"case/a_kernel/2": use | change}, complete=True)
     assert problem in found
-    built.popitem()
-    assert "was not built" in problems_of(card_name, built, complete=True)[0]
+    assert f"{card_name}: b_kernel was not built" in compile_all.problems_of(card_name, {"case/a_kernel/1": use}, True)
