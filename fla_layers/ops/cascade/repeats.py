@@ -35,7 +35,8 @@ def key_of(q: Any, levels: Any, *options: Any) -> Hashable | None:
 
     kind = "cuda" if q.is_cuda else "cpu"
     autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-    key = [autocast, matmul_precision(q), card_of(q.device), *map(type, levels), *map(type, arguments)]  # as True == 1
+    key: list[Hashable] = [autocast, matmul_precision(q), card_of(q.device), *map(type, levels)]
+    key += map(type, arguments)  # since True == 1, and a check may take only one of them
     for x in arguments:
         if type(x) in _PLAIN:
             key.append(x)
@@ -57,7 +58,7 @@ def run(key: Hashable, q: Tensor, levels: Sequence[Any]) -> tuple[Tensor, Tensor
 def run_first(
     key: Hashable, given: Sequence[Any], q: Tensor, levels: list[Level], window: int | None, scale: float, backend: str
 ) -> tuple[Tensor, Tensor]:
-    """Runs checked arguments, and remembers how if the kernels can read the `given` levels as they are."""
+    """Runs checked arguments. Remembers how if the `given` levels needed no move, cast, copy or table of a window."""
     with running(q, levels, None, window, scale, backend) as (path, inputs):
         if path is not pytorch and all(
             tables.is_ready(level, q.device)
