@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -11,11 +12,12 @@ from fla_layers.layers._common.cache import RecurrentCache, Tensors
 from fla_layers.layers._common.checks import boolean_mask, check_layer_call, check_positive, checked_kv_heads
 from fla_layers.layers._common.convolution import ShortConvolution, plan_timeline
 from fla_layers.layers._common.feature_maps import FEATURE_MAPS
+from fla_layers.layers._common.fusion import is_plain, is_plain_norm, plain_matrix, project
 from fla_layers.layers._common.positions import zero_masked
 from fla_layers.layers._common.precision import RMSNorm
 from fla_layers.layers._common.slices import histories_from_earlier_ranks, own_boundaries
 from fla_layers.layers.context_group import ContextGroup, bare_group, check_slice_call
-from fla_layers.ops import chunk_gla, fused_recurrent_gla
+from fla_layers.ops import chunk_gla, fused_recurrent_gla, gated_rms_norm, log_decay
 from fla_layers.ops._common.backend import Backend, accumulator_dtype, check_backend
 from fla_layers.ops._common.checks import check_flags, check_integers
 from fla_layers.ops._common.precision import follow_autocast
@@ -117,6 +119,7 @@ class GatedLinearAttention(nn.Module):
         cache: RecurrentCache | None = None,
         *,
         process_group: ProcessGroup | ContextGroup | None = None,
+        norm: nn.Module | None = None,
     ) -> Tensor:
         """Maps [B, T, D] to [B, T, D].
 
@@ -125,6 +128,7 @@ class GatedLinearAttention(nn.Module):
             cu_seqlens: [documents + 1] boundaries of the documents packed in a batch of one row.
             cache: From `new_cache`. The call continues from it and advances it; document n continues row n.
             process_group: Its ranks hold consecutive slices of `x` and the mask; `cu_seqlens` covers them all.
+            norm: Applied to `x` first. Given a block's RMS norm, the layer need not keep that norm's output.
         """
         check_layer_call(x, cu_seqlens, self.hidden_size)
         if cache is not None and not isinstance(cache, RecurrentCache):
@@ -136,26 +140,39 @@ class GatedLinearAttention(nn.Module):
             group = bare_group(process_group)
             cu_seqlens = None if cu_seqlens is None else own_boundaries(process_group, x, cu_seqlens)
 
-        x = zero_masked(follow_autocast(x), mask)
+        x = zero_masked(x, mask)
+        inputs: Tensors
+        if self.share_conv_kernel:
+            inputs, gate = (follow_autocast(x if norm is None else norm(x)),), None
+        else:
+            inputs, gate = self._project(x, norm)
         recur = self._convolve_and_mix if self.share_conv_kernel else self._recur
-        inputs = (x,) if self.share_conv_kernel else self._project(x)
         if cache is None:
             mixed, _ = recur(inputs, mask, cu_seqlens, (), keep_state=False, group=group)
         else:
             mixed = cache.advance(recur, inputs, mask, cu_seqlens)
-        gated = mixed if self.share_conv_kernel else self._gate(mixed, x)
-        return zero_masked(self.o_proj(gated), mask)
+        return zero_masked(mixed if self.share_conv_kernel else self._read_out(mixed, gate), mask)
 
-    def _project(self, x: Tensor) -> Tensors:
-        return self.q_proj(x), self.k_proj(x), self.v_proj(x), self._log_decay(x)
+    def _project(self, x: Tensor, norm: nn.Module | None) -> tuple[Tensors, Tensor | None]:
+        """Queries, keys, values and log decays; and the output gate."""
+        first, *later = self.gk_proj if is_plain(self.gk_proj, nn.Sequential) else [self.gk_proj]
+        linears = [self.q_proj, self.k_proj, self.v_proj, first, *([self.g_proj] if self.use_output_gate else [])]
+        q, k, v, logits, *gate = project(x, norm, linears, self.backend)
+        for module in later:
+            logits = module(logits)
+        decay = log_decay(logits, self.gate_logit_normalizer, self.clamp_min, backend=self.backend)
+        return (q, k, v, decay), gate[0] if gate else None
 
-    def _log_decay(self, x: Tensor) -> Tensor:
-        log_decay = F.logsigmoid(self.gk_proj(x)) / self.gate_logit_normalizer
-        return log_decay if self.clamp_min is None else log_decay.clamp_min(self.clamp_min)
-
-    def _gate(self, heads: Tensor, x: Tensor) -> Tensor:
-        output = self.g_norm(heads).flatten(2)
-        return output * F.silu(self.g_proj(x)) if self.use_output_gate else output
+    def _read_out(self, heads: Tensor, gate: Tensor | None) -> Tensor:
+        norm: Any = self.g_norm
+        if not is_plain_norm(norm):
+            output = norm(heads).flatten(2)
+            return self.o_proj(output if gate is None else output * F.silu(gate))
+        matrix = plain_matrix(self.o_proj)
+        output = gated_rms_norm(
+            heads.flatten(2), gate, norm.weight, matrix, head_size=self.head_v_dim, eps=norm.eps, backend=self.backend
+        )
+        return self.o_proj(output) if matrix is None else output
 
     def _convolve_and_mix(
         self,
@@ -170,10 +187,11 @@ class GatedLinearAttention(nn.Module):
     ) -> tuple[Tensor, Tensors]:
         """Behind a shared convolution, the projections and the gate look back in time too."""
         (x,), histories = self._convolve(inputs, mask, cu_seqlens, state[1:], keep_state, group)
+        inputs, gate = self._project(x, None)
         heads, state = self._recur(
-            self._project(x), mask, cu_seqlens, state[:1], keep_state=keep_state, in_place=in_place, group=group
+            inputs, mask, cu_seqlens, state[:1], keep_state=keep_state, in_place=in_place, group=group
         )
-        return self._gate(heads, x), (*state, *histories) if keep_state else ()
+        return self._read_out(heads, gate), (*state, *histories) if keep_state else ()
 
     def _recur(
         self,
@@ -187,7 +205,7 @@ class GatedLinearAttention(nn.Module):
         group: ProcessGroup | None = None,
     ) -> tuple[Tensor, Tensors]:
         """All that looks back in time. The state is the [B, H, K, V] matrix, then each convolution's history."""
-        q, k, v, log_decay = inputs
+        q, k, v, decay = inputs
         histories = state[1:]
         if self.use_short_conv and not self.share_conv_kernel:
             (q, k, v), histories = self._convolve((q, k, v), mask, cu_seqlens, histories, keep_state, group)
@@ -197,7 +215,7 @@ class GatedLinearAttention(nn.Module):
             q.unflatten(-1, (self.num_heads, self.head_k_dim)),
             self._per_query_head(zero_masked(k, mask), self.head_k_dim),
             self._per_query_head(v, self.head_v_dim),
-            self._per_query_head(zero_masked(log_decay, mask), self.head_k_dim),
+            self._per_query_head(zero_masked(decay, mask), self.head_k_dim),
         )
         if group is not None:
             return gla_across_ranks(*operands, cu_seqlens, group, self.backend), ()
@@ -225,12 +243,12 @@ class GatedLinearAttention(nn.Module):
         reach = self.conv_size - 1
         if group is not None and reach:
             histories = histories_from_earlier_ranks(inputs, mask, cu_seqlens, reach, group)
-        timeline = plan_timeline(inputs[0], mask, cu_seqlens, gap=reach, with_histories=keep_state)
+        timeline = plan_timeline(inputs[0], mask, cu_seqlens, with_histories=keep_state)
         results = [
-            convolve(x, histories[index] if histories else None, timeline)
+            convolve(x, histories[index] if histories else None, timeline, self.backend)
             for index, (convolve, x) in enumerate(zip(convolutions, inputs, strict=True))
         ]
-        return tuple(output for output, _ in results), tuple(history for _, history in results)
+        return tuple(output for output, _ in results), tuple(history for _, history in results if history is not None)
 
     def _per_query_head(self, x: Tensor, head_size: int) -> Tensor:
         x = x.unflatten(-1, (self.num_kv_heads, head_size))

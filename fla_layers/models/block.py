@@ -3,29 +3,33 @@
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
-from torch.nn import functional as F
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from fla_layers.layers import ContextGroup, LayerCache
+from fla_layers.layers import ContextGroup, GatedLinearAttention, LayerCache
+from fla_layers.layers._common.fusion import is_plain, is_plain_norm, plain_matrix, project
 from fla_layers.layers._common.precision import RMSNorm
 from fla_layers.models.config import FLAConfig
 from fla_layers.models.mixers import MixerEntry, build_mixer
-from fla_layers.ops._common.precision import follow_autocast
+from fla_layers.ops import swiglu
 
 if TYPE_CHECKING:
     from fla_layers.models.shared_prefix.walk import TreeWalk
 
 
 class SwiGLU(nn.Module):
-    def __init__(self, hidden_size: int, intermediate_size: int) -> None:
+    def __init__(self, config: FLAConfig) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
-        self.up_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
-        self.down_proj = nn.Linear(intermediate_size, hidden_size, bias=False)
+        self.config = config  # for the backend, which may change
+        self.gate_proj = nn.Linear(config.hidden_size, config.mlp_size, bias=False)
+        self.up_proj = nn.Linear(config.hidden_size, config.mlp_size, bias=False)
+        self.down_proj = nn.Linear(config.mlp_size, config.hidden_size, bias=False)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = follow_autocast(x)
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+    def forward(self, x: Tensor, norm: nn.Module | None = None) -> Tensor:
+        """`norm` is applied to `x` first."""
+        backend, matrix = self.config.backend, plain_matrix(self.down_proj)
+        gate, up = project(x, norm, [self.gate_proj, self.up_proj], backend)
+        output = swiglu(gate, up, matrix, backend=backend)
+        return self.down_proj(output) if matrix is None else output
 
 
 class FLABlock(GradientCheckpointingLayer):
@@ -34,7 +38,7 @@ class FLABlock(GradientCheckpointingLayer):
         self.attn_norm = RMSNorm(config.hidden_size, config.norm_eps)
         self.attn: Any = build_mixer(mixer, config)
         self.mlp_norm = RMSNorm(config.hidden_size, config.norm_eps)
-        self.mlp = SwiGLU(config.hidden_size, config.mlp_size)
+        self.mlp = SwiGLU(config)
 
     def forward(
         self,
@@ -47,8 +51,12 @@ class FLABlock(GradientCheckpointingLayer):
         return_indexer_loss: bool = False,
         indexer_loss_mask: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        normed = self.attn_norm(hidden)
-        if return_indexer_loss:
+        # A part that is handed its norm need not keep the norm's output. Hooks get to see that output instead.
+        takes_norm = tree_walk is None and is_plain(self.attn, GatedLinearAttention) and is_plain_norm(self.attn_norm)
+        normed = hidden if takes_norm else self.attn_norm(hidden)
+        if takes_norm:
+            mixed = self.attn(hidden, attention_mask, cu_seqlens, cache, process_group=context, norm=self.attn_norm)
+        elif return_indexer_loss:
             mixed, loss = self.attn(
                 normed, attention_mask, cu_seqlens, cache, return_indexer_loss=True, indexer_loss_mask=indexer_loss_mask
             )
@@ -59,5 +67,8 @@ class FLABlock(GradientCheckpointingLayer):
         else:
             mixed = self.attn(normed, attention_mask, cu_seqlens, cache)
         hidden = hidden + mixed
-        hidden = hidden + self.mlp(self.mlp_norm(hidden))
+        if is_plain(self.mlp, SwiGLU):
+            hidden = hidden + self.mlp(hidden, self.mlp_norm)
+        else:
+            hidden = hidden + self.mlp(self.mlp_norm(hidden))
         return (hidden, loss) if return_indexer_loss else hidden

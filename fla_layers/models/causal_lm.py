@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils import can_return_tuple
 
 from fla_layers.models.base import FLAPreTrainedModel
@@ -14,6 +15,7 @@ from fla_layers.models.config import FLAConfig
 from fla_layers.models.decoder import FLAModel
 from fla_layers.models.generation import FLAGenerationMixin
 from fla_layers.models.inputs import loss_mask
+from fla_layers.models.loss import averaged, shifted, summed_loss, summed_loss_in_chunks
 from fla_layers.models.outputs import FLACausalLMOutput
 from fla_layers.ops._common.checks import check_shape
 
@@ -50,6 +52,7 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
         past_key_values: FLACache | None = None,
         return_indexer_loss: bool = False,
         indexer_loss_mask: Tensor | None = None,
+        return_logits: bool | None = None,
         **kwargs: Any,
     ) -> FLACausalLMOutput:
         """Takes the arguments of `FLAModel.forward`, and these.
@@ -59,6 +62,8 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
             shift_labels: [B, T], labels that are shifted already. They take the place of `labels`.
             num_items_in_batch: Divides the summed loss, in place of this call's number of labels.
             logits_to_keep: How many final positions get logits (0 for all), or their indices.
+            return_logits: False computes the loss without ever holding all logits. None means `config.return_logits`
+                in a call with labels.
 
         In training mode, the loss includes the indexers' at the scored positions, times `config.indexer_loss_weight`.
         """
@@ -68,6 +73,10 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
             _check_labels_of_slice(labels, shift_labels, kwargs.get("num_items_in_batch"))
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         name, targets = ("labels", labels) if shift_labels is None else ("shift_labels", shift_labels)
+        if return_logits is None:
+            return_logits = self.config.return_logits
+        elif not return_logits and targets is None:
+            raise ValueError("return_logits is False, expected labels with it: there would be nothing to return")
         tokens, scored = inputs_embeds if input_ids is None else input_ids, None
         if targets is not None and tokens is not None and self.model.trains_indexers:
             scored = _scored_positions(tokens, name, targets, kept)
@@ -87,20 +96,13 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
             return_dict=True,
             **kwargs,
         )
-        logits = self.lm_head(decoded.last_hidden_state[:, kept])
-
-        loss = None
-        if targets is not None:
-            check_shape(name, targets, batch=logits.shape[0], time=logits.shape[1])
-            loss = self.loss_function(
-                logits=logits,
-                labels=labels,
-                vocab_size=logits.shape[-1],
-                shift_labels=None if shift_labels is None else shift_labels.contiguous(),
-                num_items_in_batch=kwargs.get("num_items_in_batch"),
-            )
+        hidden, count = decoded.last_hidden_state[:, kept], kwargs.get("num_items_in_batch")
+        if targets is None:
+            loss, logits = None, self.lm_head(hidden)
+        else:
+            check_shape(name, targets, batch=hidden.shape[0], time=hidden.shape[1])
+            loss, logits = self._language_loss(hidden, labels, shift_labels, count, return_logits)
             if scored is not None and indexer_loss_mask is not None:
-                count = kwargs.get("num_items_in_batch")
                 share = _indexer_share(indexer_loss_mask, attention_mask, scored.sum() if count is None else count)
                 loss = loss + self.config.indexer_loss_weight * share.to(loss) * decoded.indexer_loss.to(loss)
         return FLACausalLMOutput(
@@ -110,6 +112,28 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
             indexer_loss=decoded.indexer_loss if return_indexer_loss else None,
             **{CACHE_NAME: getattr(decoded, CACHE_NAME)},
         )
+
+    def _language_loss(
+        self, hidden: Tensor, labels: Any, shift_labels: Tensor | None, count: Tensor | int | None, return_logits: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """The loss, and the logits if they are to be returned."""
+        if self.loss_function is not ForCausalLMLoss:
+            # It may be no sum over tokens, so it gets them all at once.
+            logits = self.lm_head(hidden)
+            loss = self.loss_function(
+                logits=logits,
+                labels=labels,
+                vocab_size=logits.shape[-1],
+                shift_labels=None if shift_labels is None else shift_labels.contiguous(),
+                num_items_in_batch=count,
+            )
+            return loss, logits if return_logits else None
+        targets, backend = shifted(labels) if shift_labels is None else shift_labels, self.config.backend
+        if return_logits:
+            logits = self.lm_head(hidden)
+            return averaged(summed_loss(logits, targets, backend), targets, count), logits
+        total = summed_loss_in_chunks(self.lm_head, hidden, targets, self.config.vocab_size, backend)
+        return averaged(total, targets, count), None
 
 
 def _scored_positions(tokens: Tensor, name: str, targets: Tensor, kept: slice | Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from fla_layers.layers._common.checks import check_positive
 from fla_layers.models.mixers import MixerEntry, layer_type, with_defaults
 from fla_layers.models.remote_code import AUTO_MAP, InstalledCode, write_stub
 from fla_layers.ops._common.backend import Backend, check_backend
-from fla_layers.ops._common.checks import check_integers
+from fla_layers.ops._common.checks import check_flags, check_integers
 
 # Raise it when an earlier release would misread a config that this one saves.
 FORMAT_VERSION = 1
@@ -29,6 +29,7 @@ class FLAConfig(InstalledCode, PreTrainedConfig):
         intermediate_size: Width of the MLP. None means 2/3 of `hidden_ratio * hidden_size`, up to a multiple of 256.
         indexer_loss_weight: Multiplies the indexers' losses, which a training loss includes.
         backend: "auto", "triton" or "torch". It suits a machine, not a model, so it is not saved.
+        return_logits: False makes a call with labels return no logits, and never hold them all. It is not saved.
 
     The fields from `num_heads` to `clamp_min` are the arguments of `GatedLinearAttention`. The other mixers take
     `num_heads`, `num_kv_heads` and `norm_eps` from them too, where they have such an argument.
@@ -69,6 +70,7 @@ class FLAConfig(InstalledCode, PreTrainedConfig):
     eos_token_id: int | list[int] | None = None
     use_cache: bool = True
     backend: Backend = "auto"
+    return_logits: bool = True
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
@@ -80,6 +82,7 @@ class FLAConfig(InstalledCode, PreTrainedConfig):
         self.intermediate_size = self.mlp_size
         check_integers(1, intermediate_size=self.intermediate_size)
         check_backend(self.backend)
+        check_flags(return_logits=self.return_logits)
         self.mixers = self._complete_mixers()
         super().__post_init__(**kwargs)
         self._check_leftovers(kwargs)
@@ -102,7 +105,7 @@ class FLAConfig(InstalledCode, PreTrainedConfig):
 
     def to_dict(self) -> dict[str, Any]:
         saved = super().to_dict()
-        del saved["backend"]
+        del saved["backend"], saved["return_logits"]
         return saved | {"mixers": self._complete_mixers(), "auto_map": AUTO_MAP | saved.get("auto_map", {})}
 
     def save_pretrained(self, save_directory: str | os.PathLike, push_to_hub: bool = False, **kwargs: Any) -> None:

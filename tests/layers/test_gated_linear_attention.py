@@ -129,6 +129,23 @@ def test_triton_matches_the_oracle(case, dtype):
     assert_matches_oracle(layer, x, layer(x, **call), options, layer_tolerance(dtype), **call)
 
 
+@torch.no_grad()
+def test_triton_decodes_after_a_masked_prompt():
+    layer, x = make_layer(torch.float32, use_short_conv=True, **WELL_CONDITIONED), make_input(2, 7, torch.float32)
+    mask = torch.tensor([[0, 1, 0, 1, 1, 0, 1], [1, 1, 1, 1, 0, 1, 1]], device=DEVICE)
+    expected = copy.deepcopy(layer).double()(x.double(), mask)
+    layer.backend = "triton"
+    assert_close(feed(layer, layer.new_cache(), x, [5, 1, 1], attention_mask=mask), expected, TOLERANCE[torch.float32])
+
+
+@pytest.mark.parametrize("options", [{}, SHARED_CONVOLUTION], ids=["plain", "shared"])
+def test_a_norm_comes_first(options):
+    layer, x, mask = make_layer(**options), make_input(5, 20), make_mask(20)
+    norm = nn.LayerNorm(64).to(x)
+    nn.init.normal_(norm.bias)
+    assert_close(layer(x, mask, norm=norm), layer(norm(x), mask), EXACT)
+
+
 @pytest.mark.parametrize("time", [1, 5])
 def test_an_explicit_backend_does_not_fall_back(time):
     with pytest.raises(TypeError, match="backend='triton'"):

@@ -1,4 +1,4 @@
-"""Models on several ranks against one process: slices of a sequence, and prefix trees under DDP and FSDP2."""
+"""Models on several ranks against one process: slices of a sequence, and training under DDP and FSDP2."""
 
 from copy import deepcopy
 from functools import partial
@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fla_layers import ContextGroup, FLAForSequenceClassification, shared_prefix_logprobs
 from fla_layers.models.shared_prefix import CannotSharePrefixes
 from tests.helpers import DEVICE, TOLERANCE, assert_close
+from tests.models.oracle import next_token_loss
 from tests.models.shared_prefix.support import (
     MODELS,
     both_kinds,
@@ -21,7 +22,7 @@ from tests.models.shared_prefix.support import (
     plain_logprobs,
     random_rows,
 )
-from tests.models.support import HYBRID, make_model, make_tokens
+from tests.models.support import EXACT, HYBRID, gradients, make_model, make_tokens
 
 ROUNDING = TOLERANCE[torch.float32]
 
@@ -52,7 +53,7 @@ def test_slices_have_the_loss_and_gradients_of_one_process(pool, lengths, case, 
     expected = model(input_ids, mask, cu_seqlens=cu_seqlens, labels=input_ids).loss
     assert_close(sum(loss for loss, _ in results), expected, ROUNDING, "loss")
     for name, gradient in named_gradients(model, expected).items():
-        assert_close(sum(gradients[name] for _, gradients in results), gradient, ROUNDING, name)
+        assert_close(sum(found[name] for _, found in results), gradient, ROUNDING, name)
 
 
 def raise_on_bad_calls(group):
@@ -152,3 +153,32 @@ def raise_on_a_sharded_part_of_the_head(group):
 
 def test_a_head_that_communicates_in_each_call_is_refused(pool):
     pool.run(2, raise_on_a_sharded_part_of_the_head)
+
+
+def hook_the_sharded_head(model, group):
+    shard_the_head_alone(model, group).lm_head.register_forward_hook(lambda _, inputs, logits: logits.tanh())
+    return model
+
+
+def train_without_logits(group, wrap):
+    """Two calls add up, after one without gradients. The ranks have different numbers of tokens."""
+    torch.manual_seed(0)
+    alone, batches = make_model(num_hidden_layers=1).cpu().train(), [make_tokens(1, n).cpu() for n in (2, 11)]
+    model, own = deepcopy(alone), batches[group.rank()]
+    loss = partial(wrap(model, group), own, labels=own, return_logits=False)
+    with torch.no_grad():
+        loss()
+    for _ in range(2):
+        loss().loss.backward()
+    found = [x.grad if wrap is wrap_in_ddp else x.grad.full_tensor() for x in model.parameters()]
+    finish = torch.tanh if wrap is hook_the_sharded_head else torch.clone
+    expected = sum(next_token_loss(finish(alone(tokens).logits), tokens) for tokens in batches)
+    return torch.cat([x.flatten() for x in found]), gradients(alone, expected)
+
+
+@pytest.mark.parametrize(
+    "wrap", [wrap_in_ddp, shard, shard_the_head_alone, shard_as_accelerate_does, hook_the_sharded_head]
+)
+def test_the_loss_without_logits(pool, wrap):
+    for found, expected in pool.run(2, train_without_logits, wrap):
+        assert_close(found, expected, EXACT)

@@ -105,6 +105,7 @@ class Run:
             raise CommandError(f"{settings.model} holds a {type(model).__name__}, expected an FLAForCausalLM")
         _check_mixers_allow(settings, model)
         model.set_backend(settings.backend)
+        model.config.return_logits = False
         if settings.gradient_checkpointing:
             enable_checkpointing(model)
         return model, tokenizer

@@ -2,44 +2,35 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fla_layers.ops._common.sequences import owners, to_device
+from fla_layers.layers._common.positions import inverse, real_tokens_first, reorder
+from fla_layers.ops import short_convolution
+from fla_layers.ops._common.backend import Backend
+from fla_layers.ops._common.sequences import boundaries_of, to_device
 
 
 class Timeline(NamedTuple):
-    """An order of the tokens in which a plain convolution is right.
+    """What the convolutions of one call have in common."""
 
-    Real tokens close ranks, a gap for its history precedes each new document, and masked tokens go last.
-    """
-
-    slots: Tensor  # [B, T], where each token goes
-    real_tokens: Tensor  # [B, 1]
-    length: int
-    # For packed sequences that each have a history: the real tokens before each boundary, as [sequences + 1].
-    real_before: Tensor | None = None
+    cu_seqlens: Tensor | None = None
+    with_histories: bool = True
+    lengths: Tensor | None = None  # the number of real tokens in each sequence
+    orders: tuple[Tensor, Tensor] | None = None  # to where each sequence's masked tokens come last, and back
 
 
-def plan_timeline(
-    x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, gap: int, with_histories: bool
-) -> Timeline | None:
-    """None where the tokens are in such an order already."""
-    if mask is None and cu_seqlens is None:
-        return None
-    length = x.shape[1]
-    if mask is None:
-        mask = x.new_ones(x.shape[:2], dtype=torch.bool)
-    slots, real_before = mask.cumsum(1) - 1, None
-    if cu_seqlens is not None:
-        boundaries = to_device(cu_seqlens, x.device)
-        if with_histories:
-            real_before = F.pad(slots[0] + 1, (1, 0))[boundaries.clamp(0, length)]
-        slots = slots + gap * owners(boundaries, length)
-        length = length + gap * (cu_seqlens.shape[0] - 2)
-    slots = torch.where(mask, slots, length - (~mask).cumsum(1))
-    return Timeline(slots, mask.sum(1, keepdim=True), length, real_before)
+def plan_timeline(x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, with_histories: bool) -> Timeline:
+    lengths, orders, time = None, None, x.shape[1]
+    if mask is not None and with_histories:
+        if cu_seqlens is None:
+            lengths = mask.sum(1)
+        else:
+            lengths = boundaries_of(mask[0])[to_device(cu_seqlens, x.device).clamp(0, time)].diff()
+    if mask is not None and time > 1:
+        order = real_tokens_first(mask, cu_seqlens)
+        orders = order, inverse(order)
+    return Timeline(cu_seqlens, with_histories, lengths, orders)
 
 
 class ShortConvolution(nn.Conv1d):
@@ -49,41 +40,15 @@ class ShortConvolution(nn.Conv1d):
         super().__init__(channels, channels, width, groups=channels, bias=bias)
 
     def forward(  # type: ignore[override]
-        self, x: Tensor, history: Tensor | None = None, timeline: Timeline | None = None
-    ) -> tuple[Tensor, Tensor]:
+        self, x: Tensor, history: Tensor | None = None, timeline: Timeline | None = None, backend: Backend = "auto"
+    ) -> tuple[Tensor, Tensor | None]:
         """`history` has each sequence's last `width - 1` real inputs. Returns the output and the next history."""
-        batch, time, channels = x.shape
-        reach = self.kernel_size[0] - 1
-        real_before = None if timeline is None else timeline.real_before
-        if history is None:
-            history = x.new_zeros(batch if real_before is None else len(real_before) - 1, reach, channels)
-        if time == 0:
-            # Still a function of the weights and the history: other ranks wait for the gradients of both.
-            return self._filter(F.pad(torch.cat([history[:batch], x], 1), (0, 0, 0, 1)))[:, :0], history
-
-        if timeline is None:
-            inputs = torch.cat([history, x], 1)
-            # A view would keep the whole prompt alive in the cache.
-            return self._filter(inputs).contiguous(), inputs[:, time:].clone()
-
-        slots = timeline.slots[..., None].expand_as(x)
-        spread = x.new_zeros(batch, timeline.length, channels).scatter(1, slots, x)
-        if real_before is not None:
-            gaps = torch.arange(len(history) * reach, device=x.device).view(len(history), reach)
-            inputs = F.pad(spread, (0, 0, reach, 0))
-            inputs[0, real_before[:-1, None] + gaps] = history.to(x.dtype)
-            return self._filter(inputs).gather(1, slots), inputs[0, real_before[1:, None] + gaps]
-
-        inputs = torch.cat([history, spread], 1)
-        latest = timeline.real_tokens + torch.arange(reach, device=x.device)
-        return self._filter(inputs).gather(1, slots), inputs.gather(1, latest[..., None].expand_as(history))
-
-    def _filter(self, inputs: Tensor) -> Tensor:
-        if not torch.compiler.is_compiling():
-            return F.silu(super().forward(inputs.mT)).mT
-        # The compiler fuses these sums with their neighbours, and cannot lower conv1d for a length found in the data.
-        time = inputs.shape[1] - self.kernel_size[0] + 1
-        total = inputs.new_zeros(()) if self.bias is None else self.bias
-        for offset, tap in enumerate(self.weight[:, 0].unbind(1)):
-            total = total + tap * inputs.narrow(1, offset, time)
-        return F.silu(total).to(inputs.dtype)
+        cu_seqlens, with_histories, lengths, orders = Timeline() if timeline is None else timeline
+        if history is not None and cu_seqlens is not None and not with_histories:
+            # Of the documents in a rank's slice, only the first has a past.
+            history = F.pad(history, (0, 0, 0, 0, 0, cu_seqlens.shape[0] - 2))
+        x = x if orders is None else reorder(x, orders[0])
+        output, history = short_convolution(
+            x, self.weight, self.bias, history, with_histories, cu_seqlens=cu_seqlens, lengths=lengths, backend=backend
+        )
+        return output if orders is None else reorder(output, orders[1]), history

@@ -71,7 +71,7 @@ def rms_norm_linears(
 ) -> tuple[Tensor, ...]:
     """`linear(rms_norm(x) * weight, matrix)` for each matrix [out, C]. The norm is not kept for the backward pass."""
     check_floats(backend, ("weight",), x=x, weight=weight)
-    if not matrices:
+    if len(matrices) == 0:
         raise ValueError("matrices is empty, expected at least one")
     return _run("rms_norm", (x, None, weight), (_checked_head_size(x, weight, None), float(eps)), matrices, backend)
 
@@ -100,7 +100,7 @@ def _run(
     for matrix in matrices:
         if matrix.ndim != 2 or matrix.shape[1] != x.shape[-1]:
             raise ValueError(f"a linear map has shape {list(matrix.shape)}, expected [out, channels={x.shape[-1]}]")
-    casts = bool(matrices) and dtype != torch.float64 and autocast_is_on(x)
+    casts = len(matrices) > 0 and dtype != torch.float64 and autocast_is_on(x)
     options = *options, torch.get_autocast_dtype(x.device.type) if casts else dtype
 
     if runs_kernels(backend, x):

@@ -1,0 +1,66 @@
+"""The next-token loss, from all logits or from a few at a time."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from fla_layers.layers._common.fusion import plain_matrix
+from fla_layers.ops._common.backend import Backend
+from fla_layers.ops.fused import cross_entropy, linear_cross_entropy
+from fla_layers.ops.fused.pytorch import IGNORED
+
+
+def shifted(labels: Tensor) -> Tensor:
+    return F.pad(labels, (0, 1), value=IGNORED)[:, 1:]
+
+
+def summed_loss(logits: Tensor, targets: Tensor, backend: Backend) -> Tensor:
+    return cross_entropy(logits, targets.to(logits.device), backend=backend).sum()
+
+
+def summed_loss_in_chunks(head: Any, hidden: Tensor, targets: Tensor, vocab_size: int, backend: Backend) -> Tensor:
+    """A head that is more than a matrix runs again in the backward pass."""
+    weight = plain_matrix(head)
+    if weight is not None:
+        return linear_cross_entropy(hidden, weight, targets.to(hidden.device), backend=backend)
+    if not any(hasattr(part, "unshard") for part in head.modules()):
+        return _through_module(head, hidden, targets, vocab_size, backend)
+
+    # FSDP2's hooks must run once. Other hooks, or parts that are units too, cannot be run without them.
+    _, *parts = head.modules()
+    if any(hasattr(part, "unshard") for part in parts) or len(head._forward_pre_hooks) + len(head._forward_hooks) > 2:
+        return summed_loss(head(hidden), targets, backend)
+    head(hidden[:, :0])
+
+    def gathered_head(hidden: Tensor) -> Tensor:
+        head.unshard()
+        return head.forward(hidden)
+
+    total = _through_module(gathered_head, hidden, targets, vocab_size, backend)
+    head.reshard()
+    return total
+
+
+def _through_module(
+    head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor, vocab_size: int, backend: Backend
+) -> Tensor:
+    def score(hidden: Tensor, targets: Tensor) -> Tensor:
+        return summed_loss(head(hidden), targets, backend)
+
+    # A chunk's logits are about as large as an MLP's activations. All ranks and all lengths get as many chunks.
+    count = max(vocab_size // (4 * hidden.shape[2]) + 1, 2)
+    chunks = (x.flatten(0, 1)[None].tensor_split(count, 1) for x in (hidden, targets))
+    run = partial(checkpoint, score, use_reentrant=False) if torch.is_grad_enabled() else score
+    return torch.stack([run(*chunk) for chunk in zip(*chunks, strict=True)]).sum()
+
+
+def averaged(total: Tensor, targets: Tensor, count: Tensor | int | None) -> Tensor:
+    """`count` None means the number of labels. Without any, the loss is NaN and its gradients are zero."""
+    labelled = (targets != IGNORED).sum().to(total.device)
+    count = labelled if count is None else count
+    return total.where(labelled > 0, total.detach()) / (count.to(total.device) if isinstance(count, Tensor) else count)
