@@ -1,9 +1,8 @@
 """Times our ops beside their peers and the card's floor, in one run. docs/benchmarks.md explains the method."""
 
 import argparse
-import json
 import sys
-from importlib.metadata import PackageNotFoundError, version
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import torch
 
 from scripts.benchmark_cases import SUITES
-from scripts.benchmark_cases.measure import forget_peer_tuning, measure_case, measure_ceilings
-from scripts.benchmark_cases.report import add_json_flag, format_table
+from scripts.benchmark_cases.measure import exit_if_failed, measure_case, measure_ceilings, noting_failure
+from scripts.benchmark_cases.report import add_json_flag, describe_machine, format_table, write_json
+from scripts.benchmark_cases.tuning import PeerTuning, add_winners_flag
+from scripts.benchmark_cases.warm import warm
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -23,9 +24,13 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--match", default="", metavar="TEXT", help="only the cases whose name contains this")
     add_json_flag(parser)
     parser.add_argument("--no-peer", action="store_true", help="time ours alone")
+    add_winners_flag(parser)
+    parser.add_argument("--warm", type=int, metavar="N", help="time nothing; only compile, in N processes")
     arguments = parser.parse_args(argv)
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    if arguments.warm is not None and (arguments.warm < 1 or device != "cuda"):
+        parser.error("--warm needs a CUDA device and at least 1 process")
     arguments.suite = arguments.suite or [name for name, suite in SUITES.items() if suite.device == device]
     for name in arguments.suite:
         suite = SUITES[name]
@@ -41,37 +46,25 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     return arguments
 
 
-def installed_versions() -> dict[str, str]:
-    versions = {}
-    for package in ("torch", "triton", "fla-core", "flashinfer-python"):
-        try:
-            versions[package] = version(package)
-        except PackageNotFoundError:
-            continue
-    return versions
-
-
 def main(argv: list[str] | None = None) -> None:
     arguments = parse_arguments(argv)
+    if arguments.warm:
+        warm([case for _, case in arguments.cases], not arguments.no_peer, arguments.winners, arguments.warm)
+        return
     on_gpu = any(SUITES[name].device == "cuda" for name in arguments.suite)
     ceilings = measure_ceilings() if on_gpu else None
-    run: dict[str, Any] = {
-        "device": torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads",
-        "versions": installed_versions(),
-        "ceilings": ceilings and ceilings._asdict(),
-        "results": [],
-    }
-    tuned_for = None
+    run = describe_machine(on_gpu, "fla-core", "flashinfer-python")
+    run |= {"ceilings": ceilings and ceilings._asdict(), "results": []}
+    tuning = PeerTuning(run["device"], arguments.winners)
     for number, (name, case) in enumerate(arguments.cases, 1):
         print(f"[{number}/{len(arguments.cases)}] {name} {case.name} {case.work}", file=sys.stderr, flush=True)
-        if on_gpu and tuned_for != case.name:
-            forget_peer_tuning()
-            tuned_for = case.name
-        result = measure_case(case, ceilings if SUITES[name].device == "cuda" else None, not arguments.no_peer)
-        run["results"].append({"suite": name, **result})
-        if arguments.json:
-            arguments.json.write_text(json.dumps(run, indent=1) + "\n")
+        result: dict[str, Any] = {"suite": name, "case": case.name, "work": case.work}
+        with tuning.case(case.name, case.tuned_like) if on_gpu else nullcontext(), noting_failure(result):
+            result |= measure_case(case, ceilings if SUITES[name].device == "cuda" else None, not arguments.no_peer)
+        run["results"].append(result | {"tuning": dict(tuning.sources)})
+        write_json(arguments.json, run)
     print(format_table(run))
+    exit_if_failed(run["results"])
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from fla_layers import FLAConfig, shared_prefix_logprobs
 from fla_layers.cli.presets import PRESETS
-from scripts.benchmark_cases.measure import clock_ms, kernel_ms
+from scripts.benchmark_cases.measure import clock_ms, kernel_ms, peak_mib
 from scripts.benchmark_cases.report import add_json_flag
 
 MODELS = {
@@ -65,10 +65,7 @@ def step(logprobs: Logprobs, model: Any, input_ids: Tensor) -> float:
 def activation_mib(run: Callable[[], float], model: Any) -> float:
     """The peak above the weights. It includes the gradients that exist by then."""
     model.zero_grad()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    run()
-    return (torch.cuda.max_memory_allocated() - before) / 2**20
+    return peak_mib(run)
 
 
 def compare(model: Any, input_ids: Tensor) -> dict[str, Any]:

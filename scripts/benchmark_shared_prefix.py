@@ -1,7 +1,6 @@
 """Times shared_prefix_generate beside plain generate, in one run, and counts the bytes of both caches."""
 
 import argparse
-import json
 import sys
 import time
 from collections.abc import Callable
@@ -13,13 +12,12 @@ from typing import Any, NamedTuple
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import torch
-import transformers
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LogitsProcessor
 
 from fla_layers import shared_prefix_generate
 from fla_layers.models.compat import CACHE_NAME
-from scripts.benchmark_cases.report import add_json_flag
+from scripts.benchmark_cases.report import add_json_flag, describe_machine, write_json
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [
@@ -162,10 +160,8 @@ def compare(case: Case) -> dict[str, Any]:
         measure(generate, case if case.full_warm_up else short)
         results.append(measure(generate, case))
     (ours, tokens, scores), (plain, plain_tokens, plain_scores) = results
-    on_gpu = case.input_ids.is_cuda
     return {
-        "device": torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads",
-        "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
+        **describe_machine(case.input_ids.is_cuda, "transformers"),
         "rows": len(tokens),
         "prompt_tokens": case.input_ids.shape[1],
         "new_tokens": case.new_tokens,
@@ -204,8 +200,7 @@ def main(argv: list[str] | None = None) -> None:
 
     run = {"case": arguments.case, **compare(CASES[arguments.case]())}
     print(format_table(run))
-    if arguments.json:
-        arguments.json.write_text(json.dumps(run, indent=1) + "\n")
+    write_json(arguments.json, run)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """What a benchmark case is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -15,6 +15,7 @@ class Contest(NamedTuple):
     peer: Call
     least_bytes: int
     operations: int = 0
+    beside: Mapping[str, Call] = {}  # other work to time, whose results are not compared
 
 
 class Case(NamedTuple):
@@ -22,6 +23,8 @@ class Case(NamedTuple):
     work: str
     peer: str
     build: Callable[[], Contest]
+    tuned_like: tuple[str, ...] = ()  # cases whose recorded winners the peer may choose among, if this has none
+    family: str = ""  # cases of one family run mostly the same compiled kernels; the default is the name
 
 
 class Suite(NamedTuple):

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fla_layers.ops import chunk_gla, fused_recurrent_gla
+from scripts.benchmark_cases.attention import causal_contest
 from scripts.benchmark_cases.case import Case, Contest, shape_name
 
 Shape = tuple[int, int, int, int, int]
@@ -78,23 +79,52 @@ def chunk_contest(
     return Contest(partial(run, chunk_gla), partial(run, peer), least_bytes, operations * (3 if backward else 1))
 
 
-def decode_contest(shape: Shape) -> Contest:
+def variant_contest(shape: Shape, backward: bool, **options: Any) -> Contest:
+    return chunk_contest(shape, backward, **options)._replace(beside={"dense": chunk_contest(shape, backward).ours})
+
+
+def length_contest(shape: Shape, backward: bool) -> Contest:
+    flash = causal_contest(shape[:4], backward, "flash").peer
+    return chunk_contest(shape, backward)._replace(beside={"flash attention": flash})
+
+
+def decode_contest(shape: Shape, in_place: bool) -> Contest:
+    """fla always writes a new state."""
     inputs = random_inputs(shape, 1 / 16, "cuda", torch.bfloat16)
     state = torch.randn(shape[0], *shape[2:], device="cuda")
 
-    def run(op: Op) -> tuple[Tensor, Tensor]:
-        return op(*inputs, initial_state=state, output_final_state=True)
+    def run(op: Op, state: Tensor, **options: bool) -> tuple[Tensor, Tensor]:
+        return op(*inputs, initial_state=state, output_final_state=True, **options)
 
-    return Contest(partial(run, fused_recurrent_gla), partial(run, fla_recurrent), 2 * state.nbytes)
-
-
-def chunk_case(shape: Shape, backward: bool, label: str = "", peer_name: str = "fla", **options: Any) -> Case:
-    work = "forward + backward" if backward else "forward"
-    name = f"{shape_name(shape)} {label}".strip()
-    return Case(name, work, peer_name, partial(chunk_contest, shape, backward, **options))
+    ours = partial(run, fused_recurrent_gla, state.clone(), in_place=in_place)
+    return Contest(ours, partial(run, fla_recurrent, state), 2 * state.nbytes)
 
 
-SHAPES = [
+def chunk_case(
+    shape: Shape,
+    backward: bool,
+    label: str = "",
+    peer_name: str = "fla",
+    contest: Callable[..., Contest] = chunk_contest,
+    **options: Any,
+) -> Case:
+    return Case(
+        f"{shape_name(shape)} {label}".strip(),
+        "forward + backward" if backward else "forward",
+        peer_name,
+        partial(contest, shape, backward, **options),
+        tuned_like=tuple(shape_name(other) for other in SHAPES if other[2:] == shape[2:]),
+        family=f"{shape_name(shape[2:])} {'dense' if label in ('', 'steep') else label}",
+    )
+
+
+def length_case(length: int) -> Case:
+    """Few rows favour other tiles than many do, so fla also gets its winners on the one long row to choose from."""
+    case = chunk_case((SHAPES[4][1] // length, length, *SHAPES[2][2:]), True, contest=length_contest)
+    return case._replace(tuned_like=(*case.tuned_like, shape_name(SHAPES[4])), family="lengths")
+
+
+SHAPES: list[Shape] = [
     (8, 2048, 4, 256, 512),
     (8, 2048, 4, 128, 256),
     (4, 4096, 16, 128, 128),
@@ -102,14 +132,17 @@ SHAPES = [
     (1, 65536, 4, 128, 256),
 ]
 CHUNK_CASES = [chunk_case(shape, backward) for shape in SHAPES for backward in (True, False)]
+RAGGED_CASES = [chunk_case((b, t - 37, h, k, v), backward) for b, t, h, k, v in SHAPES for backward in (True, False)]
 VARIANT_CASES = [
-    chunk_case(SHAPES[2], True, "steep", steepness=4),
-    chunk_case(SHAPES[2], True, "packed", packed=True),
-    chunk_case(SHAPES[2], True, "float16", dtype=torch.float16),
+    *(chunk_case(shape, True, "packed", contest=variant_contest, packed=True) for shape in SHAPES),
+    *(chunk_case(shape, True, "steep", contest=variant_contest, steepness=4) for shape in SHAPES),
+    chunk_case(SHAPES[2], True, "float16", contest=variant_contest, dtype=torch.float16),
 ]
+LENGTH_CASES = [length_case(2**power) for power in range(9, 17)]
 DECODE_CASES = [
-    Case(shape_name(shape), "decode step", "fla", partial(decode_contest, shape))
+    Case(shape_name(shape), work, "fla", partial(decode_contest, shape, in_place), family="decode")
     for shape in [(1, 1, 4, 256, 512), (64, 1, 4, 256, 512), (256, 1, 16, 128, 128)]
+    for work, in_place in [("decode step in place", True), ("decode step", False)]
 ]
 CPU_CASES = [
     chunk_case((2, 2048, 4, 64, 64), True, "", "token loop", dtype=torch.float32, device="cpu", peer=token_loop)

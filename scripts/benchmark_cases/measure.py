@@ -1,11 +1,11 @@
 """Checks that both sides of a case agree, then measures their time and memory."""
 
-import gc
-import os
 import statistics
 import time
 import timeit
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -47,32 +47,46 @@ def kernel_ms(call: Callable[[], object]) -> float:
     return sum(event.device_time for event in trace.events() if event.device_type == DeviceType.CUDA) / 1e3
 
 
-def forget_peer_tuning() -> None:
-    """An autotuner's key omits some sizes, so a peer would otherwise run one shape on another's tiles."""
-    from triton.runtime import Autotuner
+def peak_mib(call: Callable[[], object]) -> float:
+    """Above what was allocated before."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
 
-    os.environ["FLA_CACHE_RESULTS"] = "0"
-    for tuner in gc.get_objects():
-        if issubclass(type(tuner), Autotuner):
-            tuner.cache.clear()
+
+@contextmanager
+def noting_failure(result: dict[str, Any]) -> Iterator[None]:
+    """A fault goes into the result and the log, and the run carries on with its other cases."""
+    try:
+        yield
+    except Exception as error:
+        traceback.print_exc()
+        result["failed"] = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+
+
+def exit_if_failed(results: Sequence[dict[str, Any]]) -> None:
+    if failures := [f"{result['case']}: {result['failed']}" for result in results if "failed" in result]:
+        raise SystemExit("\n".join(failures))
 
 
 def measure_case(case: Case, ceilings: Ceilings | None, with_peer: bool) -> dict[str, Any]:
     """`ceilings` is None for a case that runs on the CPU."""
     torch.manual_seed(0)
     contest = case.build()
-    result: dict[str, Any] = {"case": case.name, "work": case.work}
+    result: dict[str, Any] = {}
     started = time.perf_counter()
     first = contest.ours()
     first[-1].flatten()[0].item()
     result["first_call_s"] = time.perf_counter() - started
     measure = _measure_on_gpu if ceilings else _measure_on_cpu
     if with_peer:
-        result["difference"] = _difference(first, contest.peer())
+        result["difference"] = difference(first, contest.peer())
         if not result["difference"] < AGREEMENT:
-            raise SystemExit(f"{case.name}: ours and {case.peer} differ by {result['difference']:.1e}; not timing them")
+            raise ValueError(f"ours and {case.peer} differ by {result['difference']:.1e}; not timing them")
         result["peer"] = {"name": case.peer, **measure(contest.peer)}
     result["ours"] = measure(contest.ours)
+    result["beside"] = {name: measure(call) for name, call in contest.beside.items()}
     if ceilings:
         result["floor_ms"] = 1e3 * max(
             contest.least_bytes / ceilings.bytes_per_second, contest.operations / ceilings.operations_per_second
@@ -80,7 +94,8 @@ def measure_case(case: Case, ceilings: Ceilings | None, with_peer: bool) -> dict
     return result
 
 
-def _difference(ours: Sequence[torch.Tensor], peer: Sequence[torch.Tensor]) -> float:
+def difference(ours: Sequence[torch.Tensor], peer: Sequence[torch.Tensor]) -> float:
+    """The largest relative error among the pairs of tensors."""
     errors = [(a.double() - b).norm() / b.double().norm() for a, b in zip(ours, peer, strict=True)]
     return torch.stack(errors).max().item()
 
@@ -90,15 +105,11 @@ def _measure_on_cpu(call: Call) -> dict[str, float]:
 
 
 def _measure_on_gpu(call: Call) -> dict[str, float]:
-    eager_ms = _gpu_ms(call)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    call()
-    peak = torch.cuda.max_memory_allocated() - before
+    eager_ms, peak = _gpu_ms(call), peak_mib(call)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         call()
-    return {"ms": _gpu_ms(graph.replay), "eager_ms": eager_ms, "peak_mib": peak / 2**20}
+    return {"ms": _gpu_ms(graph.replay), "eager_ms": eager_ms, "peak_mib": peak}
 
 
 def _gpu_ms(call: Callable[[], object]) -> float:

@@ -1,21 +1,42 @@
-"""A run as a Markdown table, and the flag that saves it as JSON."""
+"""A run as JSON and as a Markdown table."""
 
 import argparse
+import json
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
+
+import torch
 
 HEADER = ["Case", "Work", "Ours, ms", "Peer, ms", "Speed-up", "Floor, ms", "Eager, ms", "Peak MiB", "First call, s"]
 
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", type=_file_to_write, metavar="FILE", help="also write the results here")
+    parser.add_argument("--json", type=file_to_write, metavar="FILE", help="also write the results here")
 
 
-def _file_to_write(name: str) -> Path:
+def file_to_write(name: str) -> Path:
     path = Path(name)
     if path.is_dir() or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"cannot write {path}: expected a file in a folder that exists")
     return path
+
+
+def write_json(file: Path | None, content: object) -> None:
+    if file:
+        file.write_text(json.dumps(content, indent=1) + "\n")
+
+
+def describe_machine(on_gpu: bool, *packages: str) -> dict[str, Any]:
+    """The head of a run: its device, and the versions of those `packages` that are installed."""
+    versions = {}
+    for package in ("torch", "triton", *packages):
+        try:
+            versions[package] = version(package)
+        except PackageNotFoundError:
+            continue
+    device = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
+    return {"device": device, "versions": versions}
 
 
 def format_table(run: dict[str, Any]) -> str:
@@ -23,7 +44,7 @@ def format_table(run: dict[str, Any]) -> str:
     if ceilings := run["ceilings"]:
         title += f"; copy {ceilings['bytes_per_second'] / 1e12:.2f} TB/s"
         title += f", bfloat16 matmul {ceilings['operations_per_second'] / 1e12:.0f} TFLOP/s"
-    rows = [HEADER, ["---"] * len(HEADER), *map(_row, run["results"])]
+    rows = [HEADER, ["---"] * len(HEADER), *(_row(result) for result in run["results"] if "failed" not in result)]
     return "\n".join([title, "", *(f"| {' | '.join(row)} |" for row in rows)])
 
 
