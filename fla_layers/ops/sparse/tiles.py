@@ -56,8 +56,10 @@ _HOPPER = {
     ),
 }
 _SMALL_CARD = {64: _HOPPER[64], 128: _plain(32, 64, 2), 256: _plain(16, 32, 2), 512: _plain(16, 16, 1)}
-# With tensor memory, the widest of Hopper's forward tiles take more shared memory than there is.
-_BLACKWELL = _HOPPER | {512: _HOPPER[512]._replace(outputs=_SMALL_CARD[512].outputs)}
+# With tensor memory, some of Hopper's widest tiles take more shared memory than there is.
+_BLACKWELL = _HOPPER | {
+    512: _SMALL_CARD[512]._replace(query_gradients=_HOPPER[512].query_gradients, scores=_HOPPER[512].scores)
+}
 _FLOAT32 = {64: _plain(32, 32, 1), 128: _plain(32, 32, 1), 256: _plain(16, 16, 1), 512: _plain(16, 16, 1)}
 _WIDE_FLOAT32_KIB = 160  # of shared memory, even for the smallest tile
 

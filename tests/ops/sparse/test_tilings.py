@@ -79,6 +79,11 @@ def test_the_production_tiles_in_float16(size):
     check_all(OVER_KEYS, torch.float16, size, time=4, group=70, block=1, top_k=70, window=2)
 
 
+def test_keys_that_are_their_own_values_as_on_an_amd_card(monkeypatch):
+    monkeypatch.setattr(card, "_query", lambda _: card.Card(304, 64 * 1024, nvidia=False))
+    check_all({"hca": 64}, torch.float16, 64, time=20, group=2, block=2, top_k=2, window=7)
+
+
 @pytest.mark.parametrize("small_card", [True])
 def test_a_small_card_refuses_wide_heads_in_float32(chosen_card):
     with pytest.raises(ValueError, match="160 KiB of shared memory, and this GPU has 99"):

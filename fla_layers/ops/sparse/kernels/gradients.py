@@ -86,7 +86,12 @@ def sparse_key_gradients_kernel(
                 # warps if one product fed the next, and 512 channels only fit when it does.
                 row = tl.arange(0, 2 * S.BM)
                 twice, _ = next_rows(own, step, row // 2, readers, tables, band, EDGE, S)
-                both = load_vectors(tl.where(row % 2 == 0, q, d_output) + twice.index * S.K, twice.present, S.K, S.BD)
+                even = row % 2 == 0
+                if S.NVIDIA:
+                    both = load_vectors(tl.where(even, q, d_output) + twice.index * S.K, twice.present, S.K, S.BD)
+                else:  # Triton 3.6 cannot choose between pointers into two tensors there
+                    both = load_vectors(q + twice.index * S.K, twice.present & even, S.K, S.BD)
+                    both += load_vectors(d_output + twice.index * S.K, twice.present & ~even, S.K, S.BD)
                 products = tl.dot(key_tile, tl.trans(both), input_precision=S.PRECISION)
                 scores, d_weights = tl.split(tl.reshape(products, [S.BN, S.BM, 2]))
             else:

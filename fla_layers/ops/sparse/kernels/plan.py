@@ -34,6 +34,7 @@ class Shape(NamedTuple):
     HEAD_TILES: int  # that cover G
     KEY_TILES: int  # that cover a block
     PRECISION: str
+    NVIDIA: bool
 
     def constants(self) -> Any:
         """As a kernel takes it. The interpreter's constants are plain numbers, but a tuple's would become tensors."""
@@ -100,7 +101,7 @@ def _arguments(q: Tensor, part: Part, tile: Tile, one_token: bool) -> tuple[Shap
         H=kv_heads, G=group, K=key_size, V=value_size, BLOCK=0 if reach.blocks is None else reach.block_size,
         BT=tile.rows // heads, BG=heads, BM=tile.rows, BN=tile.keys, BD=choose_channels(key_size, value_size),
         HEAD_TILES=ceil_div(group, heads), KEY_TILES=ceil_div(reach.block_size, tile.keys),
-        PRECISION=matmul_precision(q),
+        PRECISION=matmul_precision(q), NVIDIA=card_of(q.device).nvidia,
     )  # fmt: skip
     return shape, {
         "q": q,
