@@ -47,7 +47,7 @@ def chunk_gla(
         The output [B, T, H, V] in v's dtype, and the final state [N, H, K, V] in float32 (float64 if v is) or None.
     """
     arguments = checked_arguments(q, k, v, g, scale, initial_state, cu_seqlens, backend)
-    output, state, *_ = autograd.chunk_gla(*arguments, output_final_state)
+    output, state = autograd.run_chunks(arguments, output_final_state)
     return output, state if output_final_state else None
 
 

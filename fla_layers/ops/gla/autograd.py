@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops._common.backend import accumulator_dtype, check_interpretable, uses_triton
+from fla_layers.ops._common.dispatch import needs_dispatcher
 from fla_layers.ops._common.sequences import Sequences
 from fla_layers.ops.gla import pytorch
 from fla_layers.ops.gla.records import Inputs, Prepared
@@ -70,6 +71,15 @@ def chunk_gla(*arguments: Any) -> tuple[Tensor, ...]:
     return output.detach(), _or_empty(state, inputs.q), *prepared
 
 
+def run_chunks(arguments: tuple[Any, ...], keep_state: bool) -> tuple[Tensor, Tensor | None]:
+    """`chunk_gla`, past the dispatcher where that has nothing to do. `arguments` are those of `running`."""
+    if needs_dispatcher(arguments):
+        return chunk_gla(*arguments, keep_state)[:2]
+    with running(*arguments) as (path, inputs):
+        output, state = path.infer(inputs, keep_state)
+    return output.detach(), state
+
+
 @torch.library.custom_op(
     "fla_layers::recurrent_gla", mutates_args=(), schema=f"({_ARGUMENTS}, bool keep_state) -> (Tensor, Tensor)"
 )
@@ -87,10 +97,19 @@ def recurrent_gla(*arguments: Any) -> tuple[Tensor, Tensor]:
 )
 def gla_backward(d_output: Tensor, d_state: Tensor | None, saved: list[Tensor], *arguments: Any) -> tuple[Tensor, ...]:
     """Returns the fields of `Gradients`."""
+    return _gradients(d_output, d_state, list(saved), *arguments)
+
+
+def _gradients(d_output: Tensor, d_state: Tensor | None, saved: list[Tensor], *arguments: Any) -> tuple[Tensor, ...]:
+    """Empties `saved`, so that the backend can free those tensors as soon as it is done with them."""
     with running(*arguments) as (path, inputs):
-        prepared = Prepared(*(x.contiguous() for x in saved)) if saved else path.prepare(inputs)
-        d_state = None if d_state is None else d_state.contiguous()
-        return tuple(_or_empty(x, inputs.q) for x in path.backward(inputs, prepared, d_output.contiguous(), d_state))
+        d_output, d_state = d_output.contiguous(), None if d_state is None else d_state.contiguous()
+        gradients = path.backward(inputs, _taken(saved) if saved else path.prepare(inputs), d_output, d_state)
+    return tuple(_or_empty(x, inputs.q) for x in gradients)
+
+
+def _taken(saved: list[Tensor]) -> Prepared:
+    return Prepared(*(saved.pop(0).contiguous() for _ in Prepared._fields))
 
 
 @recurrent_gla.register_fake
@@ -125,7 +144,12 @@ def _backward(ctx: Any, d_output: Tensor | None, d_state: Tensor | None, *_: Non
     q, k, v, g, initial_state, cu_seqlens, *prepared = ctx.saved_tensors
     d_output = torch.zeros_like(v) if d_output is None else d_output
     d_state = d_state if ctx.keep_state else None
-    gradients = gla_backward(d_output, d_state, prepared, q, k, v, g, initial_state, cu_seqlens, ctx.scale, ctx.backend)
+    arguments = q, k, v, g, initial_state, cu_seqlens, ctx.scale, ctx.backend
+    if needs_dispatcher((d_output, d_state, *prepared, *arguments)):
+        gradients = gla_backward(d_output, d_state, prepared, *arguments)
+    else:
+        ctx.maybe_clear_saved_tensors()  # unless the graph is retained
+        gradients = [x.detach() for x in _gradients(d_output, d_state, prepared, *arguments)]
     return *(x if needed else None for x, needed in zip(gradients, ctx.needs_input_grad, strict=False)), *[None] * 4
 
 

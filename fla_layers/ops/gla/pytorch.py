@@ -34,6 +34,10 @@ def forward(inputs: Inputs, prepared: Prepared, keep_state: bool) -> tuple[Tenso
     return layout.join(output, inputs.v.dtype), final_state if keep_state else None
 
 
+def infer(inputs: Inputs, keep_state: bool) -> tuple[Tensor, Tensor | None]:
+    return forward(inputs, prepare(inputs), keep_state)
+
+
 def last_states(inputs: Inputs, prepared: Prepared, x: Tensor, reverse: bool = False) -> Tensor:
     """Each sequence's final state from `x = v`, or its initial state's gradient from `x = d_output`, starting at 0."""
     layout, writes = ChunkLayout(inputs.sequences, CHUNK_SIZE), prepared.queries if reverse else prepared.keys

@@ -4,45 +4,65 @@ There are few on purpose. Triton has built wrong code for Hopper from tiles narr
 masked up to that, and each tiling here is checked on a GPU by tests/ops/gla/test_tilings.py.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
 
-from fla_layers.ops._common.card import H100, Card, ceil_div, next_power_of_2
+from fla_layers.ops._common.card import H100, Card, ceil_div
 from fla_layers.ops._common.sequences import Sequences
-from fla_layers.ops.gla.records import CHUNK_SIZE
+from fla_layers.ops.gla.records import CHUNK_SIZE, Inputs
 
 MIN_SEGMENT = 16 * CHUNK_SIZE
 
 
 class Tile(NamedTuple):
-    keys: int
-    values: int
-    warps: int
-    stages: int
+    keys: int = 64
+    values: int = 64
+    warps: int = 4
+    stages: int = 1
+    registers: int | None = None  # a limit, so that more programs share a multiprocessor
+    described: bool = False  # loaded by Hopper's copy engine, where the tensors allow
+    fetch_ahead: bool = False  # a sweep's smaller operands wait in registers, which leaves room for another stage
 
 
 class Tiles(NamedTuple):
-    prepare: Tile
-    sweep: Tile
-    gradients: Tile
+    prepare: Tile = Tile()
+    states: Tile = Tile()  # a sweep without output
+    forward: Tile = Tile()
+    reverse: Tile = Tile()
+    gradients: Tile = Tile()
+    steep: Tile = Tile()  # the second launch of `prepare` and of `gradients`, as wide as both
 
 
+SINGLE_PASS = Tile(stages=3, described=True)
+
+
+@cache
 def choose_tiles(key_size: int, operand_dtype: torch.dtype, card: Card) -> Tiles:
-    prepare = Tile(64, 64, warps=4, stages=1)
     if operand_dtype == torch.float32:
-        return Tiles(prepare, sweep=prepare, gradients=prepare)
-
+        return Tiles()
     keys = 64 if key_size <= 64 else 128
-    if card.shared_memory < H100.shared_memory:
-        return Tiles(prepare, sweep=Tile(keys, 64, warps=4, stages=2), gradients=Tile(64, 64, warps=4, stages=2))
-    sweep = Tile(keys, 64, warps=4, stages=3) if key_size <= 128 else Tile(256, 128, warps=8, stages=2)
-    return Tiles(prepare, sweep, gradients=Tile(64, 64, warps=4, stages=3))
+    if not _is_hopper(card):
+        small, sweep = Tile(stages=2), Tile(keys, stages=2)
+        return Tiles(Tile(), small, sweep, sweep, small)
+
+    prepare = Tile(stages=2, registers=128 if key_size <= 64 else 168, described=True)
+    states, forward = Tile(stages=4), Tile(keys, stages=3 if key_size <= 64 else 4)
+    reverse = forward
+    if key_size > 128:
+        states, reverse = Tile(128, stages=3), Tile(256, 128, warps=8, stages=2, described=True)
+        forward = reverse._replace(stages=3, fetch_ahead=True) if key_size <= 256 else reverse
+    return Tiles(prepare, states, forward, reverse, gradients=Tile(stages=3))
 
 
-def choose_recurrent_tile(key_size: int, value_size: int) -> Tile:
-    keys = next_power_of_2(key_size)
-    return Tile(keys, min(next_power_of_2(value_size), max(4096 // keys, 16)), warps=4, stages=1)
+def choose_single_pass(inputs: Inputs, card: Card) -> Tile | None:
+    """The tile of a forward pass in one kernel, where each head is one tile and there are enough to fill the card."""
+    batch, _, heads, key_size = inputs.q.shape
+    fits = (
+        key_size == inputs.v.shape[3] == inputs.g.shape[3] == 64 and inputs.q.dtype == inputs.g.dtype == torch.bfloat16
+    )
+    return SINGLE_PASS if fits and _is_hopper(card) and 4 * batch * heads >= 3 * card.multiprocessors else None
 
 
 def choose_segment_size(sequences: Sequences, programs_per_segment: int, card: Card) -> int | None:
@@ -54,3 +74,7 @@ def choose_segment_size(sequences: Sequences, programs_per_segment: int, card: C
     segments = card.multiprocessors // (sequences.rows * programs_per_segment)
     size = max(ceil_div(sequences.length, max(segments, 1) * CHUNK_SIZE) * CHUNK_SIZE, MIN_SEGMENT)
     return size if 2 * size < sequences.length else None
+
+
+def _is_hopper(card: Card) -> bool:
+    return card.shared_memory >= H100.shared_memory and not card.tensor_memory

@@ -192,3 +192,11 @@ def test_error_does_not_grow_with_length(backend):
                 if (name, head, dtype) == ("dg", 3, torch.float16):
                     expected = expected.half()  # about 1e-23, which float16 holds as 0
                 assert_close(actual, expected, TOLERANCE[dtype], f"{name} of head {head} in {dtype}")
+
+
+def test_a_retained_graph_keeps_what_was_prepared(backend):
+    problem = random_problem((1, 9, 2, 8, 8), states=False)
+    output, _ = chunk_gla(problem.q.requires_grad_(), problem.k, problem.v, problem.g, backend=backend)
+    expected = problem.truth()["dq"]
+    for retain in (True, False):
+        assert_close(torch.autograd.grad(output, problem.q, problem.d_output, retain)[0], expected, 1e-4)

@@ -96,3 +96,12 @@ def test_float32_follows_the_tf32_setting(monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
     for name, x in problem.solve().items():
         assert 1e-5 < relative_error(x, truth[name]) < 5e-3, name
+
+
+def test_the_gradients_take_the_place_of_what_was_prepared():
+    problem = random_problem((8, 2048, 4, 128, 256), torch.bfloat16, states=False)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    results = problem.solve()
+    states = 2 * (8 * 2048 // 64) * 4 * 128 * 256 * 2
+    assert torch.cuda.max_memory_allocated() - before < states + sum(x.nbytes for x in results.values()) + 2**20

@@ -6,8 +6,9 @@ import torch
 from fla_layers.ops import chunk_gla, fused_recurrent_gla
 from fla_layers.ops._common import card
 from fla_layers.ops._common.sequences import Sequences
-from fla_layers.ops.gla import tiles
-from tests.helpers import DEVICE
+from fla_layers.ops.gla import kernels, tiles
+from fla_layers.ops.gla.kernels import plan
+from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.ops.gla.harness import (
     DTYPES,
     STEEPNESS,
@@ -20,12 +21,24 @@ from tests.ops.gla.harness import (
 
 SMALL_CARD = card.Card(multiprocessors=132, shared_memory=99 * 1024)
 HEAD_SIZES = [(8, 16), (24, 40), (64, 64), (100, 72), (128, 128), (128, 256), (192, 96), (256, 512), (512, 512)]
+# The interpreter takes the tiles of bfloat16, but not its arithmetic.
+HOPPER_DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
 FORMS = {"dense": {"states": False}, "packed": {"boundaries": [0, 50, 50, 330, 400]}}
 
 
 @pytest.fixture
 def short_segments(monkeypatch):
     monkeypatch.setattr(tiles, "MIN_SEGMENT", 128)
+
+
+@pytest.fixture
+def bfloat16_tiles(monkeypatch):
+    monkeypatch.setattr(plan, "choose_tiles", lambda size, _, card: tiles.choose_tiles(size, torch.bfloat16, card))
+
+
+def infer(problem):
+    arguments = problem.q, problem.k, problem.v, problem.g, None, problem.initial_state, problem.d_state is not None
+    return chunk_gla(*arguments, cu_seqlens=problem.cu_seqlens, backend="triton")
 
 
 def check_tiling(dtype, key_size, value_size, form, gates=STEEPNESS):
@@ -89,6 +102,43 @@ def test_mild_and_steep_tiles_in_one_call():
     check(problem, backend="triton")
 
 
+def test_a_program_finds_each_steep_tile_among_its_own(monkeypatch):
+    monkeypatch.setattr(card, "_query", lambda _: card.Card(multiprocessors=1, shared_memory=99 * 1024))
+    problem = random_problem((1, 2, 7, 8, 8), gate="head")
+    problem.g[:, :, [0, 5, 6]] = -100
+    check(problem, backend="triton")
+
+
+@pytest.mark.parametrize("key_size", [128, 256])
+def test_descriptors_keep_documents_apart(bfloat16_tiles, key_size):
+    problem = random_problem((1, 0, 2, key_size, 128), HOPPER_DTYPE, boundaries=[0, 70, 75, 75, 90])
+    truth = problem.truth()
+    for x in (problem.q, problem.k, problem.v, problem.g, problem.d_output):
+        x[:, 70:75] = torch.nan
+    for name, x in problem.solve(backend="triton").items():
+        clean = [0, 2, 3] if "state" in name else (slice(None), [*range(70), *range(75, 90)])
+        assert_close(x[clean], truth[name][clean], TOLERANCE[HOPPER_DTYPE], name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("key_size", "value_size", "shift"), [(256, 512, 1), (250, 100, 0)])
+def test_wide_heads_that_no_descriptor_takes(key_size, value_size, shift):
+    problem = random_problem((2, 200, 2, key_size, value_size), torch.bfloat16, states=False)
+    check(problem.map(lambda x: torch.cat([x.new_zeros(shift), x.flatten()])[shift:].view_as(x)), backend="triton")
+
+
+@pytest.mark.parametrize("form", [{}, {"boundaries": [0, 70, 70, 150]}], ids=["dense", "packed"])
+def test_single_pass(monkeypatch, form):
+    monkeypatch.setattr(kernels, "choose_single_pass", lambda *_: tiles.SINGLE_PASS)
+    monkeypatch.delattr(kernels, "prepare")
+    problem = random_problem((2, 150, 2, 64, 64), HOPPER_DTYPE, **form)
+    problem.g[0, 64:100, 0] *= 64
+    problem.g[0, 130, 1] = -torch.inf
+    truth = problem.truth()
+    for name, x in zip(("output", "state"), infer(problem), strict=True):
+        assert_close(x, truth[name], TOLERANCE[HOPPER_DTYPE], name)
+
+
 def test_largest_heads():
     check(random_problem((1, 65, 1, 512, 512)), backend="triton")
 
@@ -108,7 +158,7 @@ def test_segments_hand_on_a_state_that_lasts(short_segments, boundaries):
         (8, 2048, 4, 256, 512),
         (8, 2048, 4, 128, 256),
         (4, 4096, 16, 128, 128),
-        (8, 4096, 16, 64, 64),
+        (8, 4083, 16, 64, 64),
         (1, 65536, 4, 128, 256),
     ],
 )
@@ -118,8 +168,11 @@ def test_with_the_card_full(shape):
         problem = random_problem(shape, torch.bfloat16, steepness, states=False)
         results = problem.solve(chunk_gla, backend="triton")
         assert_same_bits(results, problem.solve(chunk_gla, backend="triton"))
+        inferred = infer(problem)[0]
+        assert torch.equal(inferred, infer(problem)[0])
         for head in (0, shape[2] - 1):
             truth = problem.map(lambda x, head=head: x[:, :, head, None].double()).solve(backend="torch")
-            assert_every_chunk_matches(
-                {name: x[:, :, head, None] for name, x in results.items()}, truth, torch.bfloat16
-            )
+            for found in (results, results | {"output": inferred}):
+                assert_every_chunk_matches(
+                    {name: x[:, :, head, None] for name, x in found.items()}, truth, torch.bfloat16
+                )

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import triton.language as tl
 
 from fla_layers.ops._common.card import card_of
 from fla_layers.ops._common.precision import matmul_precision
@@ -13,6 +14,10 @@ from fla_layers.ops.gla.tiles import Tile, Tiles, choose_tiles
 def operand_dtype(dtype: torch.dtype) -> torch.dtype:
     """What the matmuls take. float16 lacks the range for decayed operands, so it is widened and runs as TF32."""
     return torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
+
+
+def operand_type(dtype: torch.dtype) -> tl.dtype:
+    return tl.bfloat16 if operand_dtype(dtype) == torch.bfloat16 else tl.float32
 
 
 def tiles_for(inputs: Inputs) -> Tiles:
@@ -32,4 +37,5 @@ def launch_options(inputs: Inputs, tile: Tile) -> dict[str, Any]:
         "num_warps": tile.warps,
         "num_stages": tile.stages,
         "enable_fp_fusion": True,  # Triton 3.9 warns unless it is told
+        **({"maxnreg": tile.registers} if tile.registers else {}),
     }

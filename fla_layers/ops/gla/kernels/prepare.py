@@ -3,63 +3,116 @@
 import triton
 import triton.language as tl
 
-from fla_layers.ops._common.locate import locate_chunk
-from fla_layers.ops.cumsum.inline import tile_cumsum
+from fla_layers.ops.cumsum.inline import centred_cumsum, sums_after, tile_cumsum
+from fla_layers.ops.gla.kernels.access import (
+    C,
+    described,
+    in_prepared,
+    load_gates,
+    load_tokens,
+    locate_cell,
+    store_tokens,
+)
+from fla_layers.ops.gla.kernels.gates import LEVELS, causal, diagonal, exp, finite, is_mild, steep_level
 from fla_layers.ops.gla.kernels.plan import launch_options, operand_dtype, tiles_for
-from fla_layers.ops.gla.kernels.tile_ops import LEVELS, MILD_DECAY, C, exp, load_gates, load_tokens, steep_level
-from fla_layers.ops.gla.records import CHUNK_SIZE, Inputs, Prepared
+from fla_layers.ops.gla.kernels.steep import mark, owns_marked, plan_launches
+from fla_layers.ops.gla.records import Inputs, Prepared
 
 
 def prepare(inputs: Inputs) -> Prepared:
-    prepared = Prepared.empty(inputs.q, inputs.sequences, operand_dtype(inputs.q.dtype))
-    prepare_kernel[(prepared.decay.shape[:2].numel(),)](
-        inputs.q, inputs.k, inputs.g, *prepared, inputs.scale, inputs.sequences.chunk_table(CHUNK_SIZE),
-        GATE_WIDTH=inputs.g.shape[3], **launch_options(inputs, tiles_for(inputs).prepare),
-    )  # fmt: skip
+    tiling, (q, k, _, g, *_) = tiles_for(inputs), inputs
+    prepared = Prepared.empty(q, inputs.sequences, operand_dtype(q.dtype))
+    marks, grids = plan_launches(prepared.decay.shape[:2].numel(), q.device)
+    for steep, programs, tile in zip((False, True), grids, (tiling.prepare, tiling.steep), strict=True):
+        prepare_kernel[(programs,)](
+            *(described(x, tile.keys, q.shape[2]) if tile.described else x for x in (q, k, g)), *prepared, marks,
+            grids[0], inputs.scale, GATE_WIDTH=g.shape[3], STEEP=steep, **launch_options(inputs, tile),
+        )  # fmt: skip
     return prepared
 
 
-@triton.jit(do_not_specialize=["sequences", "length"])
+@triton.jit(do_not_specialize=["cells", "sequences", "length"])
 def prepare_kernel(
     q_in: tl.tensor, k_in: tl.tensor, g_in: tl.tensor, queries_out: tl.tensor, keys_out: tl.tensor,
-    scores_out: tl.tensor, decay_out: tl.tensor, scale: tl.tensor, table: tl.tensor, boundaries: tl.tensor,
-    sequences: tl.tensor, length: tl.tensor,
+    scores_out: tl.tensor, decay_out: tl.tensor, marks: tl.tensor, cells: tl.tensor, scale: tl.tensor,
+    boundaries: tl.tensor, sequences: tl.tensor, length: tl.tensor,
     H: tl.constexpr, K: tl.constexpr, GATE_WIDTH: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr,
+    STEEP: tl.constexpr,
 ) -> None:  # fmt: skip
+    sources, targets = (q_in, k_in, g_in), (queries_out, keys_out, scores_out, decay_out)
+    if not STEEP:
+        place = locate_cell(tl.program_id(0), boundaries, sequences, length, H)
+        mild = _prepare_cell(sources, targets, tl.program_id(0), place, scale, H, K, GATE_WIDTH, BK, PRECISION, STEEP)
+        mark(marks, mild)
+    elif owns_marked(marks, cells):
+        for cell in tl.range(tl.program_id(0), cells, tl.num_programs(0), disable_licm=True):
+            if tl.load(marks + cell) > 0:
+                place = locate_cell(cell, boundaries, sequences, length, H)
+                _prepare_cell(sources, targets, cell, place, scale, H, K, GATE_WIDTH, BK, PRECISION, STEEP)
+
+
+@triton.jit
+def _prepare_cell(
+    sources: tl.tuple, targets: tl.tuple, cell: tl.tensor, place: tl.tuple, scale: tl.tensor, H: tl.constexpr,
+    K: tl.constexpr, GATE_WIDTH: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr, STEEP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Stores one cell of `Prepared`. Returns whether it is right."""
+    queries_out, keys_out, scores_out, decay_out = targets
     OPERAND: tl.constexpr = scores_out.dtype.element_ty
-    COARSE: tl.constexpr = OPERAND.is_bf16()
-    cell = tl.program_id(0).to(tl.int64)
-    _, _, start, remaining = locate_chunk(tl.program_id(0) // H, C, boundaries, table, sequences, length)
-    first, count = start * H + tl.program_id(0) % H, tl.minimum(remaining, C).to(tl.int32)
-    i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
-
-    scores = tl.zeros([C, C], tl.float32)
-    for offset in range(0, K, BK):
-        channels = offset + tl.arange(0, BK)
-        q = load_tokens(q_in, first, count, channels, H, K)
-        k = load_tokens(k_in, first, count, channels, H, K)
-        gates = load_gates(g_in, first, count, channels, H, GATE_WIDTH)
-        sums = tile_cumsum(gates, COARSE)
-        total = tl.sum(gates.to(tl.float32), 0)
-        decay = exp(total)
-        tl.store(decay_out + cell * K + channels, decay, channels < K)
-
-        place, inside = cell * C * K + (i * K + channels[None, :]), channels[None, :] < K
-        if tl.min(decay) > MILD_DECAY:
-            # Measured from half the chunk's decay, both operands stay in range and one matmul serves all pairs.
-            centred = sums - 0.5 * total[None, :]
-            half_decay = exp(0.5 * total)[None, :]
-            q_centred, k_centred = q * (exp(centred) * scale), k * exp(-centred)
-            tl.store(queries_out + place, q_centred * half_decay, inside)
-            tl.store(keys_out + place, k_centred * half_decay, inside)
-            scores = tl.dot(q_centred.to(OPERAND), tl.trans(k_centred.to(OPERAND)), scores, PRECISION)
+    scores, lowest = tl.zeros([C, C], tl.float32), tl.zeros([BK], tl.float32)
+    for column in range(0, K, BK):
+        q, k, gates = load_tile(sources, place, column, BK, H, K, GATE_WIDTH)
+        if STEEP:
+            queries, keys, scores, decay = steep_tile(q, k, gates, scores, scale, OPERAND, PRECISION)
         else:
-            tl.store(queries_out + place, q * (exp(sums) * scale), inside)
-            tl.store(keys_out + place, k * exp(tile_cumsum(gates, COARSE, REVERSE=True, EXCLUSIVE=True)), inside)
-            own = tl.dot(q.to(OPERAND), tl.trans(k.to(OPERAND)), input_precision=PRECISION)
-            scores += tl.where(i == j, own * scale, 0.0)
-            for level in range(LEVELS):
-                factors, pairs = steep_level(gates, level, COARSE)
-                q_level, k_level = (q * factors).to(OPERAND), (k * factors).to(OPERAND)
-                scores += tl.where(pairs, tl.dot(q_level, tl.trans(k_level), input_precision=PRECISION) * scale, 0.0)
-    tl.store(scores_out + cell * C * C + (i * C + j), tl.where(j <= i, scores, 0.0))
+            centred, half_total = centred_cumsum(gates, OPERAND.is_bf16())
+            queries, keys, scores, decay = mild_tile(q, k, centred, half_total, scores, scale, OPERAND, PRECISION)
+            lowest = tl.minimum(lowest, half_total, tl.PropagateNan.ALL)
+        store_tokens(queries_out, tl.trans(queries), in_prepared(cell), column, 1, K)
+        store_tokens(keys_out, tl.trans(keys), in_prepared(cell), column, 1, K)
+        channels = column + tl.arange(0, BK)
+        tl.store(decay_out + tl.cast(cell, tl.int64) * K + channels, decay, channels < K)
+    store_tokens(scores_out, causal(scores * scale), in_prepared(cell), 0, 1, C)
+    return is_mild(lowest, C)
+
+
+@triton.jit
+def load_tile(
+    sources: tl.tuple, place: tl.tuple, column: tl.tensor,
+    BK: tl.constexpr, H: tl.constexpr, K: tl.constexpr, GATE_WIDTH: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """q, k and the gates, as [BK, C]."""
+    q_in, k_in, g_in = sources
+    gates = load_gates(g_in, place, column, BK, H, GATE_WIDTH)
+    q, k = load_tokens(q_in, place, column, BK, H, K), load_tokens(k_in, place, column, BK, H, K)
+    return tl.trans(q), tl.trans(k), tl.trans(gates)
+
+
+@triton.jit
+def mild_tile(
+    q: tl.tensor, k: tl.tensor, centred: tl.tensor, half_total: tl.tensor, scores: tl.tensor, scale: tl.tensor,
+    OPERAND: tl.constexpr, PRECISION: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Returns the fields of `Prepared` for [BK, C] tiles. Their scores are added to `scores`, without scale or mask."""
+    # Measured from half the chunk's decay, both operands stay in range and one matmul serves all pairs.
+    q, k, half_decay = q * exp(centred), k * exp(-centred), exp(half_total)
+    queries, keys = q * (half_decay * scale)[:, None], k * half_decay[:, None]
+    scores = tl.dot(tl.trans(q.to(OPERAND)), k.to(OPERAND), scores, PRECISION)
+    return queries.to(OPERAND), keys.to(OPERAND), scores, half_decay * half_decay
+
+
+@triton.jit
+def steep_tile(
+    q: tl.tensor, k: tl.tensor, gates: tl.tensor, scores: tl.tensor, scale: tl.tensor,
+    OPERAND: tl.constexpr, PRECISION: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The same for gates of any steepness."""
+    COARSE: tl.constexpr = OPERAND.is_bf16()
+    gates = finite(gates)
+    scores += diagonal(tl.dot(tl.trans(q.to(OPERAND)), k.to(OPERAND), input_precision=PRECISION))
+    for level in tl.range(LEVELS, disable_licm=True):
+        factors, is_query, pairs = steep_level(gates, level, COARSE)
+        tokens = (tl.where(is_query, q * factors, k * factors)).to(OPERAND)
+        scores += tl.where(pairs, tl.dot(tl.trans(tokens), tokens, input_precision=PRECISION), 0.0)
+    queries, keys = q * (exp(tile_cumsum(gates, COARSE)) * scale), k * exp(sums_after(gates, COARSE))
+    return queries.to(OPERAND), keys.to(OPERAND), scores, exp(tl.sum(gates.to(tl.float32), 1))

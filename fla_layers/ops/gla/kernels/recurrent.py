@@ -17,7 +17,8 @@ from fla_layers.ops.gla.records import Inputs
 def choose_tile(key_size: int, value_size: int) -> tuple[int, int, int]:
     """The rows and columns of the state in one program, and its warps."""
     keys = next_power_of_2(key_size)
-    return keys, min(next_power_of_2(value_size), max(4096 // keys, 16)), 4
+    values = min(next_power_of_2(value_size), 8192 // keys)
+    return keys, values, 8 if keys * values == 8192 else 4
 
 
 def recurrent(inputs: Inputs, keep_state: bool, in_place: bool = False) -> tuple[Tensor, Tensor | None]:

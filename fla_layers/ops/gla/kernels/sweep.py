@@ -16,11 +16,11 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_layers.ops._common.card import card_of, ceil_div
-from fla_layers.ops._common.locate import chunk_number, locate_chunk
-from fla_layers.ops.gla.kernels.plan import launch_options, tiles_for
-from fla_layers.ops.gla.kernels.tile_ops import C, load_tokens, store_tokens
+from fla_layers.ops._common.locate import chunk_number
+from fla_layers.ops.gla.kernels.access import C, described, in_prepared, load_tokens, locate_segment, store_tokens
+from fla_layers.ops.gla.kernels.plan import launch_options, operand_type, tiles_for
 from fla_layers.ops.gla.records import Inputs, Prepared
-from fla_layers.ops.gla.tiles import choose_segment_size
+from fla_layers.ops.gla.tiles import Tile, choose_segment_size
 
 
 def sweep(
@@ -35,64 +35,66 @@ def sweep(
     keep_final: bool = False,
 ) -> tuple[Any, Any, Tensor | None]:
     """Returns `out`, the [chunks, H, V, K] states on entry to each chunk, and the final states; None if not kept."""
-    sequences, tile = inputs.sequences, tiles_for(inputs).sweep
-    chunks, heads, key_size = prepared.decay.shape
-    key_blocks = ceil_div(key_size, tile.keys)
-    programs = heads * key_blocks * ceil_div(x.shape[3], tile.values)
-    segment_size = choose_segment_size(sequences, programs, card_of(x.device))
-    segments = sequences.size if segment_size is None else sequences.chunk_count(segment_size)
-    table = None if segment_size is None else sequences.chunk_table(segment_size)
+    sequences, tiles = inputs.sequences, tiles_for(inputs)
+    (chunks, heads, key_size), value_size = prepared.decay.shape, x.shape[3]
     reads, writes = (prepared.keys, prepared.queries) if reverse else (prepared.queries, prepared.keys)
 
+    def programs(tile: Tile) -> int:
+        return heads * ceil_div(key_size, tile.keys) * ceil_div(value_size, tile.values)
+
+    segment_size = choose_segment_size(sequences, programs(tiles.forward), card_of(x.device))
+    segments = sequences.size if segment_size is None else sequences.chunk_count(segment_size)
     summaries = summary_decay = None
 
-    def launch(*buffers: Tensor | None, summarise: bool) -> None:
-        sweep_kernel[(segments * programs,)](
-            reads, writes, prepared.scores, prepared.decay, x, *buffers, summaries, summary_decay,
-            segment_size or sequences.length, x.shape[:3].numel(), table,
-            V=x.shape[3], BV=tile.values, REVERSE=reverse, SUMMARISE=summarise, **launch_options(inputs, tile),
+    def launch(tile: Tile, out: Tensor | None, *buffers: Tensor | None, summarise: bool = False) -> None:
+        operands: list[Any] = [reads, writes, prepared.scores, x, out]
+        if tile.described:
+            operands[:2] = described(reads, tile.keys), described(writes, tile.keys)
+        if tile.described and not tile.fetch_ahead and key_size <= tile.keys:
+            operands[2:] = described(prepared.scores, C.value), *(described(y, tile.values, heads) for y in (x, out))
+        sweep_kernel[(segments * programs(tile),)](
+            *operands, prepared.decay, *buffers, summaries, summary_decay, segment_size, x.shape[:2].numel(),
+            V=value_size, BV=tile.values, OPERAND=operand_type(reads.dtype),
+            REVERSE=reverse, SUMMARISE=summarise, FETCH_AHEAD=tile.fetch_ahead, STAGES=tile.stages,
+            **launch_options(inputs, tile),
         )  # fmt: skip
 
     if segment_size is not None:
         summaries, summary_decay = inputs.new_states(segments), prepared.decay.new_empty(segments, heads, key_size)
-        launch(None, None, None, None, summarise=True)
+        launch(tiles.states, None, None, None, None, summarise=True)
 
-    out = None
+    tile = (tiles.reverse if reverse else tiles.forward) if keep_output else tiles.states
+    out, key_blocks = None, ceil_div(key_size, tile.keys)
     if keep_output:
         # Keys too wide for one program leave a partial output from each.
         out = torch.empty_like(x) if key_blocks == 1 else x.new_empty(key_blocks, *x.shape, dtype=torch.float32)
-    states = reads.new_empty(chunks, heads, x.shape[3], key_size) if keep_states else None
+    states = reads.new_empty(chunks, heads, value_size, key_size) if keep_states else None
     final = inputs.new_states(sequences.size) if keep_final else None
-    launch(initial, out, states, final, summarise=False)
+    launch(tile, out, initial, states, final)
     if out is not None and key_blocks > 1:
         out = out.sum(0).to(x.dtype)
     return out, states, final
 
 
-@triton.jit(do_not_specialize=["segment_size", "part_rows", "sequences", "length"])
+@triton.jit(do_not_specialize=["segment_size", "all_tokens", "sequences", "length"])
 def sweep_kernel(
-    reads_in: tl.tensor, writes_in: tl.tensor, scores_in: tl.tensor, decay_in: tl.tensor, x_in: tl.tensor,
-    initial_in: tl.tensor, parts_out: tl.tensor, states_out: tl.tensor, final_out: tl.tensor, summaries: tl.tensor,
-    summary_decay: tl.tensor, segment_size: tl.tensor, part_rows: tl.tensor, table: tl.tensor, boundaries: tl.tensor,
+    reads_in: tl.tensor, writes_in: tl.tensor, scores_in: tl.tensor, x_in: tl.tensor, parts_out: tl.tensor,
+    decay_in: tl.tensor, initial_in: tl.tensor, states_out: tl.tensor, final_out: tl.tensor, summaries: tl.tensor,
+    summary_decay: tl.tensor, segment_size: tl.tensor, all_tokens: tl.tensor, boundaries: tl.tensor,
     sequences: tl.tensor, length: tl.tensor,
-    H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, PRECISION: tl.constexpr,
-    REVERSE: tl.constexpr, SUMMARISE: tl.constexpr,
+    H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, OPERAND: tl.constexpr,
+    PRECISION: tl.constexpr, REVERSE: tl.constexpr, SUMMARISE: tl.constexpr, FETCH_AHEAD: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    OPERAND: tl.constexpr = scores_in.dtype.element_ty
     KEY_BLOCKS: tl.constexpr = (K + BK - 1) // BK
     VALUE_BLOCKS: tl.constexpr = (V + BV - 1) // BV
     program = tl.program_id(0)
-    values = program % VALUE_BLOCKS * BV + tl.arange(0, BV)
-    key_block = program // VALUE_BLOCKS % KEY_BLOCKS
-    channels = key_block * BK + tl.arange(0, BK)
-    head = program // (VALUE_BLOCKS * KEY_BLOCKS) % H
-    sequence, segment, start, remaining = locate_chunk(
-        program // (VALUE_BLOCKS * KEY_BLOCKS * H), segment_size, boundaries, table, sequences, length
+    key_block, head = program // VALUE_BLOCKS % KEY_BLOCKS, program // (VALUE_BLOCKS * KEY_BLOCKS) % H
+    key_column, value_column = key_block * BK, program % VALUE_BLOCKS * BV
+    channels, values = key_column + tl.arange(0, BK), value_column + tl.arange(0, BV)
+    sequence, segment, start, remaining = locate_segment(
+        program // (VALUE_BLOCKS * KEY_BLOCKS * H), segment_size, boundaries, sequences, length
     )
-    segments_after = tl.maximum(remaining - 1, 0) // segment_size
-    is_last = (segment if REVERSE else segments_after) == 0
-    if ((remaining == 0) & (segment > 0)) | (is_last & SUMMARISE):
-        return
 
     # The state is held transposed, which makes it the matmul operand that may stay in registers.
     in_state = (values[:, None] < V) & (channels[None, :] < K)
@@ -101,43 +103,75 @@ def sweep_kernel(
         state = tl.zeros([BV, BK], tl.float32)
     else:
         state = tl.load(initial_in + (sequence * H + head) * K * V + state_place, in_state, 0.0)
-    own_summary = chunk_number(sequence, start, segment_size, boundaries, length) * H + head
-    if summaries is not None and not SUMMARISE:
-        for distance in range(segments_after if REVERSE else segment, 0, -1):
-            other = own_summary + (distance if REVERSE else -distance) * H
-            state *= tl.load(summary_decay + other * K + channels, channels < K, 0.0)[None, :]
-            state += tl.load(summaries + other * K * V + state_place, in_state, 0.0)
 
-    rows = tl.arange(0, C)
-    key_place, in_keys = rows[:, None] * K + channels[None, :], channels[None, :] < K
-    adds_scores = tl.full([C, C], key_block, tl.int32) == 0
-    tokens = tl.minimum(remaining, segment_size)
+    tokens, is_last = remaining, True
+    if segment_size is not None:
+        segments_after = tl.maximum(remaining - 1, 0) // segment_size
+        tokens, is_last = tl.minimum(remaining, segment_size), (segment if REVERSE else segments_after) == 0
+        if ((remaining == 0) & (segment > 0)) | (is_last & SUMMARISE):
+            return
+        own_summary = chunk_number(sequence, start, segment_size, boundaries, length) * H + head
+        if not SUMMARISE:
+            for distance in range(segments_after if REVERSE else segment, 0, -1):
+                other = own_summary + (distance if REVERSE else -distance) * H
+                state *= tl.load(summary_decay + other * K + channels, channels < K, 0.0)[None, :]
+                state += tl.load(summaries + other * K * V + state_place, in_state, 0.0)
+
     chunks = tl.cdiv(tokens, C).to(tl.int32)
-    first_chunk = chunk_number(sequence, start, C, boundaries, length)
+    route = chunk_number(sequence, start, C, boundaries, length), start, head, tokens, chunks
+    score_rows = C if KEY_BLOCKS == 1 else tl.where(key_block == 0, C, 0)  # only one part adds the scores
     total_decay = tl.full([BK], 1.0, tl.float32)
-    for step in range(chunks):
-        chunk = tl.cast(chunks - 1 - step if REVERSE else step, tl.int64)
-        cell = (first_chunk + chunk) * H + head
-        first, count = (start + chunk * C) * H + head, tl.minimum(tokens - chunk * C, C).to(tl.int32)
-        x = tl.trans(load_tokens(x_in, first, count, values, H, V).to(OPERAND))
-        rounded = state.to(OPERAND)
+
+    if FETCH_AHEAD:
+        next_x, next_scores = _small_operands(x_in, scores_in, 0, route, value_column, score_rows, BV, H, V, REVERSE)
+    # With STAGES given, Triton fetches the decay ahead too. Otherwise each step waits for it.
+    for step in tl.range(chunks, num_stages=STAGES):
+        cell, place = _visit(step, route, H, REVERSE)
+        if FETCH_AHEAD:
+            x, scores = next_x, next_scores
+        else:
+            x, scores = _small_operands(x_in, scores_in, step, route, value_column, score_rows, BV, H, V, REVERSE)
+        x, rounded = tl.trans(x.to(OPERAND)), state.to(OPERAND)
+        writes = load_tokens(writes_in, in_prepared(cell), key_column, BK, 1, K)
         if states_out is not None:
             tl.store(states_out + cell * V * K + (values[:, None] * K + channels[None, :]), rounded, in_state)
         if parts_out is not None:
-            reads = tl.load(reads_in + cell * C * K + key_place, in_keys, 0.0)
-            scores = tl.load(scores_in + cell * C * C + (rows[:, None] * C + rows[None, :]), adds_scores, 0.0)
-            out = tl.dot(rounded, tl.trans(reads), input_precision=PRECISION)
-            out = tl.dot(x, scores if REVERSE else tl.trans(scores), out, PRECISION)
-            part = key_block.to(tl.int64) * part_rows
-            store_tokens(parts_out, tl.trans(out.to(parts_out.dtype.element_ty)), part + first, count, values, H, V)
+            reads = load_tokens(reads_in, in_prepared(cell), key_column, BK, 1, K)
+            out = tl.dot(x, scores if REVERSE else tl.trans(scores), input_precision=PRECISION)
+            out = tl.dot(rounded, tl.trans(reads), out, PRECISION)
+            if FETCH_AHEAD:
+                following = tl.minimum(step + 1, chunks - 1)
+                next_x, next_scores = _small_operands(
+                    x_in, scores_in, following, route, value_column, score_rows, BV, H, V, REVERSE
+                )
+            part = place[0] + key_block.to(tl.int64) * all_tokens, head, place[2]
+            store_tokens(parts_out, tl.trans(out.to(OPERAND) if KEY_BLOCKS == 1 else out), part, value_column, H, V)
         decay = tl.load(decay_in + cell * K + channels, channels < K, 0.0)
-        writes = tl.load(writes_in + cell * C * K + key_place, in_keys, 0.0)
         state = tl.dot(x, writes, state * decay[None, :], PRECISION)
-        total_decay *= decay
+        if SUMMARISE:
+            total_decay *= decay
 
     if SUMMARISE:
         tl.store(summaries + own_summary * K * V + state_place, state, in_state)
-        if program % VALUE_BLOCKS == 0:
+        if value_column == 0:
             tl.store(summary_decay + own_summary * K + channels, total_decay, channels < K)
     if final_out is not None and is_last:
         tl.store(final_out + (sequence * H + head) * K * V + state_place, state, in_state)
+
+
+@triton.jit
+def _visit(step: tl.tensor, route: tl.tuple, H: tl.constexpr, REVERSE: tl.constexpr) -> tl.tuple:
+    """The cell of this step of a sweep, and its place."""
+    first_chunk, start, head, tokens, chunks = route
+    chunk = tl.cast(tl.maximum(chunks - 1 - step, 0) if REVERSE else step, tl.int64)
+    return (first_chunk + chunk) * H + head, (start + chunk * C, head, tl.minimum(tokens - chunk * C, C).to(tl.int32))
+
+
+@triton.jit
+def _small_operands(
+    x_in: tl.tensor, scores_in: tl.tensor, step: tl.tensor, route: tl.tuple, column: tl.tensor, score_rows: tl.tensor,
+    BV: tl.constexpr, H: tl.constexpr, V: tl.constexpr, REVERSE: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """x and the scores of this step."""
+    cell, place = _visit(step, route, H, REVERSE)
+    return load_tokens(x_in, place, column, BV, H, V), load_tokens(scores_in, (cell * C, 0, score_rows), 0, C, 1, C)
