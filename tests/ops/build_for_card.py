@@ -53,6 +53,9 @@ def launch_gla(dtype, key_size, value_size):
     kernels.forward(inputs, prepared, keep_state=True)
     kernels.backward(inputs, prepared, v, state)
     kernels.recurrent(inputs, keep_state=True)
+    many = torch.empty(128, 64, 2, key_size, dtype=dtype)
+    if key_size == value_size == 64:
+        kernels.infer(Inputs(many, many, many, many, None, Sequences(128, 64), 1.0), keep_state=True)
 
 
 def launch_attention(dtype, key_size, value_size):

@@ -17,7 +17,8 @@ CASES = [
     *(f"every-scan:{dtype}" for dtype in ("float32", "float64", "float16")),
     *(f"sparse:{dtype}:{size}" for dtype in ("bfloat16", "float32") for size in (64, 128, 256)),
     "sparse:bfloat16:512",
-    *(f"gla:{case}" for case in ["bfloat16:128:128", "bfloat16:512:512", "float16:128:128", "float32:128:128"]),
+    *(f"gla:bfloat16:{sizes}" for sizes in ["64:64", "128:128", "192:96", "250:100", "256:512", "512:512"]),
+    *(f"gla:{dtype}:128:128" for dtype in ("float16", "float32")),
     *(f"attention:{dtype}:{size}:{size}" for dtype in ("bfloat16", "float32") for size in (64, 128, 256)),
     *(f"scans:{case}" for case in ["bfloat16:64", "float64:1", "float64:64"]),
     *(f"fused:{dtype}" for dtype in ("bfloat16", "float32")),
@@ -33,7 +34,7 @@ def problems_of(card_name, built, complete):
     problems = [f"{build} does not fit: {use}" for build, use in too_large(card_name, built).items()]
     record = LARGEST.get(card_name, [])
     if complete:
-        missing = {*all_kernels(), *record} - {*map(kernel_of, built), *built}
+        missing = {*all_kernels(card_name), *record} - {*map(kernel_of, built), *built}
         problems += [f"{name} was not built" for name in sorted(missing)]
     sizes = {build: use["shared_memory"] for build, use in built.items()}
     for listed in filter(sizes.__contains__, record):

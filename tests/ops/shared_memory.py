@@ -35,6 +35,7 @@ _ON_BOTH = [
     "fused:bfloat16/cross_entropy_backward_kernel/1",
     "fused:bfloat16/log_decay_kernel/1",
     "fused:bfloat16/log_decay_backward_kernel/1",
+    "fused:bfloat16/projections_kernel/2",
     "fused:float32/rms_norm_kernel/1",
     "fused:bfloat16/rms_norm_backward_kernel/3",
     "fused:bfloat16/swiglu_kernel/1",
@@ -59,6 +60,7 @@ LARGEST = {
         "gla:float32:128:128/prepare_kernel/1",
         "gla:bfloat16:512:512/sweep_kernel/6",
         "gla:bfloat16:512:512/gradients_kernel/2",
+        "gla:bfloat16:64:64/single_pass_kernel/1",
         "attention:bfloat16:256:256/query_gradients_kernel/1",
         "sparse:bfloat16:128/block_peaks_kernel/1",
         "sparse:bfloat16:512/head_sums_kernel/2",
@@ -76,9 +78,10 @@ def kernel_of(build):
     return build.split("/")[1]
 
 
-def all_kernels():
+def all_kernels(card_name):
     source = "\n".join(file.read_text(encoding="utf-8") for file in (CHECKOUT / "fla_layers" / "ops").rglob("*.py"))
-    return sorted(re.findall(r"^def ([a-z]\w*_kernel)\(", source, re.MULTILINE))
+    kernels = re.findall(r"^def ([a-z]\w*_kernel)\(", source, re.MULTILINE)
+    return sorted(name for name in kernels if card_name == "sm_90" or name != "single_pass_kernel")
 
 
 def memory_use(card_name, *requests):

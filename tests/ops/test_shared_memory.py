@@ -15,7 +15,7 @@ def test_the_largest_tiles_fit_shared_memory(card_name):
 
 @pytest.mark.parametrize("card_name", LARGEST)
 def test_no_kernel_is_left_out(card_name):
-    assert sorted(map(kernel_of, LARGEST[card_name])) == all_kernels()
+    assert sorted(map(kernel_of, LARGEST[card_name])) == all_kernels(card_name)
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ def test_no_kernel_is_left_out(card_name):
 )
 def test_compile_all_notices(monkeypatch, card_name, change, problem):
     monkeypatch.setattr(compile_all, "LARGEST", {"sm_86": ["case/a_kernel/1", "case/b_kernel/1"]})
-    monkeypatch.setattr(compile_all, "all_kernels", lambda: ["a_kernel", "b_kernel"])
+    monkeypatch.setattr(compile_all, "all_kernels", lambda _: ["a_kernel", "b_kernel"])
     use = {"shared_memory": 8, "tensor_memory": 0}
     built = {"case/a_kernel/1": use, "case/b_kernel/1": use}
     assert compile_all.problems_of(card_name, built, complete=True) == []

@@ -107,7 +107,10 @@ def _run(
         if needs_gradient(*inputs, *matrices):
             matrices = [follow_autocast(matrix) for matrix in matrices] if casts else matrices
             return _Recomputed.apply(step, options, len(inputs), *contiguous(*inputs), *matrices)
-        return _through(matrices, getattr(kernels(), step)(*contiguous(*inputs), *options))
+        y = getattr(kernels(), step)(*contiguous(*inputs), *options)
+        if kernels().suits_one_launch(y, matrices):
+            return kernels().project_few_rows(y, matrices)
+        return _through(matrices, y)
 
     expression = getattr(pytorch, step)
     if not (torch.compiler.is_compiling() and needs_gradient(*matrices)):

@@ -13,6 +13,8 @@ def launch_fused(dtype):
     for size, gate in ((256, x), (1024, None), (8192, x)):
         weight = torch.empty(size, dtype=dtype)
         kernels.rms_norm_backward(x, kernels.rms_norm(x, gate, weight, size, 1e-6, dtype), x, gate, weight, size, 1e-6)
+    for rows in (1, 64) if dtype.itemsize == 2 else ():
+        kernels.project_few_rows(x[0, :rows], [x[0], x[0, :16]])
 
     weight, bias, history = (torch.empty(shape, dtype=dtype) for shape in ((8192, 1, 4), (8192,), (2, 3, 8192)))
     boundaries, lengths = torch.tensor([0, 7, 64]), torch.tensor([1, 1])

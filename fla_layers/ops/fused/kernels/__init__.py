@@ -9,6 +9,7 @@ from fla_layers.ops.fused.kernels.losses import (
 )
 from fla_layers.ops.fused.kernels.norm import rms_norm, rms_norm_backward
 from fla_layers.ops.fused.kernels.pointwise import log_decay, log_decay_backward, swiglu, swiglu_backward
+from fla_layers.ops.fused.kernels.projections import project_few_rows, suits_one_launch
 
 __all__ = [
     "convolve",
@@ -19,8 +20,10 @@ __all__ = [
     "log_decay_backward",
     "losses_and_lse",
     "losses_leaving_gradient",
+    "project_few_rows",
     "rms_norm",
     "rms_norm_backward",
+    "suits_one_launch",
     "swiglu",
     "swiglu_backward",
 ]
