@@ -60,6 +60,7 @@ _SMALL_CARD = {64: _HOPPER[64], 128: _plain(32, 64, 2), 256: _plain(16, 32, 2), 
 _BLACKWELL = _HOPPER | {
     512: _SMALL_CARD[512]._replace(query_gradients=_HOPPER[512].query_gradients, scores=_HOPPER[512].scores)
 }
+_AMD = _SMALL_CARD | {64: _SMALL_CARD[64]._replace(key_gradients=_SMALL_CARD[128].key_gradients)}  # within 64 KiB
 _FLOAT32 = {64: _plain(32, 32, 1), 128: _plain(32, 32, 1), 256: _plain(16, 16, 1), 512: _plain(16, 16, 1)}
 _WIDE_FLOAT32_KIB = 160  # of shared memory, even for the smallest tile
 
@@ -73,7 +74,7 @@ def choose_tiles(channels: int, dtype: torch.dtype, card: Card) -> Tiles:
             )
         return _FLOAT32[channels]
     if card.shared_memory < H100.shared_memory:
-        return _SMALL_CARD[channels]
+        return (_SMALL_CARD if card.nvidia else _AMD)[channels]
     return (_BLACKWELL if card.tensor_memory else _HOPPER)[channels]
 
 

@@ -40,7 +40,8 @@ def _prepare(task: Task, out: Tensor) -> Callable[..., None]:
         task, out = task._replace(x=task.x.transpose(0, 2), sequences=Sequences(1, length)), out.transpose(0, 2)
         inner = outer
 
-    tile, lag, registers = choose_plan(task, card_of(out.device))
+    card = card_of(out.device)
+    tile, lag, registers = choose_plan(task, card)
     size = min(task.chunk_size or length, length) if lag is None else tile.rows
     chunks = task.sequences.chunk_count(size) if task.table is None else len(task.table)
     blocks = ceil_div(inner, tile.columns)
@@ -61,7 +62,8 @@ def _prepare(task: Task, out: Tensor) -> Callable[..., None]:
         if lag is None:
             kernel(*shared, size, table, *constants)
         else:
-            kernel(*shared, new_board(chunks, tile.window, blocks * tile.columns, dtype, x.device), lag, *constants)
+            board = new_board(chunks, tile.window, blocks * tile.columns, dtype, x.device)
+            kernel(*shared, board, lag, card.nvidia, *constants)
 
     return launch
 

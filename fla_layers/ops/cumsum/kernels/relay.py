@@ -41,7 +41,7 @@ def new_board(chunks: int, window: int, width: int, dtype: torch.dtype, device: 
 @triton.jit(do_not_specialize=["sequences", "length", "chunks", "lag"])
 def relay_kernel(
     x: Strided, out: Strided, boundaries: tl.tensor, sequences: tl.tensor, length: tl.tensor, chunks: tl.tensor,
-    inner: tl.tensor, board: tl.tensor, lag: tl.tensor,
+    inner: tl.tensor, board: tl.tensor, lag: tl.tensor, NVIDIA: tl.constexpr,
     TILE: Tile, SUM: tl.constexpr, REVERSE: tl.constexpr, NORMED: tl.constexpr,
 ) -> None:  # fmt: skip
     """NORMED needs a `lag` that spans a whole row."""
@@ -53,7 +53,7 @@ def relay_kernel(
         total = tl.sum(load_tile(x, ahead, TILE).to(SUM), 1, keep_dims=True)
         if (turn + 1) % TILE.window == 0:
             total += _sum_before(board, turn, opening, ahead, width, TILE, SUM, NORMED)
-        _post(board, turn + 1, total, ahead, width)
+        _post(board, turn + 1, total, ahead, width, NVIDIA)
 
     if ticket >= lag:
         place, turn, opening = _take_turn(ticket - lag, boundaries, sequences, length, chunks, inner, TILE, REVERSE)
@@ -86,14 +86,24 @@ def _take_turn(
 
 
 @triton.jit
-def _post(board: tl.tensor, slot: tl.tensor, total: tl.tensor, place: Place, width: tl.tensor) -> None:
+def _post(
+    board: tl.tensor, slot: tl.tensor, total: tl.tensor, place: Place, width: tl.tensor, NVIDIA: tl.constexpr
+) -> None:
     pointers = _entries(board, slot, place, width, total.dtype)
     bits = total.to(board.dtype.element_ty, bitcast=True)
     if total.dtype.is_floating():
         bits = tl.where(bits == _BLANK, bits - 1, bits)
     else:
-        tl.atomic_xchg(pointers + width, ~bits, sem="relaxed")
-    tl.atomic_xchg(pointers, bits, sem="relaxed")
+        _fill_blank(pointers + width, ~bits, NVIDIA)
+    _fill_blank(pointers, bits, NVIDIA)
+
+
+@triton.jit
+def _fill_blank(pointers: tl.tensor, bits: tl.tensor, NVIDIA: tl.constexpr) -> None:
+    if NVIDIA:
+        tl.atomic_xchg(pointers, bits, sem="relaxed")
+    else:  # Triton 3.6 cannot build an exchange there
+        tl.atomic_and(pointers, bits, sem="relaxed")
 
 
 @triton.jit
