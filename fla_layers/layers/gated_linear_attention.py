@@ -151,7 +151,8 @@ class GatedLinearAttention(nn.Module):
             mixed, _ = recur(inputs, mask, cu_seqlens, (), keep_state=False, group=group)
         else:
             mixed = cache.advance(recur, inputs, mask, cu_seqlens)
-        return zero_masked(mixed if self.share_conv_kernel else self._read_out(mixed, gate), mask)
+        output = self.o_proj(mixed) if self.share_conv_kernel else self._read_out(mixed, gate, self.o_proj)
+        return zero_masked(output, mask)
 
     def _project(self, x: Tensor, norm: nn.Module | None) -> tuple[Tensors, Tensor | None]:
         """Queries, keys, values and log decays; and the output gate."""
@@ -163,16 +164,25 @@ class GatedLinearAttention(nn.Module):
         decay = log_decay(logits, self.gate_logit_normalizer, self.clamp_min, backend=self.backend)
         return (q, k, v, decay), gate[0] if gate else None
 
-    def _read_out(self, heads: Tensor, gate: Tensor | None) -> Tensor:
+    def _read_out(self, heads: Tensor, gate: Tensor | None, linear: nn.Module | None) -> Tensor:
+        """The normed and gated heads, through `linear` unless that is None."""
         norm: Any = self.g_norm
-        if not is_plain_norm(norm):
+        matrix = None
+        if is_plain_norm(norm):
+            matrix = None if linear is None else plain_matrix(linear)
+            output = gated_rms_norm(
+                heads.flatten(2),
+                gate,
+                norm.weight,
+                matrix,
+                head_size=self.head_v_dim,
+                eps=norm.eps,
+                backend=self.backend,
+            )
+        else:
             output = norm(heads).flatten(2)
-            return self.o_proj(output if gate is None else output * F.silu(gate))
-        matrix = plain_matrix(self.o_proj)
-        output = gated_rms_norm(
-            heads.flatten(2), gate, norm.weight, matrix, head_size=self.head_v_dim, eps=norm.eps, backend=self.backend
-        )
-        return self.o_proj(output) if matrix is None else output
+            output = output if gate is None else output * F.silu(gate)
+        return linear(output) if linear is not None and matrix is None else output
 
     def _convolve_and_mix(
         self,
@@ -191,7 +201,7 @@ class GatedLinearAttention(nn.Module):
         heads, state = self._recur(
             inputs, mask, cu_seqlens, state[:1], keep_state=keep_state, in_place=in_place, group=group
         )
-        return self._read_out(heads, gate), (*state, *histories) if keep_state else ()
+        return self._read_out(heads, gate, None), (*state, *histories) if keep_state else ()
 
     def _recur(
         self,

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from fla_layers.layers._common.compressed import CompressedAttention, Compressor, GroupedProjection
 from fla_layers.layers._common.precision import OffsetRMSNorm
 from fla_layers.layers._common.sparse_layer import IndexedLayer
-from fla_layers.models.block import FLABlock
+from fla_layers.models.block import FLABlock, SwiGLU
 from fla_layers.models.cache import FLACache
 from fla_layers.models.config import FLAConfig
 from fla_layers.models.remote_code import InstalledCode
@@ -33,6 +33,9 @@ class FLAPreTrainedModel(InstalledCode, PreTrainedModel):
         self.config.backend = backend
         for mixer in self._mixers():
             mixer.backend = backend
+        for module in self.modules():
+            if isinstance(module, SwiGLU):
+                module.backend = backend
 
     def set_dense_warmup(self, dense: bool) -> None:
         """While it is on, the mixers with an indexer attend to all keys in reach. It is not saved."""

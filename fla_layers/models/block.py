@@ -11,22 +11,25 @@ from fla_layers.layers._common.precision import RMSNorm
 from fla_layers.models.config import FLAConfig
 from fla_layers.models.mixers import MixerEntry, build_mixer
 from fla_layers.ops import swiglu
+from fla_layers.ops._common.backend import Backend
 
 if TYPE_CHECKING:
     from fla_layers.models.shared_prefix.walk import TreeWalk
 
 
 class SwiGLU(nn.Module):
+    backend: Backend = "auto"
+
     def __init__(self, config: FLAConfig) -> None:
         super().__init__()
-        self.config = config  # for the backend, which may change
+        self.backend = config.backend
         self.gate_proj = nn.Linear(config.hidden_size, config.mlp_size, bias=False)
         self.up_proj = nn.Linear(config.hidden_size, config.mlp_size, bias=False)
         self.down_proj = nn.Linear(config.mlp_size, config.hidden_size, bias=False)
 
     def forward(self, x: Tensor, norm: nn.Module | None = None) -> Tensor:
         """`norm` is applied to `x` first."""
-        backend, matrix = self.config.backend, plain_matrix(self.down_proj)
+        backend, matrix = self.backend, plain_matrix(self.down_proj)
         gate, up = project(x, norm, [self.gate_proj, self.up_proj], backend)
         output = swiglu(gate, up, matrix, backend=backend)
         return self.down_proj(output) if matrix is None else output

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 
 from fla_layers.layers import CascadeAttention, GatedLinearAttention
+from fla_layers.models.base import FLAPreTrainedModel
 from fla_layers.models.block import FLABlock
 from fla_layers.models.compat import CACHE_NAME
 from fla_layers.models.recorder import Recorder
@@ -50,9 +51,17 @@ def obstacle_in_model(model: Any) -> str | None:
             return elsewhere
         if _has_hooks(module) or "forward" in vars(module) or module._compiled_call_impl is not None:
             return f"{name or 'the model'} has a hook or a replaced forward"
+        if isinstance(module, FLAPreTrainedModel) and _has_foreign_forward(module):
+            return f"{type(module).__name__} overrides forward"
         if isinstance(module, FLABlock) and not isinstance(module.attn, GatedLinearAttention | CascadeAttention):
             return f"the steps of {type(module.attn).__name__} change their shapes"
     return None
+
+
+def _has_foreign_forward(model: nn.Module) -> bool:
+    """A subclass may give the decoder arguments of its own, which a replayed step would not see."""
+    owner = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
+    return not owner.__module__.startswith("fla_layers.")
 
 
 def _has_hooks(module: nn.Module) -> bool:
@@ -124,6 +133,8 @@ class StepReplay:
         self._inputs = _copies(inputs)
         try:
             self._output = recorder.capture(partial(forward, **inputs | self._inputs))
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
             raise RuntimeError("the model's step cannot be captured as a CUDA graph; pass cuda_graph=False") from error
         return self._replay(recorder)

@@ -5,6 +5,7 @@ from copy import deepcopy
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils.parametrize import register_parametrization
 
 from tests.helpers import DEVICE, assert_close, no_waiting_for_the_gpu, relative_error
@@ -136,3 +137,46 @@ def test_a_step_never_waits_and_repeats_its_bits(return_logits):
     with no_waiting_for_the_gpu():
         second = gradients_of(model, tokens, return_logits=return_logits)
     assert torch.equal(first, second)
+
+
+def test_a_checkpoint_outlives_a_hook():
+    model, tokens = make_model(num_hidden_layers=1).train(), make_tokens(1, 5)
+    expected = gradients_of(model, tokens)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    with model.model.layers[0].attn.q_proj.register_forward_hook(lambda *_: None):
+        loss = model(tokens, labels=tokens).loss
+    assert_close(gradients(model, loss), expected, EXACT)
+
+
+@pytest.mark.parametrize(("backend", "return_logits"), [("triton", True), ("torch", False)])
+def test_second_order_gradients_are_refused_where_they_would_be_wrong(backend, return_logits):
+    model, tokens = make_model(torch.float32, num_hidden_layers=1, backend=backend), make_tokens(1, 5)
+    loss = model(tokens, labels=tokens, return_logits=return_logits).loss
+    with pytest.raises(RuntimeError, match="only first-order gradients"):
+        torch.autograd.grad(loss, model.lm_head.weight, create_graph=True)
+
+
+def test_tracers_see_the_fused_steps():
+    mlp = make_model(torch.float32, num_hidden_layers=1, backend="triton").model.layers[0].mlp
+    x = torch.randn(2, 3, mlp.up_proj.in_features, device=DEVICE)
+    with torch.no_grad():
+        expected = mlp.down_proj(nn.functional.silu(mlp.gate_proj(x)) * mlp.up_proj(x))
+        assert_close(torch.vmap(mlp)(x), expected, LOSS)
+        traced = make_fx(lambda x: mlp(x))(torch.zeros_like(x))
+        assert "silu" in traced.code
+        assert_close(traced(x), expected, LOSS)
+
+
+def test_set_backend_reaches_the_mlp():
+    model = make_model(num_hidden_layers=1)
+    model.set_backend("torch")
+    assert model.model.layers[0].mlp.backend == "torch"
+
+
+def test_a_rollback_projects_no_token_twice():
+    layer, lengths = make_model(num_hidden_layers=1, share_conv_kernel=True).model.layers[0].attn, []
+    layer.o_proj.register_forward_hook(lambda _, inputs, output: lengths.append(output.shape[1]))
+    cache = layer.new_cache(rollback=2)
+    for length in (5, 1):
+        layer(layer.o_proj.weight.new_ones(1, length, layer.hidden_size), cache=cache)
+    assert lengths == [5, 1]

@@ -6,6 +6,7 @@ import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
+from fla_layers import FLAForCausalLM
 from fla_layers.models import replay, rooms
 from fla_layers.models.compat import CACHE_NAME
 from tests.helpers import DEVICE, TOLERANCE, assert_close
@@ -14,6 +15,11 @@ from tests.models.support import HYBRID, SOFTMAX, left_padded, make_model, make_
 
 pytestmark = real_on_a_gpu
 CLOSE = TOLERANCE[torch.float32]
+
+
+class Subclass(FLAForCausalLM):
+    def forward(self, input_ids=None, attention_mask=None, **kwargs):
+        return super().forward(input_ids, attention_mask, **kwargs)
 
 
 @pytest.fixture
@@ -148,6 +154,7 @@ def test_nothing_is_captured_for_few_steps_or_while_another_thread_generates(rep
         ("training mode", lambda model: model.train() and {}),
         ("the model has a hook", lambda model: model.register_forward_hook(lambda *_: None) and {}),
         ("model.norm has a hook", lambda model: model.model.norm.register_forward_hook(lambda *_: None) and {}),
+        ("Subclass overrides forward", lambda model: setattr(model, "__class__", Subclass) or {}),
         ("NeighborhoodAttention", lambda model: {}),
         ("only greedy search and sampling", lambda model: {"num_beams": 2}),
         ("assisted decoding", lambda model: {"prompt_lookup_num_tokens": 2}),

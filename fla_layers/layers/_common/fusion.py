@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 
@@ -14,7 +15,18 @@ from fla_layers.ops.fused.route import is_ordinary
 
 def is_plain(module: nn.Module, kind: type) -> bool:
     """Whether a call would run `kind.forward` and nothing else. Adapters, parametrizations and FSDP change the type."""
-    return type(module) is kind and not (
+    if type(module) is not kind:
+        return False
+    if torch.compiler.is_compiling():
+        return not _is_intercepted(module)
+    # A checkpoint must be recomputed the way it first ran, even if a hook has been removed since.
+    if torch._C._current_graph_task_id() < 0 or "_ran_plain" not in vars(module):
+        vars(module)["_ran_plain"] = not _is_intercepted(module)
+    return vars(module)["_ran_plain"]
+
+
+def _is_intercepted(module: nn.Module) -> bool:
+    return bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -13,7 +12,14 @@ from fla_layers.ops._common.backend import Backend, accumulator_dtype
 from fla_layers.ops._common.checks import check_shape
 from fla_layers.ops._common.precision import autocast_is_on, follow_autocast
 from fla_layers.ops.fused import pytorch
-from fla_layers.ops.fused.route import check_floats, contiguous, kernels, needs_gradient, runs_kernels
+from fla_layers.ops.fused.route import (
+    check_floats,
+    contiguous,
+    kernels,
+    needs_gradient,
+    refuse_second_order,
+    runs_kernels,
+)
 
 
 def log_decay(
@@ -136,8 +142,8 @@ class _Recomputed(torch.autograd.Function):
         return _through(tensors[count:], getattr(kernels(), step)(*tensors[:count], *options))
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order()
         saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[3 + ctx.count :]
         inputs, matrices = saved[: ctx.count], saved[ctx.count :]
         if matrices:
@@ -165,8 +171,8 @@ class _LogDecay(torch.autograd.Function):
         return decay
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_decay: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order()
         return kernels().log_decay_backward(d_decay.contiguous(), *ctx.saved_tensors, *ctx.options), None, None
 
 

@@ -4,14 +4,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fla_layers.ops._common.backend import Backend
 from fla_layers.ops._common.checks import check_boundaries, check_index_table, check_shape
 from fla_layers.ops._common.precision import follow_autocast
 from fla_layers.ops._common.sequences import Sequences, to_device
 from fla_layers.ops.fused import pytorch
-from fla_layers.ops.fused.route import check_floats, contiguous, kernels, needs_gradient, runs_kernels
+from fla_layers.ops.fused.route import (
+    check_floats,
+    contiguous,
+    kernels,
+    needs_gradient,
+    refuse_second_order,
+    runs_kernels,
+)
 
 
 def short_convolution(
@@ -78,6 +84,6 @@ class _Convolution(torch.autograd.Function):
         return kernels().convolve(*tensors, None, None)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order()
         return *kernels().convolve_backward(d_output.contiguous(), *ctx.saved_tensors), None

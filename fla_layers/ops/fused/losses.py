@@ -4,13 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fla_layers.ops._common.backend import Backend, accumulator_dtype, chosen_path
 from fla_layers.ops._common.checks import INDEX_DTYPES, check_device, check_dtype, check_integers, check_shape
 from fla_layers.ops._common.precision import follow_autocast
 from fla_layers.ops.fused import pytorch
-from fla_layers.ops.fused.route import check_floats, kernels, needs_gradient, runs_kernels
+from fla_layers.ops.fused.route import check_floats, kernels, needs_gradient, refuse_second_order, runs_kernels
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, *, backend: Backend = "auto") -> Tensor:
@@ -67,8 +66,8 @@ class _CrossEntropy(torch.autograd.Function):
         return losses
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order()
         return kernels().cross_entropy_backward(d_losses.contiguous(), *ctx.saved_tensors), None
 
 
@@ -132,9 +131,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _backward(ctx: Any, d_total: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+    refuse_second_order("cross_entropy on all logits, or a model's return_logits=True")
     factor = d_total / _gradient_scale(ctx.dtype)
-    pairs = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
-    return *((gradient * factor).to(ctx.dtype) if needed else None for gradient, needed in pairs), *[None] * 5
+    d_inputs = [
+        torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=ctx.dtype)) if needed else None
+        for gradient, needed in zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
+    ]
+    return *d_inputs, *[None] * 5
 
 
 _in_chunks.register_autograd(_backward, setup_context=_save)

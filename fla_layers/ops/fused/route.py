@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from fla_layers.ops._common.backend import check_backend, uses_triton
 from fla_layers.ops._common.checks import check_device, check_dtype
 
+_torch: Any = torch._C
+
 
 def check_floats(backend: str, optional: tuple[str, ...] = (), **tensors: Any) -> None:
     """Those named in `optional` may be None."""
@@ -34,7 +36,23 @@ def is_ordinary(x: Tensor) -> bool:
 
 
 def runs_kernels(backend: str, x: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and is_ordinary(x) and uses_triton(backend, x) and x.numel() > 0
+    return not _is_traced() and is_ordinary(x) and uses_triton(backend, x) and x.numel() > 0
+
+
+def _is_traced() -> bool:
+    """By the compiler, torch.func, torch.jit or make_fx, none of which sees a launch."""
+    return (
+        torch.compiler.is_compiling()
+        or _torch._are_functorch_transforms_active()
+        or _torch._is_tracing()
+        or _torch._get_dispatch_mode(_torch._TorchDispatchModeKey.PROXY) is not None
+    )
+
+
+def refuse_second_order(remedy: str = "backend='torch'") -> None:
+    """For a backward pass. `once_differentiable` would let terms go missing wherever the incoming gradient is fixed."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(f"a fused op got create_graph=True, but has only first-order gradients; use {remedy}")
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

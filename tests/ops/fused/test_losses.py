@@ -28,7 +28,7 @@ def test_banned_tokens_and_ignored_rows():
     losses = cross_entropy(logits, labels, backend="triton")
     (gradient,) = torch.autograd.grad(losses.sum(), logits)
     assert_close(losses[0], -logits[0].double().log_softmax(0)[-1], TOLERANCE[torch.float32])
-    assert losses[1] == 0 and losses[2].isnan()
+    assert losses[1] == 0 and losses[2].isnan() and gradient[2].isnan().all()
     assert gradient[0].isfinite().all() and not gradient[0, :5000].any() and not gradient[1].any()
 
 

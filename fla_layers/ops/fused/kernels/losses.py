@@ -34,7 +34,7 @@ def cross_entropy_kernel(
     log_total, is_valid = tl.log(tl.sum(sums, 0)), (label >= 0) & (label < V)
     loss = tl.where(is_valid, peak - tl.load(row + label, is_valid, 0.0).to(tl.float32) + log_total, float("nan"))
     tl.store(losses + token, tl.where(label == _IGNORED, 0.0, loss))
-    tl.store(lse + token, peak + log_total)
+    tl.store(lse + token, tl.where(is_valid, peak + log_total, float("nan")))  # or it would train on a wrong label
 
 
 def losses_and_lse(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
