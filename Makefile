@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 16 --dist w
 # Ahead of the environment on PYTHONPATH, this folder replaces transformers with the oldest supported release.
 OLDEST := $(abspath $(VENV))/oldest
 
-.PHONY: setup demo test test-newest test-oldest compile-all lint benchmark
+.PHONY: setup demo test test-newest test-oldest compile-all lint benchmark benchmark-page
 
 setup: $(VENV)/.installed
 
@@ -44,3 +44,6 @@ lint: setup
 
 benchmark: setup
 	$(BIN)/python scripts/benchmark.py
+
+benchmark-page: setup
+	$(BIN)/python scripts/benchmark_page.py $(RUN)

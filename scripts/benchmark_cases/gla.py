@@ -134,8 +134,12 @@ SHAPES: list[Shape] = [
 CHUNK_CASES = [chunk_case(shape, backward) for shape in SHAPES for backward in (True, False)]
 RAGGED_CASES = [chunk_case((b, t - 37, h, k, v), backward) for b, t, h, k, v in SHAPES for backward in (True, False)]
 VARIANT_CASES = [
-    *(chunk_case(shape, True, "packed", contest=variant_contest, packed=True) for shape in SHAPES),
-    *(chunk_case(shape, True, "steep", contest=variant_contest, steepness=4) for shape in SHAPES),
+    *(
+        chunk_case(shape, backward, label, contest=variant_contest, **options)
+        for label, options in {"packed": {"packed": True}, "steep": {"steepness": 4}}.items()
+        for shape in SHAPES
+        for backward in (True, False)
+    ),
     chunk_case(SHAPES[2], True, "float16", contest=variant_contest, dtype=torch.float16),
 ]
 LENGTH_CASES = [length_case(2**power) for power in range(9, 17)]

@@ -62,7 +62,7 @@ def variants(run: Run) -> str:
     return section(
         run,
         _table_by_work(run, "B, T, H, K, V and input", *_AGAINST_FLA, "Over our dense time", "Eager", "Peak MiB"),
-        _speed_ups(measured(run), lambda result: result["case"].split()[1]),
+        _speed_ups(measured(run), lambda result: f"{result['case'].split()[1]} {result['work']}"),
     )
 
 
