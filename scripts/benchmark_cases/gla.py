@@ -133,10 +133,11 @@ SHAPES: list[Shape] = [
 ]
 CHUNK_CASES = [chunk_case(shape, backward) for shape in SHAPES for backward in (True, False)]
 RAGGED_CASES = [chunk_case((b, t - 37, h, k, v), backward) for b, t, h, k, v in SHAPES for backward in (True, False)]
+VARIANTS: dict[str, dict[str, Any]] = {"packed": {"packed": True}, "steep": {"steepness": 4}}
 VARIANT_CASES = [
     *(
         chunk_case(shape, backward, label, contest=variant_contest, **options)
-        for label, options in {"packed": {"packed": True}, "steep": {"steepness": 4}}.items()
+        for label, options in VARIANTS.items()
         for shape in SHAPES
         for backward in (True, False)
     ),

@@ -43,7 +43,7 @@ _ON_BOTH = [
 ]
 LARGEST = {
     "sm_86": [
-        "gla:float16:128:128/prepare_kernel/1",
+        "gla:float32:128:128/prepare_kernel/1",
         "gla:bfloat16:512:512/sweep_kernel/3",
         "gla:float32:128:128/gradients_kernel/2",
         "attention:float32:256:256/query_gradients_kernel/1",
@@ -57,9 +57,9 @@ LARGEST = {
         *_ON_BOTH,
     ],
     "sm_90": [
-        "gla:float32:128:128/prepare_kernel/1",
-        "gla:bfloat16:512:512/sweep_kernel/6",
-        "gla:bfloat16:512:512/gradients_kernel/2",
+        "gla:float32:128:128/prepare_kernel/2",
+        "gla:bfloat16:250:100/sweep_kernel/2",
+        "gla:bfloat16:128:128/gradients_kernel/1",
         "gla:bfloat16:64:64/single_pass_kernel/1",
         "attention:bfloat16:256:256/query_gradients_kernel/1",
         "sparse:bfloat16:128/block_peaks_kernel/1",
