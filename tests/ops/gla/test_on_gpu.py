@@ -79,7 +79,7 @@ def test_new_lengths_compile_nothing(monkeypatch, packed):
         problem.solve(fused_recurrent_gla)
         chunk_local_cumsum(problem.g, 64, offsets=problem.cu_seqlens, head_first=False)
 
-    run(70), run(5000)  # whole, and cut into segments
+    run(1), run(70), run(5000)  # a decode step, whole, and cut into segments
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **info: compiled.append(info["repr"]))
     for time in [1, 2, 16, 64, 4096, *range(7, 9000, 199)]:
