@@ -85,9 +85,11 @@ def test_rollback_that_begins_after_reserve():
 
 @torch.no_grad()
 def test_compiled_steps():
+    torch.compiler.reset()
     layer, x = make_layer(torch.float32), make_input(2, 7, torch.float32)
     cache = reserved(layer, x[:, :4])
     held, compiled = cache._state, torch.compile(layer, fullgraph=True, backend="aot_eager")
+    compiled(make_input(3, 2, torch.float32))  # the next batch size is then symbolic, unlike the cache's
     assert_close(feed(compiled, cache, x[:, 4:], [1] * 3), layer(x)[:, 4:], TOLERANCE[torch.float32])
     assert addresses(cache) == [x.data_ptr() for x in held]
 

@@ -194,13 +194,13 @@ def check_rows_continue(cache: LayerCache, x: Tensor, cu_seqlens: Tensor | None)
     """Returns the number of sequences in `x`, each of which continues a row of `cache`."""
     held = cache.batch_size
     if cu_seqlens is None:
-        if held not in (None, x.shape[0]):
+        if held is not None and held != x.shape[0]:  # the compiler gets `in` wrong for symbolic sizes
             raise ValueError(f"x has batch size {x.shape[0]}, expected the cache's {held}; see cache.fork(rows)")
         return x.shape[0]
     sequences = cu_seqlens.shape[0] - 1
     if cache.rollback:
         raise ValueError(f"cu_seqlens came with a cache of rollback={cache.rollback}, expected one with rollback=0")
-    if held not in (None, sequences):
+    if held is not None and held != sequences:
         raise ValueError(f"cu_seqlens has {sequences} sequences, expected the cache's {held}; see cache.fork(rows)")
     return sequences
 
