@@ -39,14 +39,6 @@ class Sequences(NamedTuple):
             return self.rows * ((self.length + chunk_size - 1) // chunk_size)
         return self.length // chunk_size + self.size
 
-    def chunk_table(self, chunk_size: int) -> Tensor | None:
-        """[chunks, 2] rows of (sequence, chunk within it). Dense input needs none."""
-        if self.boundaries is None:
-            return None
-        first = first_chunks(self.boundaries, chunk_size)
-        sequence = owners(first, self.chunk_count(chunk_size))
-        return torch.stack([sequence, torch.arange(len(sequence), device=first.device) - first[sequence]], 1)
-
 
 def first_chunks(boundaries: Tensor, chunk_size: int) -> Tensor:
     """The number of each packed sequence's first chunk, followed by the number of chunks."""

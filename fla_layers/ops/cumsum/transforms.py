@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fla_layers.ops._common.dispatch import needs_dispatcher
+from fla_layers.ops._common.dispatch import shortest_way
 
 
 def differentiable_op(
@@ -31,9 +31,11 @@ def differentiable_op(
         def forward(*args: Any) -> Tensor:
             return op(*args)
 
+    untransformed = shortest_way(op, compute)
+
     def call(*args: Any) -> Tensor:
         if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
             return Transformable.apply(*args)
-        return op(*args) if needs_dispatcher(args) else compute(*args)
+        return untransformed(*args)
 
     return call

@@ -47,7 +47,7 @@ def chunk_gla(
         The output [B, T, H, V] in v's dtype, and the final state [N, H, K, V] in float32 (float64 if v is) or None.
     """
     arguments = checked_arguments(q, k, v, g, scale, initial_state, cu_seqlens, backend)
-    output, state = autograd.run_chunks(arguments, output_final_state)
+    output, state = autograd.run(arguments, output_final_state, recurrent=False)
     return output, state if output_final_state else None
 
 
@@ -78,7 +78,7 @@ def fused_recurrent_gla(
         _check_in_place(initial_state, *arguments[:4])
         output, state = decoding.recur_in_place(arguments), initial_state
     else:
-        output, state = decoding.recur(arguments, output_final_state)
+        output, state = autograd.run(arguments, output_final_state, recurrent=True)
     return output, state if output_final_state else None
 
 

@@ -71,12 +71,12 @@ def chunk_gla(*arguments: Any) -> tuple[Tensor, ...]:
     return output.detach(), _or_empty(state, inputs.q), *prepared
 
 
-def run_chunks(arguments: tuple[Any, ...], keep_state: bool) -> tuple[Tensor, Tensor | None]:
-    """`chunk_gla`, past the dispatcher where that has nothing to do. `arguments` are those of `running`."""
+def run(arguments: tuple[Any, ...], keep_state: bool, *, recurrent: bool) -> tuple[Tensor, Tensor | None]:
+    """Either form, past the dispatcher where that has nothing to do. `arguments` are those of `running`."""
     if needs_dispatcher(arguments):
-        return chunk_gla(*arguments, keep_state)[:2]
+        return (recurrent_gla if recurrent else chunk_gla)(*arguments, keep_state)[:2]
     with running(*arguments) as (path, inputs):
-        output, state = path.infer(inputs, keep_state)
+        output, state = (path.recurrent if recurrent else path.infer)(inputs, keep_state)
     return output.detach(), state
 
 

@@ -1,4 +1,4 @@
-"""The recurrent form without gradients, whose time on the host counts as much as its kernel's."""
+"""The recurrent form on a state that it overwrites. Its time on the host counts as much as its kernel's."""
 
 from typing import Any
 
@@ -9,16 +9,8 @@ from fla_layers.ops._common.dispatch import needs_dispatcher
 from fla_layers.ops.gla import autograd
 
 
-def recur(arguments: tuple[Any, ...], keep_state: bool) -> tuple[Tensor, Tensor | None]:
-    """`arguments` are those of `autograd.running`."""
-    if needs_dispatcher(arguments):
-        return autograd.recurrent_gla(*arguments, keep_state)
-    with autograd.running(*arguments) as (path, inputs):
-        output, state = path.recurrent(inputs, keep_state)
-    return output.detach(), state
-
-
 def recur_in_place(arguments: tuple[Any, ...]) -> Tensor:
+    """`arguments` are those of `autograd.running`."""
     if needs_dispatcher(arguments):
         return registered_in_place(*arguments)
     # Kernels write behind autograd's back, which must still notice if it had saved this state.
