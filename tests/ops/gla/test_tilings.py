@@ -131,9 +131,10 @@ def test_wide_heads_that_no_descriptor_takes(key_size, value_size, shift):
 def test_single_pass(monkeypatch, form):
     monkeypatch.setattr(kernels, "choose_single_pass", lambda *_: tiles.SINGLE_PASS)
     monkeypatch.delattr(kernels, "prepare")
-    problem = random_problem((2, 150, 2, 64, 64), HOPPER_DTYPE, **form)
+    problem = random_problem((2, 150, 4, 64, 64), HOPPER_DTYPE, **form)
     problem.g[0, 64:100, 0] *= 64
     problem.g[0, 130, 1] = -torch.inf
+    problem.g[0, :30, 2, 5] = -10  # steep from the start, while the last head is mild throughout
     truth = problem.truth()
     for name, x in zip(("output", "state"), infer(problem), strict=True):
         assert_close(x, truth[name], TOLERANCE[HOPPER_DTYPE], name)
