@@ -1,7 +1,6 @@
 """The recurrence itself, for decoding: each program keeps some columns of one state in registers."""
 
 from collections.abc import Hashable
-from functools import lru_cache
 
 import torch
 import triton
@@ -10,15 +9,18 @@ from torch import Tensor
 
 from fla_layers.ops._common.card import ceil_div, next_power_of_2
 from fla_layers.ops._common.locate import locate_sequence
-from fla_layers.ops._common.relaunch import Relaunch, layout_of
+from fla_layers.ops._common.relaunch import Relaunch, layout_of, remember
 from fla_layers.ops.gla.records import Inputs
+
+_launches: dict[Hashable, Relaunch] = {}
 
 
 def choose_tile(key_size: int, value_size: int) -> tuple[int, int, int]:
     """The rows and columns of the state in one program, and its warps."""
     keys = next_power_of_2(key_size)
-    values = min(next_power_of_2(value_size), 8192 // keys)
-    return keys, values, 8 if keys * values == 8192 else 4
+    # From 64 columns on, Triton gives the state a layout that costs a sixth of the bandwidth.
+    values = min(next_power_of_2(value_size), 32, 8192 // keys)
+    return keys, values, 8 if keys * values >= 4096 else 4
 
 
 def recurrent(inputs: Inputs, keep_state: bool, in_place: bool = False) -> tuple[Tensor, Tensor | None]:
@@ -28,17 +30,16 @@ def recurrent(inputs: Inputs, keep_state: bool, in_place: bool = False) -> tuple
     keys, values, warps = choose_tile(key_size, value_size)
     output = torch.empty_like(v)
     final_state = initial_state if in_place else inputs.new_states(count) if keep_state else None
-    layouts = keep_state, in_place, *map(layout_of, (q, k, v, g, initial_state, boundaries))
-    _launcher(count * heads * ceil_div(value_size, values), warps, layouts)(
+    key = keep_state, in_place, *map(layout_of, (q, k, v, g, initial_state, boundaries))
+    if (launch := _launches.get(key)) is None:
+        programs = count * heads * ceil_div(value_size, values)
+        launch = Relaunch(recurrent_kernel, programs, num_warps=warps, num_stages=1, enable_fp_fusion=True)
+        remember(_launches, key, launch)
+    launch(
         q, k, v, g, initial_state, output, final_state, scale, boundaries, length,
         heads, key_size, value_size, g.shape[3], keys, values, length == 1 and boundaries is None,
     )  # fmt: skip
     return output, final_state
-
-
-@lru_cache(maxsize=1024)
-def _launcher(programs: int, warps: int, layouts: Hashable) -> Relaunch:
-    return Relaunch(recurrent_kernel, programs, num_warps=warps, num_stages=1, enable_fp_fusion=True)
 
 
 @triton.jit(do_not_specialize=["length"])
