@@ -10,16 +10,11 @@ def locate_chunk(
 ) -> tl.tuple:
     """Returns (sequence, chunk within it, first token, tokens from there to the sequence's end), all int64.
 
-    Tokens count through the whole batch. Without a table, every sequence has as many chunks as `length` tokens need.
-    Whatever `boundaries` and `table` hold, the tokens lie inside the batch.
+    Tokens count through the whole batch. Whatever `boundaries` and `table` hold, they lie inside it.
     """
     number, size = number.to(tl.int64), tl.cast(size, tl.int64)
-    if table is None:
-        per_sequence = tl.maximum(tl.cdiv(length, size), 1)
-        sequence, chunk = number // per_sequence, number % per_sequence
-    else:
-        sequence = clip(tl.load(table + 2 * number), 0, sequences - 1)
-        chunk = clip(tl.load(table + 2 * number + 1), 0, length)
+    sequence = clip(tl.load(table + 2 * number), 0, sequences - 1)
+    chunk = clip(tl.load(table + 2 * number + 1), 0, length)
     start, remaining = place_chunk(sequence, chunk, size, boundaries, length)
     return sequence, chunk, start, remaining
 
