@@ -146,18 +146,25 @@ class _Recomputed(torch.autograd.Function):
         refuse_second_order()
         saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[3 + ctx.count :]
         inputs, matrices = saved[: ctx.count], saved[ctx.count :]
+        sizes = [len(matrix) for matrix in matrices]
         if matrices:
             d_outputs = tuple([d.flatten(0, -2) if d.ndim > 1 else d[None] for d in d_outputs])
-            dy = d_outputs[0].new_empty(d_outputs[0].shape[0], inputs[0].shape[-1])
-            torch.mm(d_outputs[0], matrices[0], out=dy)
-            for d_output, matrix in zip(d_outputs[1:], matrices[1:], strict=True):
-                dy.addmm_(d_output, matrix)
-        else:
-            dy = d_outputs[0].contiguous()
+        # For many narrow maps, two large products repay the copy. For SwiGLU's two wide ones they do not.
+        if joined := len(matrices) > 2 and all(wanted):
+            d_outputs, matrices = (torch.cat(d_outputs, 1),), (torch.cat(matrices),)
+        dy = _summed_products(d_outputs, matrices) if matrices else d_outputs[0].contiguous()
         y: Any = torch.empty_like(dy) if any(wanted) else None
         d_inputs = getattr(kernels(), f"{ctx.step}_backward")(dy, y, *inputs, *ctx.options[:-1])
-        d_matrices = [torch.mm(d.t(), y) if needed else None for d, needed in zip(d_outputs, wanted, strict=False)]
-        return None, None, None, *d_inputs, *d_matrices
+        d_matrices: Any = [torch.mm(d.t(), y) if needed else None for d, needed in zip(d_outputs, wanted, strict=False)]
+        return None, None, None, *d_inputs, *(d_matrices[0].split(sizes) if joined else d_matrices)
+
+
+def _summed_products(lefts: Sequence[Tensor], rights: Sequence[Tensor]) -> Tensor:
+    total = lefts[0].new_empty(len(lefts[0]), rights[0].shape[1])
+    torch.mm(lefts[0], rights[0], out=total)
+    for left, right in zip(lefts[1:], rights[1:], strict=True):
+        total.addmm_(left, right)
+    return total
 
 
 class _LogDecay(torch.autograd.Function):

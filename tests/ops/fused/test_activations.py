@@ -68,6 +68,17 @@ def test_rms_norm_linears_with_several_tiles_for_each_program(backend, dtype, mo
     )
 
 
+@pytest.mark.parametrize("frozen", [[], [1], [0, 1, 2]], ids=str)
+def test_rms_norm_linears_with_frozen_matrices(frozen, backend):
+    matrices = [randn(size, 24).requires_grad_(index not in frozen) for index, size in enumerate((5, 3, 9))]
+    assert_matches(
+        lambda x, *matrices: rms_norm_linears(x, None, matrices, backend=backend)[::2],
+        lambda x, *matrices: tuple(norm(x, None, None, 24, 1e-5) @ matrix.T for matrix in matrices[::2]),
+        randn(2, 7, 24),
+        *matrices,
+    )
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_autocast_with_backward_outside(compiled, backend):
     torch.compiler.reset()

@@ -91,7 +91,7 @@ def rms_norm_backward_kernel(
         )
     if weight is not None:
         channel = tl.arange(0, BD)
-        tl.store(d_weights + tl.program_id(0).to(tl.int64) * D + channel, tl.sum(d_gains, 0), channel < D)
+        tl.store(d_weights + channel * tl.num_programs(0) + tl.program_id(0), tl.sum(d_gains, 0), channel < D)
 
 
 def rms_norm_backward(
@@ -102,7 +102,8 @@ def rms_norm_backward(
     height, width, warps = choose_tile(size)
     programs = min(ceil_div(rows, height), card_of(x.device).multiprocessors * 16 // warps)
     dx, d_gate = torch.empty_like(x), empty_like(gate)
-    d_weights = None if weight is None else x.new_empty(programs, size, dtype=torch.float32)
+    # PyTorch sums a small matrix much faster along its rows.
+    d_weights = None if weight is None else x.new_empty(size, programs, dtype=torch.float32)
     tensors = dy, y, x, gate, weight, dx, d_gate, d_weights
     launch(rms_norm_backward_kernel, programs, warps, tensors, rows, eps, size, height, width)
-    return dx, d_gate, None if d_weights is None else d_weights.sum(0)
+    return dx, d_gate, None if d_weights is None else d_weights.sum(1)
