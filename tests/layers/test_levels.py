@@ -267,8 +267,7 @@ def test_replaying_a_step_cannot_reach_a_fork():
     tail = mirror.cache._tail
     forked = mirror.fork([0, 1, 1])
     # What a graph captured before the fork would do.
-    tail.write(step[1][:, 0], step[2][:, 0])
-    tail.used.add_(1)
+    tail.append(step[1][:, 0], step[2][:, 0], None, "auto")
     forked.feed(1)
 
 

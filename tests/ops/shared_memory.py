@@ -28,6 +28,7 @@ _ON_BOTH = [
     "sparse-stages:float32/divergence_kernel/1",
     "sparse:bfloat16:512/scatter_kernel/1",
     "sparse-stages:float32/top_k_kernel/2",
+    "fused:bfloat16/append_kernel/1",
     "fused:bfloat16/convolution_kernel/1",
     "fused:bfloat16/convolution_input_gradients_kernel/1",
     "fused:float32/convolution_tap_gradients_kernel/1",

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops import KVLevel
+from fla_layers.ops._common.backend import Backend
 from fla_layers.ops._common.sequences import index_table
+from fla_layers.ops.fused.append import append_token
 
 
 class Group(NamedTuple):
@@ -91,7 +93,6 @@ class Tail:
         k, v = (like.new_empty(rows * capacity, *like.shape[-2:]) for _ in "kv")
         self.used = torch.zeros(rows, dtype=torch.int64, device=like.device)
         self.level = Level.of(k, v, [*range(rows + 1)], [capacity] * rows, self.used)
-        self._rows = self.level.row_table[:-1]
         # Ready for the op, since building them is a good part of a step's time on the host.
         self.step_levels = [level.seen_by(level.row_table) for level in (*past, self.level)]
 
@@ -101,10 +102,9 @@ class Tail:
             self.free = self.capacity - int(self.used.max())
         return tokens <= self.free and (not self.used.is_inference() or torch.is_inference_mode_enabled())
 
-    def write(self, k: Tensor, v: Tensor) -> None:
-        """Puts [rows, Hkv, D] after each row's keys. They count once `used` has grown."""
-        for stored, new in ((self.level.k, k), (self.level.v, v)):
-            stored.view(len(new), self.capacity, *new.shape[1:]).index_put_((self._rows, self.used), new)
+    def append(self, k: Tensor, v: Tensor, mask: Tensor | None, backend: Backend) -> None:
+        """Puts [rows, Hkv, D] after each row's keys. Those that `mask` leaves out are not counted in `used`."""
+        append_token(self.level.k, self.level.v, self.used, k, v, mask, backend)
 
     def begin_with(self, level: Level, rows: list[int]) -> None:
         """Copies in a level that has no unused room. Its group i goes to row `rows[i]`."""

@@ -238,13 +238,12 @@ class LevelCache:
             order = self._tree_order[0]
             q, k, v = q.index_select(0, order), k.index_select(0, order), v.index_select(0, order)
             mask = None if mask is None else mask.index_select(0, order)
-        tail.write(k.squeeze(1), v.squeeze(1))
-        added = 1 if mask is None else mask.squeeze(1)
-        tail.used.add_(added)
+        mask = None if mask is None else mask.squeeze(1)
+        tail.append(k.squeeze(1), v.squeeze(1), mask, options["backend"])
         try:
             output, _ = cascade_attention(q.squeeze(1), tail.step_levels, **options)
         except BaseException:
-            tail.used.sub_(added * 1)
+            tail.used.sub_(1 if mask is None else mask.long())
             raise
         tail.free -= 1
         return self._in_row_order(output).unsqueeze(1)

@@ -22,4 +22,5 @@ def launch_fused(dtype):
     kernels.convolve(x[0, :2, None], weight, bias, history, None, lengths, history)
     kernels.convolve_backward(x, x, weight, bias, history, boundaries)
 
+    kernels.append_token(x[0], x[0], lengths, x[0, :2], x[0, :2], lengths.bool())
     kernels.losses_leaving_gradient(torch.empty(2, 32000, dtype=dtype), lengths, 1.0)

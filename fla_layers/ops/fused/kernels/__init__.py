@@ -1,5 +1,6 @@
 """The fused ops in Triton. All tensors are contiguous, and all arithmetic is in float32."""
 
+from fla_layers.ops.fused.kernels.append import append_token
 from fla_layers.ops.fused.kernels.convolution import convolve, convolve_backward
 from fla_layers.ops.fused.kernels.losses import (
     cross_entropy,
@@ -12,6 +13,7 @@ from fla_layers.ops.fused.kernels.pointwise import log_decay, log_decay_backward
 from fla_layers.ops.fused.kernels.projections import project_few_rows, suits_one_launch
 
 __all__ = [
+    "append_token",
     "convolve",
     "convolve_backward",
     "cross_entropy",
