@@ -63,6 +63,22 @@ def test_a_small_step_costs_a_launch_for_each_level_and_one_merge():
     assert sorted(launched) == ["attention_kernel", "attention_kernel", "merge_stack_kernel"]
 
 
+@pytest.mark.parametrize("replayed", [False, True])
+def test_the_merge_waits_for_a_slow_level_that_quick_ones_overlap(replayed):
+    layouts = [Layout([2], [100_000]), Layout([2], [3]), Layout([1, 1], [1, 2])]
+    cascade, graph = Cascade(layouts, dtype=torch.bfloat16), torch.cuda.CUDAGraph()
+    torch.use_deterministic_algorithms(False)
+    cascade.call(**cascade.tensors)
+    with torch.cuda.graph(graph):
+        captured, _ = cascade.call(**cascade.tensors)
+    for _ in range(5):
+        cascade.tensors["q"].normal_()
+        graph.replay()
+        expected, _ = cascade.call(**{name: x.double() for name, x in cascade.tensors.items()})
+        cascade.call(**cascade.tensors | {"q": -cascade.tensors["q"]})  # leaves other states in the memory to be used
+        assert_close(captured if replayed else cascade.call(**cascade.tensors)[0], expected, 5e-3)
+
+
 def test_graph_replay_follows_changed_boundaries():
     boundaries, tensors = table([0, 3, 70]), random_inputs(1, 70, 70, 2, 1, 24, 40)
     options = {"causal": True, "cu_seqlens_q": boundaries, "cu_seqlens_k": boundaries}

@@ -8,8 +8,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from fla_layers.ops._common.card import card_of, ceil_div
+from fla_layers.ops._common.card import H100, card_of, ceil_div
 from fla_layers.ops._common.locate import search_chunk
 from fla_layers.ops._common.precision import matmul_precision
 from fla_layers.ops._common.relaunch import Relaunch, layout_of, remember
@@ -47,8 +48,14 @@ def attention_kernel(
     q: tl.tensor, k: tl.tuple, v: tl.tuple, tables: tl.tuple, later_keys: tl.tensor,
     groups: tl.tensor, queries: tl.tensor, keys: tl.tensor, pages: tl.tensor, window: tl.tensor, scale: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, K: tl.constexpr, V: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, PRECISION: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, PRECISION: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    if OVERLAP:
+        # No level reads what another writes, so the next may begin at once.
+        gdc_launch_dependents()
+        if tl.program_id(0) == 0:
+            gdc_wait()  # a spare program, which keeps this launch from ending before the one before it
+            return
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # late rows see the most keys, so they start first
     head, split = program % H, program // H % splits
     group, tile = search_chunk(program // H // splits, BM, tables.query_boundaries, groups, queries, G)
@@ -111,9 +118,14 @@ def launcher_for(inputs: Inputs) -> Launcher:
 def _prepare(inputs: Inputs) -> Launcher:
     tiles, rows, size = tiles_for(inputs), inputs.q.shape[:3].numel(), inputs.levels[0].v.shape[3]
     plans = [_plan(inputs, level, tiles) for level in inputs.levels]
-    states, first_state, launches = sum(splits for _, splits, _ in plans), 0, []
+    states, first_state = sum(splits for _, splits, _ in plans), 0
+    launches: list[Callable[..., None]] = []
+    overlap = len(plans) > 1 and _overlaps_launches(inputs.q.device)
     for level, (tile, splits, programs) in zip(inputs.levels, plans, strict=True):
-        launches.append(_prepare_level(launch_options(inputs, level, tile), programs, splits, first_state, states))
+        options = launch_options(inputs, level, tile) | {"OVERLAP": overlap}
+        if overlap and launches:
+            options["launch_pdl"] = True
+        launches.append(_prepare_level(options, programs + overlap, splits, first_state, states))
         first_state += splits
     merge = prepare_stack(rows, states, inputs.q.shape[2], size, 1.0, card_of(inputs.q.device))
 
@@ -131,6 +143,12 @@ def _prepare(inputs: Inputs) -> Launcher:
         return results
 
     return launch
+
+
+def _overlaps_launches(device: torch.device) -> bool:
+    """From Hopper on, by programmatic dependent launch."""
+    card = card_of(device)
+    return card.nvidia and card.shared_memory >= H100.shared_memory and not triton.knobs.runtime.interpret
 
 
 def _prepare_level(options: dict[str, Any], programs: int, *states: int) -> Callable[..., None]:
