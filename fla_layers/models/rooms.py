@@ -17,15 +17,23 @@ class Rooms:
     def give_up(self) -> None:
         self._reserved = self._steps
 
+    def reserve_first(self, cache: Any) -> None:
+        """Optional: spares the first step this work, where the GPU is still busy with the prompt."""
+        if self._max_steps > 0:
+            cache.reserve(self._next_room(cache))
+
     def before_step(self, cache: Any) -> int:
         """Returns the size of the room that begins with this step, or 0."""
         room = 0
         if self._steps == self._reserved:
-            room = max(min(self._wanted(cache.layer_caches), self._max_steps - self._steps), 1)
+            room = self._next_room(cache)
             cache.reserve(room)
             self._reserved += room
         self._steps += 1
         return room
+
+    def _next_room(self, cache: Any) -> int:
+        return max(min(self._wanted(cache.layer_caches), self._max_steps - self._steps), 1)
 
     def _wanted(self, layers: list[Any]) -> int:
         if all(isinstance(layer, RecurrentCache) for layer in layers):

@@ -50,8 +50,8 @@ def shared_prefix_generate(
     replay = None  # of one step less than there are tokens, since the last is never fed back
     if wants_replay(cuda_graph, lambda: beams or obstacle_in_model(inner)):
         replay = StepReplay(inner.device, new_tokens - 1, required=bool(cuda_graph))
-    # A replay reserves its own rooms. Beams fork at every step, which would leave them unused.
-    takeover = _Takeover(inner, new_tokens, None if beams or replay else Rooms(new_tokens - 1))
+    # Beams fork at every step, which would leave rooms unused.
+    takeover = _Takeover(inner, new_tokens, None if beams else Rooms(new_tokens - 1), replayed=replay is not None)
     generate: Any = model.generate
     with ExitStack() as stack:
         stack.enter_context(generating())
@@ -80,10 +80,10 @@ def _check_rows_end_in_tokens(mask: Tensor) -> None:
 class _Takeover:
     """Hooks around the model's forward. The first call comes with the rows repeated for beams and for samples."""
 
-    def __init__(self, model: Any, new_tokens: int, rooms: Rooms | None) -> None:
+    def __init__(self, model: Any, new_tokens: int, rooms: Rooms | None, replayed: bool) -> None:
         self.route = route_for(model)
         self.cache: Any = None
-        self._new_tokens, self._rooms = new_tokens, rooms
+        self._new_tokens, self._rooms, self._replayed = new_tokens, rooms, replayed
         self._thread = get_ident()
         self._prompt: tuple[TreeWalk, Tensor, Tensor] | None = None  # during the first call
 
@@ -95,7 +95,7 @@ class _Takeover:
             return args, self._tree_inputs(model, inputs)
         if inputs.get(CACHE_NAME) is not self.cache:
             raise refusal(model, "it was called without its cache, by a logits processor or as longrope text grew long")
-        if self._rooms is not None:
+        if self._rooms is not None and not self._replayed:  # a replay reserves its own
             self._rooms.before_step(self.cache)
         return args, inputs | self.route.step_arguments()
 
@@ -105,6 +105,8 @@ class _Takeover:
         walk, mask, last_of_row = self._prompt
         self._prompt = None
         self.cache = output[CACHE_NAME] = self.route.cache_after(walk, mask)
+        if self._rooms is not None:
+            self._rooms.reserve_first(self.cache)
         output["logits"] = output.logits[0, last_of_row.to(output.logits.device), None]
 
     def _tree_inputs(self, model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
