@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from fla_layers import FLAConfig, shared_prefix_logprobs
 from fla_layers.cli.presets import PRESETS
 from scripts.benchmark_cases.measure import clock_ms, kernel_ms, peak_mib
+from scripts.benchmark_cases.models import damp_blocks
 from scripts.benchmark_cases.report import add_json_flag
 
 MODELS = {
@@ -68,19 +69,27 @@ def activation_mib(run: Callable[[], float], model: Any) -> float:
     return peak_mib(run)
 
 
+def gradient_difference(model: Any, input_ids: Tensor) -> float:
+    """Relative, over all weights, for the second half of each row.
+
+    A first token's output is normed from a single product that may be near 0, so rounding can decide its gradient.
+    """
+    gradients = []
+    for logprobs in (shared_prefix_logprobs, plain_logprobs):
+        model.zero_grad()
+        logprobs(model, input_ids)[:, input_ids.shape[1] // 2 :].mean().backward()
+        gradients.append(torch.cat([weight.grad.flatten() for weight in model.parameters()]))
+    ours, plain = gradients
+    return float((ours - plain).float().norm() / plain.float().norm())
+
+
 def compare(model: Any, input_ids: Tensor) -> dict[str, Any]:
     runs = {
         "plain": partial(step, plain_logprobs, model, input_ids),
         "ours": partial(step, shared_prefix_logprobs, model, input_ids),
     }
-    gradients = []
-    for run in runs.values():
-        run()
-        gradients.append(torch.cat([weight.grad.flatten() for weight in model.parameters()]))
-    difference = float((gradients[1] - gradients[0]).float().norm() / gradients[0].float().norm())
-    if not difference < AGREEMENT:
+    if not (difference := gradient_difference(model, input_ids)) < AGREEMENT:
         raise SystemExit(f"the gradients differ by {difference:.1e}; not timing them")
-    del gradients
 
     # Taking turns, since the host's speed drifts.
     rounds = [{side: run() for side, run in runs.items()} for _ in range(ROUNDS)]
@@ -122,6 +131,7 @@ def main(argv: list[str] | None = None) -> None:
         torch.manual_seed(0)
         with torch.device("cuda"):
             model = AutoModelForCausalLM.from_config(MODELS[name], dtype=torch.bfloat16).train()
+        damp_blocks(model)
         for batch, shape in BATCHES.items():
             print(f"Timing {name}, {batch}", file=sys.stderr, flush=True)
             cases.append({"model": name, "batch": batch, **compare(model, make_batch(*shape, model))})

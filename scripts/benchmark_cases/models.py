@@ -25,6 +25,13 @@ def twin_models(config: dict[str, Any], dtype: torch.dtype, device: str) -> dict
     return {"ours": ours.to(dtype), "fla": peer.to(dtype)}
 
 
+def damp_blocks(model: Any) -> None:
+    """At their usual size, 24 random blocks amplify rounding until it hides a fault. Time is the same."""
+    for name, weight in model.named_parameters():
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            weight.data *= 0.01
+
+
 def gradients_of(model: Any) -> list[Tensor]:
     """Copies, in the order of their names, which is the same on both sides."""
     return [weight.grad.clone() for _, weight in sorted(model.named_parameters())]

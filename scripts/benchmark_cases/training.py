@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from scripts.benchmark_cases.measure import clock_ms, difference, kernel_ms, noting_failure, peak_mib
-from scripts.benchmark_cases.models import SIDES, gradients_of
+from scripts.benchmark_cases.models import SIDES, damp_blocks, gradients_of
 from scripts.benchmark_cases.tuning import PeerTuning
 
 GRAPHED = "reduce-overhead"
@@ -30,10 +30,8 @@ class Trainee:
         else:
             self.model.config.fuse_linear_cross_entropy = not all_logits
             self.model.config.fuse_cross_entropy = all_logits
+        damp_blocks(self.model)
         for block in self.model.model.layers:
-            # At their usual size, 24 random blocks amplify rounding until it hides a fault. Time is the same.
-            block.attn.o_proj.weight.data *= 0.01
-            block.mlp.down_proj.weight.data *= 0.01
             if MODES[mode]:
                 # The blocks share their compiled code, so this takes seconds where a whole model takes minutes.
                 block.compile(mode=MODES[mode], dynamic=False)

@@ -38,3 +38,11 @@ def test_both_sides_of_the_training_benchmark_compute_the_same(name, shared):
         actual = shared_prefix_logprobs(model, input_ids)
     assert counts == [shared + 3 * 5]
     assert_close(actual, benchmark_logprobs.plain_logprobs(model, input_ids), TOLERANCE[torch.float32])
+
+
+def test_the_training_benchmark_notices_wrong_gradients(monkeypatch):
+    model = MODELS[next(iter(MODELS))]()
+    input_ids = benchmark_logprobs.make_batch(3, 20, 5, model)
+    assert benchmark_logprobs.gradient_difference(model, input_ids) < 1e-3
+    monkeypatch.setattr(benchmark_logprobs, "shared_prefix_logprobs", lambda *x: 1.2 * shared_prefix_logprobs(*x))
+    assert benchmark_logprobs.gradient_difference(model, input_ids) > benchmark_logprobs.AGREEMENT
