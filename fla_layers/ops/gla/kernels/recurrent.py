@@ -66,7 +66,15 @@ def recurrent_kernel(
         v = tl.load(v_in + row * V + values, values < V, 0.0).to(tl.float32)
         gates = tl.load(g_in + row * GATE_WIDTH + channels * (0 if GATE_WIDTH == 1 else 1), channels < K, 0.0)
         state = state * tl.exp(gates.to(tl.float32))[:, None] + k[:, None] * v[None, :]
+        if ONE_TOKEN:
+            _store_state(final_out, place, state, inside)  # on its way while the warps sum the output
         tl.store(output_out + row * V + values, tl.sum(q[:, None] * state, 0) * scale, values < V)
+    if not ONE_TOKEN:
+        _store_state(final_out, place, state, inside)
+
+
+@triton.jit
+def _store_state(final_out: tl.tensor, place: tl.tensor, state: tl.tensor, inside: tl.tensor) -> None:
     if final_out is not None:
         tl.debug_barrier()  # in place, several warps may read the entries of a small tile that one of them writes
         tl.store(final_out + place, state, inside)
