@@ -1,10 +1,14 @@
-"""Trains our language model and fla's from the same weights on the same batches, and compares held-out loss."""
+"""Trains our language model and fla's from the same weights on the same batches, and compares held-out loss.
+
+Training amplifies rounding, so one pair of runs can differ by chance. The check is on the mean over several.
+"""
 
 import argparse
 import hashlib
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -53,30 +57,28 @@ def held_out_loss(model: Any, batches: Tensor) -> float:
 
 def train(model: Any, batches: Tensor, held_out: Tensor, name: str) -> dict[str, Any]:
     """float32 weights under autocast, as in the train command."""
-    before, losses = held_out_loss(model.train(), held_out), []
+    before = held_out_loss(model.train(), held_out)
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.95), fused=True)
     schedule = get_cosine_schedule_with_warmup(optimizer, len(batches) // 10, len(batches))
     for batch in with_progress(batches.unbind(), f"Training {name}", "step"):
-        loss = loss_on(model, batch)
-        loss.backward()
+        loss_on(model, batch).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-        losses.append(loss.detach())
-    steps = [round(loss, 5) for loss in torch.stack(losses).tolist()]
-    return {"held_out_before": before, "held_out": held_out_loss(model, held_out), "losses": steps}
+    return {"held_out_before": before, "held_out": held_out_loss(model, held_out)}
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_data_flags(parser, required=True)
-    parser.add_argument("--steps", type=int, default=300, metavar="N", help="default: 300")
+    parser.add_argument("--steps", type=int, default=600, metavar="N", help="default: 600")
+    parser.add_argument("--seeds", type=int, default=3, metavar="N", help="sets of initial weights; default: 3")
     add_winners_flag(parser)
     add_json_flag(parser)
     arguments = parser.parse_args(argv)
-    if arguments.steps < 1:
-        parser.error("--steps must be at least 1")
+    if min(arguments.steps, arguments.seeds) < 1:
+        parser.error("--steps and --seeds must be at least 1")
     try:
         batches = read_batches(open_corpus(arguments), HELD_OUT_BATCHES + arguments.steps)
     except (CommandError, OSError) as error:
@@ -88,15 +90,18 @@ def main(argv: list[str] | None = None) -> None:
     result = {"suite": "parity", "config": CONFIG, "batch": BATCH, "learning_rate": LEARNING_RATE}
     result["batches_sha256"] = hashlib.sha256(batches.numpy().tobytes()).hexdigest()
     held_out, training = batches.to(DEVICE).long().split([HELD_OUT_BATCHES, arguments.steps])
-    result["held_out_tokens"] = held_out.numel()
+    result |= {"steps": len(training), "held_out_tokens": held_out.numel()}
+    pairs = []
     with PeerTuning(run["device"], arguments.winners, record=False).case("parity", [TUNING_NAME]):
-        models = twin_models(CONFIG, torch.float32, DEVICE)
-        sides = {side: train(model, training, held_out, side) for side, model in models.items()}
-    run["results"] = [result | sides]
+        for seed in range(arguments.seeds):
+            models = twin_models(CONFIG, torch.float32, DEVICE, seed).items()
+            pairs.append({side: train(model, training, held_out, f"{side}, seed {seed}") for side, model in models})
+    run["results"] = [result | {"pairs": pairs}]
     write_json(arguments.json, run)
     print(SECTIONS["parity"](run))
-    if not abs(sides["ours"]["held_out"] / sides["fla"]["held_out"] - 1) <= LIMIT:
-        raise SystemExit(f"the held-out losses differ by more than {LIMIT:.0%}")
+    ours, fla = (fmean(pair[side]["held_out"] for pair in pairs) for side in ("ours", "fla"))
+    if not abs(ours / fla - 1) <= LIMIT:
+        raise SystemExit(f"the mean held-out losses differ by more than {LIMIT:.0%}")
 
 
 if __name__ == "__main__":

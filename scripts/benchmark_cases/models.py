@@ -11,11 +11,11 @@ from fla_layers.models.fla_checkpoint.tensors import convert_tensors
 SIDES = ("ours", "fla")
 
 
-def twin_models(config: dict[str, Any], dtype: torch.dtype, device: str) -> dict[str, Any]:
+def twin_models(config: dict[str, Any], dtype: torch.dtype, device: str, seed: int = 0) -> dict[str, Any]:
     """By side. `config` holds arguments that both configs take."""
     from fla.models import GLAConfig, GLAForCausalLM
 
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     with torch.device(device):
         ours, peer = FLAForCausalLM(FLAConfig(**config)), GLAForCausalLM(GLAConfig(**config))
     weights = convert_tensors(peer.state_dict(), ours.config)

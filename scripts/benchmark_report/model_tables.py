@@ -1,5 +1,7 @@
 """The sections on whole models."""
 
+from statistics import fmean
+
 from scripts.benchmark_report.cells import Result, Run, grouped, measured, section, table
 
 LOSSES = {True: "all logits", False: "chunked loss"}
@@ -27,10 +29,12 @@ def _fastest_of_each(results: list[Result]) -> str:
     if len(sides) < 2:
         return ""
     ours, fla = (min(sides[side], key=lambda result: result["wall_ms"]) for side in ("ours", "fla"))
+    kernels = {side: min(result["kernel_ms"] for result in sides[side]) for side in sides}
     return (
         f"With each side at its fastest ({ours['case']}; {fla['case']}), ours is "
         f"**{fla['wall_ms'] / ours['wall_ms']:.2f} times** as fast, in {ours['peak_mib'] / fla['peak_mib']:.0%} of the "
-        f"memory. No gradient differs from eager fla's by more than {max(each['difference'] for each in results):.1%}."
+        f"memory. In kernel time, which the host does not affect, it is {kernels['fla'] / kernels['ours']:.2f} times. "
+        f"No gradient differs from eager fla's by more than {max(each['difference'] for each in results):.1%}."
     )
 
 
@@ -52,18 +56,15 @@ def _depth(run: Run) -> str:
 
 def parity(run: Run) -> str:
     (result,) = run["results"]
-    ours, fla = result["ours"], result["fla"]
-    figures = {
-        "Held-out loss at the start": (ours["held_out_before"], fla["held_out_before"]),
-        "Loss on the last batch": (ours["losses"][-1], fla["losses"][-1]),
-        f"Held-out loss after {len(ours['losses'])} steps": (ours["held_out"], fla["held_out"]),
-    }
-    rows = [[name, f"{a:.4f}", f"{b:.4f}", f"{a / b - 1:+.2%}"] for name, (a, b) in figures.items()]
-    largest = max(abs(a / b - 1) for a, b in zip(ours["losses"], fla["losses"], strict=True))
+    pairs, sides = result["pairs"], ("ours", "fla")
+    losses = {f"Seed {seed}": [pair[side]["held_out"] for side in sides] for seed, pair in enumerate(pairs)}
+    losses["Mean"] = [fmean(pair[side]["held_out"] for pair in pairs) for side in sides]
+    rows = [[name, f"{a:.4f}", f"{b:.4f}", f"{a / b - 1:+.2%}"] for name, (a, b) in losses.items()]
+    before = max(abs(pair["ours"]["held_out_before"] / pair["fla"]["held_out_before"] - 1) for pair in pairs)
     return section(
         run,
-        table(["Nats per byte", "Ours", "fla", "Difference"], rows),
-        f"The largest difference at any step is {largest:.2%}. {result['held_out_tokens']:,} bytes are held out.",
+        table([f"Held-out nats per byte after {result['steps']} steps", "Ours", "fla", "Difference"], rows),
+        f"Before training, they differ by at most {before:.3%}. {result['held_out_tokens']:,} bytes are held out.",
     )
 
 
