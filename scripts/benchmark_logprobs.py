@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import re
 import statistics
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,7 +21,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from fla_layers import FLAConfig, shared_prefix_logprobs
 from fla_layers.cli.presets import PRESETS
-from scripts.benchmark_cases.measure import clock_ms, kernel_ms, peak_mib
+from scripts.benchmark_cases.measure import clock_ms, difference, kernel_ms, peak_mib
 from scripts.benchmark_cases.models import damp_blocks
 from scripts.benchmark_cases.report import add_json_flag
 
@@ -69,8 +71,16 @@ def activation_mib(run: Callable[[], float], model: Any) -> float:
     return peak_mib(run)
 
 
+def gradients_by_kind(model: Any) -> list[Tensor]:
+    """Each joins one weight's gradients from all blocks. In a single norm, the large kinds would hide the small."""
+    kinds = defaultdict(list)
+    for name, weight in model.named_parameters():
+        kinds[re.sub(r"\d+", "", name), weight.shape].append(weight.grad)
+    return [torch.stack(gradients) for gradients in kinds.values()]
+
+
 def gradient_difference(model: Any, input_ids: Tensor) -> float:
-    """Relative, over all weights, for the second half of each row.
+    """The worst among the kinds of weight, for the second half of each row.
 
     A first token's output is normed from a single product that may be near 0, so rounding can decide its gradient.
     """
@@ -78,9 +88,8 @@ def gradient_difference(model: Any, input_ids: Tensor) -> float:
     for logprobs in (shared_prefix_logprobs, plain_logprobs):
         model.zero_grad()
         logprobs(model, input_ids)[:, input_ids.shape[1] // 2 :].mean().backward()
-        gradients.append(torch.cat([weight.grad.flatten() for weight in model.parameters()]))
-    ours, plain = gradients
-    return float((ours - plain).float().norm() / plain.float().norm())
+        gradients.append(gradients_by_kind(model))
+    return difference(*gradients)
 
 
 def compare(model: Any, input_ids: Tensor) -> dict[str, Any]:
@@ -88,12 +97,12 @@ def compare(model: Any, input_ids: Tensor) -> dict[str, Any]:
         "plain": partial(step, plain_logprobs, model, input_ids),
         "ours": partial(step, shared_prefix_logprobs, model, input_ids),
     }
-    if not (difference := gradient_difference(model, input_ids)) < AGREEMENT:
-        raise SystemExit(f"the gradients differ by {difference:.1e}; not timing them")
+    if not (worst := gradient_difference(model, input_ids)) < AGREEMENT:
+        raise SystemExit(f"the gradients differ by {worst:.1e}; not timing them")
 
     # Taking turns, since the host's speed drifts.
     rounds = [{side: run() for side, run in runs.items()} for _ in range(ROUNDS)]
-    result: dict[str, Any] = {"gradient_difference": difference}
+    result: dict[str, Any] = {"gradient_difference": worst}
     for side, run in runs.items():
         result[side] = {
             "kernel_ms": kernel_ms(run),

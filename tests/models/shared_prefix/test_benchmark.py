@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from fla_layers import shared_prefix_logprobs
+from fla_layers.layers import LevelCache
 from scripts import benchmark_logprobs
 from scripts import benchmark_shared_prefix as benchmark
 from tests.helpers import DEVICE, TOLERANCE, assert_close
@@ -40,9 +41,11 @@ def test_both_sides_of_the_training_benchmark_compute_the_same(name, shared):
     assert_close(actual, benchmark_logprobs.plain_logprobs(model, input_ids), TOLERANCE[torch.float32])
 
 
-def test_the_training_benchmark_notices_wrong_gradients(monkeypatch):
-    model = MODELS[next(iter(MODELS))]()
-    input_ids = benchmark_logprobs.make_batch(3, 20, 5, model)
+def test_the_training_benchmark_notices_a_prefix_without_gradients(monkeypatch):
+    model = MODELS["llama"]()
+    benchmark_logprobs.damp_blocks(model)
+    input_ids = benchmark_logprobs.make_batch(3, 70, 5, model)
     assert benchmark_logprobs.gradient_difference(model, input_ids) < 1e-3
-    monkeypatch.setattr(benchmark_logprobs, "shared_prefix_logprobs", lambda *x: 1.2 * shared_prefix_logprobs(*x))
+    fork = LevelCache.fork
+    monkeypatch.setattr(LevelCache, "fork", lambda cache, rows: fork(cache.detach(), rows))
     assert benchmark_logprobs.gradient_difference(model, input_ids) > benchmark_logprobs.AGREEMENT
