@@ -37,7 +37,7 @@ MODELS = {
 # Rows, the tokens that they share, and those of their own.
 BATCHES = {"shared": (16, 4096, 256), "unshared": (16, 0, 4352)}
 ROUNDS = 5
-AGREEMENT = 0.1  # between two bfloat16 gradients, through 24 layers; accuracy itself is the tests' job
+AGREEMENT = 0.05  # on an H200, rounding gives up to 0.031, and a prefix that gets no gradient 0.08 or more
 FIGURES = {"kernel_ms": "Kernels, ms", "wall_ms": "Wall, ms", "activation_mib": "Activations, MiB"}
 
 Logprobs = Callable[[Any, Tensor], Tensor]

@@ -64,7 +64,7 @@ def test_a_small_step_costs_a_launch_for_each_level_and_one_merge():
 
 
 @pytest.mark.parametrize("replayed", [False, True])
-def test_the_merge_waits_for_a_slow_level_that_quick_ones_overlap(replayed):
+def test_a_slow_level_that_quick_ones_overlap(replayed):
     layouts = [Layout([2], [100_000]), Layout([2], [3]), Layout([1, 1], [1, 2])]
     cascade, graph = Cascade(layouts, dtype=torch.bfloat16), torch.cuda.CUDAGraph()
     torch.use_deterministic_algorithms(False)
