@@ -1,13 +1,13 @@
 """Stream the text column of a data set on the Hugging Face Hub."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fla_layers.cli.console import CommandError, report
-from fla_layers.cli.data import records
+from fla_layers.cli.data import parquet_files, records
 from fla_layers.cli.data.formats import FORMATS, REFUSED, ending
 from fla_layers.cli.model_source import HUB_ID
 
@@ -35,11 +35,8 @@ class HubDataset:
             rows = self._rows(builder)
             # Where the columns are not declared, the first row tells them.
             column = records.choose_column(rows.column_names or list(next(iter(rows), {})), self.wanted_column)
-            if builder.name == "csv":
-                builder.config.converters = {column: str}  # or pandas would read NA as a null and 007 as a number
-            # Selecting spares us the decoding of pictures and sound.
-            for row in self._rows(builder).select_columns([column]):
-                yield records.checked_text(row[column], column)
+            for value in self._values(builder, column):
+                yield records.checked_text(value, column)
                 number += 1
         except CommandError:
             raise
@@ -47,6 +44,14 @@ class HubDataset:
             raise CommandError(f"{self.name}, row {number}: {error}") from None
         except Exception as error:  # the libraries underneath share no narrower type
             raise CommandError(f"{self.name}, row {number} or soon after: cannot be read ({error})") from error
+
+    def _values(self, builder: Any, column: str) -> Iterator[object]:
+        if builder.name == "parquet" and builder.config.filters is None:
+            return _parquet_values(builder.config.data_files[self.split], column)
+        if builder.name == "csv":
+            builder.config.converters = {column: str}  # or pandas would read NA as a null and 007 as a number
+        # Selecting spares us the decoding of pictures and sound.
+        return (row[column] for row in self._rows(builder).select_columns([column]))
 
     def _builder(self) -> Any:
         import datasets
@@ -67,3 +72,13 @@ class HubDataset:
             found = records.listed([str(split) for split in splits])
             raise CommandError(f"{self.name} has no split {self.split!r} among {found}; choose one with --split")
         return splits[self.split]
+
+
+def _parquet_values(urls: Sequence[str], column: str) -> Iterator[object]:
+    """The library's own scan reads ahead in threads, which abort the process if it exits before they are done."""
+    from datasets.utils.file_utils import xopen
+
+    for url in urls:
+        with xopen(url, "rb") as file:
+            table = parquet_files.open_table(file)
+            yield from parquet_files.column_values(table, records.choose_column(table.schema_arrow.names, column))

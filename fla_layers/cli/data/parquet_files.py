@@ -20,7 +20,6 @@ MAX_BATCH_ROWS = 256
 
 def parquet_texts(content: BufferedIOBase, file: Path, wanted: str | None) -> Iterator[str]:
     import pyarrow
-    import pyarrow.parquet
 
     row = 0
     try:
@@ -29,13 +28,10 @@ def parquet_texts(content: BufferedIOBase, file: Path, wanted: str | None) -> It
             if isinstance(content, gzip.GzipFile):  # Parquet is read from its end, and gzip only from its start
                 source = stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(content, source)
-            # By default a whole row group is loaded, and that may be the whole file.
-            table = pyarrow.parquet.ParquetFile(
-                source, buffer_size=BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
-            )
+            table = open_table(source)
             column = records.choose_column(table.schema_arrow.names, wanted)
             row = 1
-            for value in _values(table, column):
+            for value in column_values(table, column):
                 yield records.checked_text(value, column)
                 row += 1
     except (RecordError, UnicodeDecodeError) as error:
@@ -45,7 +41,16 @@ def parquet_texts(content: BufferedIOBase, file: Path, wanted: str | None) -> It
         raise CommandError(f"{place}: cannot be read as Parquet ({error})") from None
 
 
-def _values(table: Any, column: str) -> Iterator[object]:
+def open_table(source: BufferedIOBase) -> Any:
+    import pyarrow.parquet
+
+    # By default a whole row group is loaded, and that may be the whole file.
+    return pyarrow.parquet.ParquetFile(
+        source, buffer_size=BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+    )
+
+
+def column_values(table: Any, column: str) -> Iterator[object]:
     for index in range(table.num_row_groups):
         group = table.metadata.row_group(index)
         rows = min(MAX_BATCH_ROWS, 1 + BUFFER_BYTES * group.num_rows // max(group.total_byte_size, 1))

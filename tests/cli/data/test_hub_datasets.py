@@ -24,14 +24,26 @@ configs:
   data_files: fr/*.jsonl
 ---
 """
+FILTERING_CARD = """---
+configs:
+- {config_name: default, data_files: a.parquet, filters: [[id, "==", 2]]}
+---
+"""
 READER = """
-import itertools, json, sys
-import datasets
+import itertools, json, sys, threading
+import datasets, fsspec
 from fla_layers.cli.console import CommandError
 from tests.cli.data.reading import corpus, join
 
 datasets.config.USE_PARQUET_EXPORT = False  # it would ask a second host
-results = {}
+results = {"other threads": []}
+
+def watched_read(file, *length, read=fsspec.spec.AbstractBufferedFile.read):
+    if file.path.endswith(".parquet") and threading.current_thread() is not threading.main_thread():
+        results["other threads"].append(file.path.split("/")[2].partition("@")[0])
+    return read(file, *length)
+
+fsspec.spec.AbstractBufferedFile.read = watched_read
 for arguments in sys.argv[1:]:
     try:
         source = corpus(*arguments.split())
@@ -58,6 +70,9 @@ DOCUMENTS = {
     "me/lines": TEXTS,
     "me/table --text-column content": ["NA", "007", "null"],
     "me/numbers": ["007", "1.50"],
+    "me/parts": ["one", "two", "three"],
+    "me/parts --split test": ["four"],
+    "me/filtered": ["kept"],
     "me/languages --dataset-config fr": ["bonjour"],
     "me/languages --dataset-config en --split test": ["goodbye"],
     "me/shards": [f"row {row}" for row in range(20)],
@@ -70,6 +85,7 @@ REFUSALS = {
     "me/languages --dataset-config de": r"'de' not found.*--dataset-config$",
     "me/languages --dataset-config en --split dev": r"no split 'dev' among \['train', 'test'\].*--split",
     "me/broken": "me/broken, row 2 or soon after: cannot be read",
+    "me/uneven": "me/uneven, row 2: .*no column 'text' among",
     "me/blank": "me/blank holds no text",
 }
 
@@ -88,6 +104,11 @@ def publish(root):
     write(root / "broken/b.jsonl", '{"text": "cut')
     write(root / "blank/a.jsonl", lines(" "))
     tables = {"table/a": {"id": [1, 2, 3], "content": ["NA", "007", "null"]}}
+    write(root / "filtered/README.md", FILTERING_CARD)
+    tables["filtered/a"] = {"id": [1, 2], "text": ["dropped", "kept"]}
+    tables |= {"uneven/a": {"text": ["fine"]}, "uneven/b": {"content": ["lost"]}}
+    for name, texts in {"train-0": ["one", "two"], "train-1": ["three"], "test-0": ["four"]}.items():
+        tables[f"parts/{name}"] = {"text": texts}
     tables |= {f"shards/{name}": {"text": ["", *(f"row {row}" for row in range(999))]} for name in ["first", "last"]}
     for name, columns in tables.items():
         pyarrow.parquet.write_table(pyarrow.table(columns), write(root / f"{name}.parquet", b""), row_group_size=100)
@@ -133,6 +154,10 @@ def test_a_refusal_names_the_cause(hub, arguments):
 def test_an_abandoned_stream_fetches_no_further_file(hub):
     assert "first.parquet" in hub[1]
     assert "last.parquet" not in hub[1]
+
+
+def test_only_a_filter_brings_in_threads_that_could_outlive_an_abandoned_stream(hub):
+    assert set(json.loads(hub[0].stdout)["other threads"]) == {"filtered"}
 
 
 def test_blank_rows_are_reported_whether_or_not_the_stream_is_finished(hub):
