@@ -2,21 +2,33 @@
 
 from collections.abc import Sequence
 from copy import copy
+from operator import gt
 
 import torch
 from torch import Tensor
 
 from fla_layers.layers._common.cache import check_drop, checked_rows, storage_bytes
 from fla_layers.layers._common.droppable import Droppable
+from fla_layers.layers._common.row_layout import RowStore, Sizes, as_sizes, per_row, total
 from fla_layers.ops._common.checks import check_integers
 from fla_layers.ops._common.sequences import to_device
 
+# The least spare room, which saves short rows a copy every few tokens.
+_SPARE_IN_A_ROW = 16
+_SPARE_IN_ALL = 256
+
+
+def length_bounds(lengths: Tensor, counted: Sizes, had_mask: bool) -> Sizes:
+    """`counted` includes masked tokens. They are left out where reading `lengths` waits for nothing."""
+    is_readable = had_mask and lengths.is_cpu and not torch.compiler.is_compiling()
+    return as_sizes(lengths.tolist()) if is_readable else counted
+
 
 class SparseCache:
-    """Named [rows, room, ...] tensors that a `Timeline` reads and extends.
+    """Named stores that a `Timeline` reads and extends, in which each row has room for its own length.
 
-    A tensor holds either an item for every token or block so far, or the latest tokens in a ring. Where an item lies
-    depends on its position alone, so to drop tokens is to lower `lengths`.
+    A store holds either an item for every token or block so far, or the latest tokens in a ring. Where in its row an
+    item lies depends on its position alone, so to drop tokens is to lower `lengths`.
     """
 
     def __init__(self, layout: str, rollback: int = 0) -> None:
@@ -25,10 +37,11 @@ class SparseCache:
         self.reset()
 
     def reset(self) -> None:
-        self.tensors: dict[str, Tensor] = {}
+        self.stores: dict[str, RowStore] = {}
+        self.rates: dict[str, int] = {}  # the tokens for each item, of all stores but the rings
         self.lengths: Tensor | None = None  # the number of unmasked tokens in each row
-        self.longest = 0  # what the host knows: no row is longer
-        self.reserved = 0  # the length to make room for
+        self.bounds: Sizes = (0,)  # what the host knows: no row is longer than its bound
+        self.reserved: Sizes = (0,)  # the lengths to make room for
         self.is_writable = False  # whether nothing else, such as a backward pass, holds the tensors
         self.droppable = Droppable()
 
@@ -40,54 +53,97 @@ class SparseCache:
     @property
     def nbytes(self) -> int:
         """The bytes of storage that this cache keeps alive, spare room included."""
-        return storage_bytes(self.tensors.values())
+        return storage_bytes(x for store in self.stores.values() for x in store.tensors)
 
     def fork(self, rows: Tensor | Sequence[int]) -> "SparseCache":
         """A new cache whose row i is a copy of row `rows[i]` of this one."""
         rows, forked = checked_rows(rows, self.batch_size), copy(self)
-        if self.lengths is not None:
-            rows = to_device(rows, self.lengths.device)
-            forked.tensors = {name: x.index_select(0, rows) for name, x in self.tensors.items()}
-            forked.lengths, forked.droppable = self.lengths.index_select(0, rows), self.droppable.fork(rows)
-            forked.is_writable = not any(x.requires_grad for x in forked.tensors.values())
+        if self.lengths is None:
+            return forked
+        held = [self.bounds, self.reserved, *(store.layout.sizes for store in self.stores.values())]
+        # Only rows that differ in size make the host need to know which are chosen.
+        is_ragged = any(len(sizes) > 1 for sizes in held)
+        chosen = checked_rows(rows.cpu(), self.batch_size).tolist() if is_ragged else []
+
+        def select(sizes: Sizes) -> Sizes:
+            return sizes if len(sizes) == 1 else as_sizes([sizes[row] for row in chosen])
+
+        rows = to_device(rows, self.lengths.device)
+        forked.lengths, forked.droppable = self.lengths.index_select(0, rows), self.droppable.fork(rows)
+        forked.bounds, forked.reserved = select(self.bounds), select(self.reserved)
+        forked.stores = {
+            name: store.resized(forked._worth_keeping(name, select(store.layout.sizes), len(rows)), rows)
+            for name, store in self.stores.items()
+        }
+        forked.is_writable = not any(x.requires_grad for store in forked.stores.values() for x in store.tensors)
         return forked
 
     def drop(self, n: int) -> None:
         """Forgets the last `n` tokens, masked ones included."""
         check_drop(n, self.droppable.tokens, self.rollback)
-        if self.lengths is not None:
-            self.droppable, masked = self.droppable.without(n)
-            self.lengths, self.longest = self.lengths - (n if masked is None else n - masked), self.longest - n
+        if self.lengths is None:
+            return
+        self.droppable, masked = self.droppable.without(n)
+        self.lengths = self.lengths - (n if masked is None else n - masked)
+        self.bounds = length_bounds(self.lengths, per_row(lambda bound: bound - n, self.bounds), masked is not None)
+        self.stores = {name: self._trimmed(name, store) for name, store in self.stores.items()}
 
     def detach(self) -> "SparseCache":
         """A cache with the same contents through which no gradient flows back."""
         self.is_writable = False
         detached = copy(self)
-        detached.tensors = {name: x.detach() for name, x in self.tensors.items()}
+        detached.stores = {
+            name: RowStore(tuple(x.detach() for x in tensors), layout)
+            for name, (tensors, layout) in self.stores.items()
+        }
         return detached
 
     def reserve(self, tokens: int) -> None:
         """The next call makes room for `tokens` more, so that the following ones need not copy what is stored."""
         check_integers(0, tokens=tokens)
-        self.reserved = self.longest + tokens
+        self.reserved = per_row(lambda bound: bound + tokens, self.bounds)
 
-    def store(self, name: str, items: Tensor, row: Tensor, index: Tensor, rows: int, rate: int, tokens: int) -> Tensor:
-        """Returns tensor `name` with `items` at [row, index], or nowhere if the index is -1.
+    def with_room(self, name: str, items: Sequence[Tensor], rows: int, rate: int, bounds: Sizes) -> RowStore:
+        """Store `name` or a copy of it, to which `items` may be written, one for every `rate` tokens up to `bounds`.
 
-        There is an item for every `rate` tokens, of which up to `tokens` are new. What counts so far stays as it is.
+        Each row has one more slot, its last, for items that go nowhere.
         """
-        stored = self.tensors.get(name, items.new_zeros(rows, 0, *items.shape[1:]))
-        # The last place of a row takes the items that go nowhere.
-        needed, wanted = (self.longest + tokens) // rate + 1, self.reserved // rate + 1
-        if stored.shape[1] < max(needed, wanted):
-            spare = 0 if torch.is_grad_enabled() else needed // 4 + 16
-            room = wanted if wanted >= needed else needed + spare
-            stored = torch.cat(
-                [stored.to(items.dtype), items.new_zeros(rows, room - stored.shape[1], *items.shape[1:])], 1
+        store = self.stores.get(name) or RowStore.empty(rows, items)
+        if [x.dtype for x in store.tensors] != [x.dtype for x in items]:
+            store = store._replace(tensors=tuple(x.to(new.dtype) for x, new in zip(store.tensors, items, strict=True)))
+        elif self._may_write(store.tensors[0]):
+            is_full = per_row(
+                lambda bound, wanted, room: max(bound, wanted) // rate >= room,
+                bounds,
+                self.reserved,
+                store.layout.sizes,
             )
-        elif not self._may_write(stored) or stored.dtype != items.dtype:
-            stored = stored.to(items.dtype, copy=True)
-        return stored.index_put_((row, index), items)
+            if not any(is_full):
+                return store
+        return store.resized(self._rooms(bounds, rows, rate, spare=not torch.is_grad_enabled()))
+
+    def _rooms(self, bounds: Sizes, rows: int, rate: int, spare: bool) -> Sizes:
+        needed = per_row(lambda bound: bound // rate + 1, bounds)
+        wanted = per_row(lambda length: length // rate + 1, self.reserved)
+        if spare and rows and any(per_row(gt, needed, wanted)):
+            # One full row has all rows copied, so short ones get the spare room of an average one.
+            mean, least = total(needed, rows) // rows, min(_SPARE_IN_A_ROW, _SPARE_IN_ALL // rows + 1)
+            needed = per_row(lambda size: size + max(size, mean) // 4 + least, needed)
+        return per_row(max, needed, wanted)
+
+    def _worth_keeping(self, name: str, sizes: Sizes, rows: int) -> Sizes:
+        """Of the `sizes` of a store. A ring that is longer than its row has all that counts at its start."""
+        rate = self.rates.get(name)
+        return per_row(min, sizes, self.bounds if rate is None else self._rooms(self.bounds, rows, rate, spare=True))
+
+    def _trimmed(self, name: str, store: RowStore) -> RowStore:
+        rows, sizes, _ = store.layout
+        kept = self._worth_keeping(name, sizes, rows)
+        if total(sizes, rows) <= 2 * total(kept, rows):
+            return store
+        # Also turns gradients on, so that the copy keeps those of earlier calls.
+        with torch.inference_mode(False):
+            return store.resized(kept)
 
     def _may_write(self, stored: Tensor) -> bool:
         # A tensor made in inference mode cannot be written outside it.

@@ -1,6 +1,7 @@
 """One call of a sparse layer: its tokens, and the keys that they can reach, cached ones included."""
 
 from collections.abc import Callable
+from operator import add
 
 import torch
 from torch import Tensor
@@ -8,7 +9,8 @@ from torch import Tensor
 from fla_layers.layers._common.cache import check_rows_continue
 from fla_layers.layers._common.checks import boolean_mask, check_layer_call
 from fla_layers.layers._common.positions import inverse, real_tokens_first, reorder, token_positions, zero_masked
-from fla_layers.layers._common.sparse_cache import SparseCache
+from fla_layers.layers._common.row_layout import RowLayout, RowStore, as_sizes, per_row
+from fla_layers.layers._common.sparse_cache import SparseCache, length_bounds
 from fla_layers.ops._common.checks import check_device
 from fla_layers.ops._common.precision import follow_autocast
 from fla_layers.ops._common.sequences import Sequences, boundaries_of, owners, sequence_lengths, to_device
@@ -63,7 +65,7 @@ class CachedTimeline(Timeline):
 
     def __init__(self, x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, cache: SparseCache) -> None:
         self._rows = check_rows_continue(cache, x, cu_seqlens)
-        self._most_tokens = x.shape[1] if cu_seqlens is None else max(sequence_lengths(x, cu_seqlens))
+        self._tokens = as_sizes([x.shape[1]] if cu_seqlens is None else sequence_lengths(x, cu_seqlens))
         if cache.lengths is None:
             self._past = torch.zeros(self._rows, dtype=torch.int64, device=x.device)
         else:
@@ -71,14 +73,16 @@ class CachedTimeline(Timeline):
             self._past = cache.lengths.clone()  # one made in inference mode cannot be saved for a backward pass
         super().__init__(x, mask, cu_seqlens, self._past)
         self._cache, self._edges = cache, self._boundaries()
-        self._tensors: dict[str, Tensor] = {}
+        self._stores: dict[str, RowStore] = {}
+        self._rates: dict[str, int] = {}
         self._added = self._edges.diff() if self._used is None else self._used
         self._lengths = self._past + self._added
+        self._bounds = length_bounds(self._lengths, per_row(add, cache.bounds, self._tokens), mask is not None)
 
     def finish(self, output: Tensor) -> Tensor:
         cache = self._cache
-        cache.tensors, cache.lengths, cache.longest = self._tensors, self._lengths, cache.longest + self._most_tokens
-        cache.droppable = cache.droppable.after(self._most_tokens, self.mask, cache.rollback)
+        cache.stores, cache.rates, cache.lengths, cache.bounds = self._stores, self._rates, self._lengths, self._bounds
+        cache.droppable = cache.droppable.after(max(self._tokens), self.mask, cache.rollback)
         cache.is_writable = not torch.is_grad_enabled()
         return super().finish(output)
 
@@ -90,9 +94,9 @@ class CachedTimeline(Timeline):
 
     def whole_past(self, name: str, k: Tensor, v: Tensor | None) -> Part:
         row, index = owners(self._edges, k.shape[:2].numel()), self.positions.flatten()
-        k = self._store(f"{name} keys", k, row, index, 1)
-        v = None if v is None else self._store(f"{name} values", v, row, index, 1)
-        return Part(k, v, self._reach_of_stored(1))
+        if self.mask is not None:  # a row may have no room for its masked tokens
+            index = index.where(index < self._lengths[row], -1)
+        return self._append(name, [k] if v is None else [k, v], row, index, 1)
 
     def entries(self, name: str, values: Tensor, logits: Tensor, size: int, streams: int, compress: Compress) -> Part:
         # The unfinished block is compressed again, after the blocks that its entry also reads.
@@ -106,55 +110,52 @@ class CachedTimeline(Timeline):
         positions = within + start[row]
         is_new = (within >= 0) & (positions + size > self._past[row]) & (positions + size <= self._lengths[row])
         entries = compress(joined[0], joined[1], boundaries, positions)
-        stored = self._store(name, entries, row.flatten(), (positions // size).where(is_new, -1).flatten(), size)
-        return Part(stored, None, self._reach_of_stored(size))
+        return self._append(name, [entries], row.flatten(), (positions // size).where(is_new, -1).flatten(), size)
 
-    def _reach_of_stored(self, rate: int) -> Reach:
-        most = (self._cache.longest + self._most_tokens) // rate
-        return Reach(Band(rate=rate), self.cu_seqlens, None, self._lengths // rate, self._past, most_keys=most)
-
-    def _store(self, name: str, items: Tensor, row: Tensor, index: Tensor, rate: int) -> Tensor:
-        self._tensors[name] = self._cache.store(
-            name, items.flatten(0, 1), row, index, self._rows, rate, self._most_tokens
-        )
-        return self._tensors[name]
+    def _append(self, name: str, items: list[Tensor], row: Tensor, index: Tensor, rate: int) -> Part:
+        """Writes [B, T, ...] items, one for every `rate` tokens, to `index` in `row`, or nowhere if that is -1."""
+        store = self._cache.with_room(name, items, self._rows, rate, self._bounds)
+        self._stores[name], self._rates[name] = store, rate
+        slots = store.layout.index(row, index)
+        k, *values = (x.index_put_(slots, new.flatten(0, 1)) for x, new in zip(store.tensors, items, strict=True))
+        boundaries, used, most = store.layout.boundaries, self._lengths // rate, max(self._bounds) // rate
+        reach = Reach(Band(rate=rate), self.cu_seqlens, boundaries, used, self._past, most_keys=most)
+        return Part(k, next(iter(values), None), reach)
 
     def _after_recent(
         self, name: str, tensors: list[Tensor], kept: Tensor, reach: int
     ) -> tuple[list[Tensor], Tensor | None]:
         """Puts each sequence's new tokens between its last `kept` cached ones, at most `reach`, and zeros.
 
-        Returns them laid out like `x`, with their boundaries if that is packed. Also prepares the next rings.
+        Returns them as rows, or packed with their boundaries. Also prepares the next ring.
         """
-        cache, rows, device, time = self._cache, self._rows, self.x.device, self.x.shape[1]
-        names = [f"{name} ring {number}" for number in range(len(tensors))]
-        rings = [
-            cache.tensors.get(key, x.new_zeros(rows, 0, *x.shape[2:])) for key, x in zip(names, tensors, strict=True)
+        cache, rows, device, name = self._cache, self._rows, self.x.device, f"{name} ring"
+        old = cache.stores.get(name) or RowStore.empty(rows, tensors)
+
+        joined = RowLayout.of(
+            rows, per_row(lambda past, new: min(past, reach) + new, cache.bounds, self._tokens), device
+        )
+        row, number = joined.slots(device)
+        to_joined = self._sources(row, (self._past - kept)[row] + number, old.layout)
+
+        ring = RowLayout.of(rows, per_row(min, self._bounds, (reach + cache.rollback,)), device)
+        row, number = ring.slots(device)
+        last = self._lengths[row] - 1
+        to_ring = self._sources(row, last - ring.wrap(row, last - number), old.layout)
+
+        pools = [
+            torch.cat([x.new_zeros(1, *x.shape[2:]), x.flatten(0, 1), cached.flatten(0, 1).to(x.dtype)])
+            for x, cached in zip(tensors, old.tensors, strict=True)
         ]
-        most, size = min(reach, cache.longest), min(reach + cache.rollback, cache.longest + self._most_tokens)
+        self._stores[name] = RowStore(tuple(pool[to_ring] for pool in pools), ring)
+        return [pool[to_joined] for pool in pools], joined.boundaries
 
-        boundaries = self._edges + torch.arange(rows + 1, device=device) * most
-        row = owners(boundaries, self.x.shape[:2].numel() + rows * most)
-        position = torch.arange(len(row), device=device) - (boundaries[:-1] - self._past + kept)[row]
-        shape = (rows, most + time) if self.cu_seqlens is None else (1, len(row))
-        joined = self._sources(row, position, rings[0].shape[1]).view(shape)
-        last = self._lengths[:, None] - 1
-        in_ring = last - (last - torch.arange(size, device=device)) % max(size, 1)
-        ring = self._sources(torch.arange(rows, device=device)[:, None], in_ring, rings[0].shape[1])
-
-        results = []
-        for key, old, x in zip(names, rings, tensors, strict=True):
-            pool = torch.cat([x.new_zeros(1, *x.shape[2:]), x.flatten(0, 1), old.flatten(0, 1).to(x.dtype)])
-            self._tensors[key] = pool[ring]
-            results.append(pool[joined])
-        return results, None if self.cu_seqlens is None else boundaries
-
-    def _sources(self, row: Tensor, position: Tensor, ring_size: int) -> Tensor:
-        """Where tokens lie in: a zero, the new tokens, and the rings. Those that a row lacks get the zero."""
+    def _sources(self, row: Tensor, position: Tensor, ring: RowLayout) -> Tensor:
+        """Where tokens lie in: a zero, the new tokens, and the ring. Those that a row lacks get the zero."""
         past, new_tokens = self._past[row], self.x.shape[:2].numel()
-        cached = new_tokens + row * ring_size + position % max(ring_size, 1)
+        cached = new_tokens + ring.start_of(row) + ring.wrap(row, position)
         source = torch.where(position < past, cached, self._edges[row] + position - past)
-        return (source + 1) * ((position >= (past - ring_size).clamp_min(0)) & (position < self._lengths[row]))
+        return (source + 1) * ((position >= (past - ring.size_of(row)).clamp_min(0)) & (position < self._lengths[row]))
 
 
 def start_call(

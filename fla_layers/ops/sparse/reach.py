@@ -129,7 +129,7 @@ class Part(NamedTuple):
         rooms = reach.key_boundaries
         most_keys = reach.most_keys
         if rooms is not None and rooms.is_cpu:
-            most_keys = max(int(rooms.clamp(0, self.k.shape[1]).diff().max()), 0)
+            most_keys = min(max(int(rooms.clamp(0, self.k.shape[1]).diff().max()), 0), most_keys)
         # Any larger dilation leaves each token alone as well, and would only add idle programs.
         band = reach.band._replace(dilation=max(min(reach.band.dilation, longest), 1))
         reach = Reach(band, queries.boundaries, keys.boundaries, used_keys, leads, blocks, reach.block_size, most_keys)
