@@ -21,8 +21,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--context-length",
         type=flags.count,
         metavar="N",
-        help="score a longer document in parts of N tokens (default: no limit for a model whose cache has a fixed size,"
-        f" and else {SOFTMAX_CONTEXT_LENGTH} or the model's own limit, whichever is less)",
+        help="score a longer document in parts of N tokens (default: no limit for GLA; with softmax attention,"
+        f" the length that the model was trained on, up to {SOFTMAX_CONTEXT_LENGTH})",
     )
     flags.add_compute_flags(parser)
     add_data_flags(parser, required=True)
@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> None:
     check_folder_or_hub_id(options.model, needs_tokenizer=options.tokenizer is None)
     if options.tokenizer is not None:
         check_tokenizer_source(options.tokenizer)
-    corpus = open_corpus(options)
+    corpus = open_corpus(options, all_splits=True)
     corpus.check()
 
     # Importing transformers takes seconds, which a typing mistake should not cost.

@@ -11,10 +11,10 @@ from tests.cli.data.reading import documents, write
 TEXT = "Café menu\n\n\tcrêpe: 5 €\n"
 
 
-@pytest.fixture(params=[1, 3, text_files.CHUNK_BYTES], autouse=True)
-def chunk_bytes(request, monkeypatch):
+@pytest.fixture(params=[1, 3, text_files.CHUNK_CHARACTERS], autouse=True)
+def chunk_characters(request, monkeypatch):
     """Small chunks cut every character and line end in two."""
-    monkeypatch.setattr(text_files, "CHUNK_BYTES", request.param)
+    monkeypatch.setattr(text_files, "CHUNK_CHARACTERS", request.param)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
@@ -22,8 +22,42 @@ def test_marked_files_read_like_the_clean_one(tmp_path, encoding):
     text = f"\n \n  {TEXT}🦊\ufeff"
     for newline in ["\n", "\r\n", "\r"]:
         content = ("\ufeff" + text.replace("\n", newline)).encode(encoding)
-        assert read_text(write(tmp_path / "a.txt", content), "cp1252") == text
-        assert documents(tmp_path / "a.txt", write(tmp_path / "a.txt.gz", gzip.compress(content))) == [text, text]
+        files = write(tmp_path / "a.txt", content), write(tmp_path / "a.txt.gz", gzip.compress(content))
+        for name in {encoding, encoding[:6]}:
+            assert read_text(files[0], name) == text
+            assert documents(*files, "--encoding", name) == [text, text]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_wide_encoding_must_be_named(tmp_path, encoding):
+    with pytest.raises(CommandError, match=f"a.txt, line 1: .*needs --encoding .*{encoding[:6]}"):
+        documents(write(tmp_path / "a.txt", f"\ufeff{TEXT}".encode(encoding)))
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+@pytest.mark.parametrize("name", ["b.txt", "b.csv"])
+def test_one_odd_file_among_utf_8_ones_garbles_nothing(tmp_path, encoding, name):
+    write(tmp_path / "a.txt", TEXT.encode(encoding))
+    file = write(tmp_path / name, "text\ncafé\n")
+    advice = "--encoding covers every file, so if they differ, convert the odd ones to UTF-8"
+    with pytest.raises(CommandError, match=f"a.txt, line 1: .*{advice}"):
+        documents(tmp_path)
+    with pytest.raises(CommandError, match=f"{name} is UTF-8, which {encoding} would garble; {advice}"):
+        documents(tmp_path, "--encoding", encoding)
+    with pytest.raises(CommandError, match=f"{name} is UTF-8"):
+        read_text(file, encoding)
+
+
+def test_ascii_is_refused_only_under_an_encoding_that_would_change_it(tmp_path):
+    file = write(tmp_path / "a.txt", "even")
+    assert documents(file, "--encoding", "cp1252") == ["even"]
+    with pytest.raises(CommandError, match="is UTF-8, which utf-16-le would garble"):
+        documents(file, "--encoding", "utf-16-le")
+
+
+def test_a_cut_utf_16_file_is_refused(tmp_path):
+    with pytest.raises(CommandError, match=r"a\.txt is damaged, or not utf-16 .*truncated"):
+        read_text(write(tmp_path / "a.txt", TEXT.encode("utf-16")[:-1]), "utf-16")
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-16-be"])
@@ -47,7 +81,6 @@ def test_an_unmarked_byte_order_is_never_guessed(tmp_path):
         (b"\x89PNG\0\0\0\rIHDR", "binary|not valid UTF-8"),
         (b"one\ntwo\0", "line 2: a NUL byte"),
         (b"one\r\ntwo\r\xe9e", "line 3: byte 0xe9 is not valid UTF-8"),
-        (TEXT.encode("utf-16")[:-1], "line 3: .* not valid UTF-16-LE; the file is damaged"),
     ],
 )
 @pytest.mark.parametrize("read", [read_text, documents])
@@ -64,7 +97,8 @@ def test_unusable_files_are_refused_with_the_cause(tmp_path, read, content, mess
         (lambda content: content[:5], 1),
     ],
 )
-def test_a_damaged_gzip_file_is_refused_at_its_line(tmp_path, damage, line):
+def test_a_damaged_gzip_file_is_refused_at_its_line(tmp_path, monkeypatch, damage, line):
+    monkeypatch.setattr(text_files, "CHUNK_CHARACTERS", 1)  # the line is that of the last whole chunk
     file = write(tmp_path / "a.txt.gz", damage(gzip.compress(TEXT.encode(), compresslevel=0)))
-    with pytest.raises(CommandError, match=f"a.txt.gz, line {line}: the gzip file is cut short or damaged"):
+    with pytest.raises(CommandError, match=f"a.txt.gz, line {line} or soon after: the file is cut short or damaged"):
         documents(file)

@@ -5,10 +5,12 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from fla_layers.cli.console import CommandError, report
-from fla_layers.cli.data.formats import REFUSED, Format, ending, format_of
+from fla_layers.cli.data.formats import REFUSED, ending, format_of
+from fla_layers.cli.data.splits import split_in_name, splits_in
 
 # What operating systems, Spark and `datasets` leave beside data, and pictures.
 BYPRODUCT = re.compile(
@@ -20,44 +22,62 @@ BYPRODUCT = re.compile(
 PAPERWORK = re.compile(r"(readme|licen[cs]e|copying|notice|citation|changelog)(\.(md|txt|rst|cff))?", re.IGNORECASE)
 
 
-def list_files(names: Sequence[str]) -> list[Path]:
+def list_files(names: Sequence[str], all_splits: bool) -> list[Path]:
     """The files in the order of `names`, and within a folder or glob in order of path."""
     # A file reached twice could land on both sides of the held-out split.
     files: dict[Path, Path] = {}
+    splits: dict[Path, str | None] = {}
     for name in names:
-        for file in [Path(name)] if os.path.isfile(name) else _search(name):
-            if advice := REFUSED.get(ending(file)):
-                way_around = "" if file == Path(name) else ", or pick the other files with a glob"
-                raise CommandError(f"{file}: {ending(file)} files cannot be read; {advice}{way_around}")
-            files.setdefault(file.resolve(), file)
-    _report_mixture(list(files.values()))
+        if os.path.isfile(name):
+            found, wanted = {Path(name): split_in_name(Path(Path(name).name))}, None
+        else:
+            found, wanted = _search(name)
+        splits |= found
+        for file, split in found.items():
+            if all_splits or file == Path(name) or split in (None, "train", wanted):
+                if advice := REFUSED.get(ending(file)):
+                    way_around = "" if file == Path(name) else ", or pick the other files with a glob"
+                    raise CommandError(f"{file}: {ending(file)} files cannot be read; {advice}{way_around}")
+                files.setdefault(file.resolve(), file)
+    if held_out := [file for file in splits if file.resolve() not in files]:
+        if not files:
+            raise CommandError(f"every file is test or validation data; to train on it, name it: {_shown(held_out)}")
+        report(f"Left out as another split than train (to read a file, name it): {_shown(held_out)}")
+    if all_splits and not all(map(os.path.isfile, names)):
+        report(f"Reading {_shown(list(files.values()))}")
+    _report_mixture("splits", {file: splits[file] or "train" for file in files.values()})
+    _report_mixture("formats", {file: format_of(file) for file in files.values()})
     return list(files.values())
 
 
-def _search(name: str) -> list[Path]:
-    if os.path.lexists(name) or glob.escape(name) == name:
-        roots = [Path(name)]
-    elif not (roots := sorted(map(Path, glob.glob(name, recursive=True)))):
-        raise CommandError(f"no file matches {name}")
+def _search(name: str) -> tuple[dict[Path, str | None], str | None]:
+    """The files with their splits, and the split that a glob such as test-*.jsonl asks for."""
+    folder, roots = Path(name), [Path(name)]
+    if not os.path.lexists(name) and glob.escape(name) != name:
+        folder = Path(*takewhile(lambda part: glob.escape(part) == part, folder.parts))
+        if not (roots := sorted(map(Path, glob.glob(name, recursive=True)))):
+            raise CommandError(f"no file matches {name}")
     found = list(dict.fromkeys(file for root in roots for file in _walk(root, ancestors=())))
 
     files = [file for file in found if not BYPRODUCT.fullmatch(file.name)]
-    if any(format_of(file) is not Format.TEXT for file in files):
+    if any(format_of(file) != "text" for file in files):
         files = [file for file in files if not PAPERWORK.fullmatch(file.name)]
     if not files:
         raise CommandError(f"{name} holds no files of text or records")
     if strays := sorted(set(found) - set(files)):
-        shown = ", ".join(file.name for file in strays[:3]) + (f" and {len(strays) - 3:,} more" if strays[3:] else "")
-        report(f"Left out of {name}, as not data: {shown}")
-    return files
+        report(f"Left out of {name}, as not data: {_shown([file.name for file in strays])}")
+    return splits_in(folder, files), split_in_name(Path(re.sub(r"[*?]", "-", str(Path(name).relative_to(folder)))))
 
 
-def _report_mixture(files: Sequence[Path]) -> None:
-    counts = Counter(map(format_of, files)).most_common()
-    if len(counts) > 1:
-        odd_one = next(file for file in files if format_of(file) is counts[-1][0])
-        kinds = ", ".join(f"{count:,} {kind.value}" for kind, count in counts)
-        report(f"Reading files of several formats ({kinds}), among them {odd_one}")
+def _shown(files: Sequence[object]) -> str:
+    return ", ".join(map(str, files[:3])) + (f" and {len(files) - 3:,} more" if files[3:] else "")
+
+
+def _report_mixture(of_what: str, kinds: dict[Path, str]) -> None:
+    if len(counts := Counter(kinds.values()).most_common()) > 1:
+        odd_one = next(file for file, kind in kinds.items() if kind == counts[-1][0])
+        shares = ", ".join(f"{count:,} {kind}" for kind, count in counts)
+        report(f"Reading files of several {of_what} ({shares}), among them {odd_one}")
 
 
 def _walk(path: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:

@@ -1,32 +1,27 @@
-"""Tell a file's format from its name, and open it whether or not it is gzipped."""
+"""Tell a file's format from its name, and its compression from its first bytes."""
 
+import bz2
 import gzip
+import lzma
 import re
 import zlib
-from enum import Enum
-from io import BufferedIOBase, BufferedReader
-from pathlib import Path
+from importlib.util import find_spec
+from pathlib import PurePath
+from typing import Any, BinaryIO
 
-
-class Format(Enum):
-    TEXT = "text"
-    JSON = "JSON"
-    CSV = "CSV"
-    PARQUET = "Parquet"
-
+from fla_layers.cli.console import CommandError
 
 FORMATS = {
-    **dict.fromkeys([".txt", ".md"], Format.TEXT),
-    **dict.fromkeys([".json", ".jsonl", ".jsonlines", ".ndjson"], Format.JSON),
-    **dict.fromkeys([".csv", ".tsv"], Format.CSV),
-    **dict.fromkeys([".parquet", ".parq", ".pq"], Format.PARQUET),
+    **dict.fromkeys([".txt", ".md"], "text"),
+    **dict.fromkeys([".json", ".jsonl", ".jsonlines", ".ndjson"], "JSON"),
+    **dict.fromkeys([".csv", ".tsv"], "CSV"),
+    **dict.fromkeys([".parquet", ".parq", ".pq"], "Parquet"),
 }
 # What to do about each kind of file that is not read.
 REFUSED = {
     ending: advice
     for endings, advice in {
-        ".zst .zstd .bz2 .xz .lz4 .br": "decompress it, or compress it with gzip instead",
-        ".zip .tar .tgz .7z .rar": "unpack it",
+        ".zip .tar .tgz .7z .rar .br": "unpack it",
         ".xlsx .xlsm .xls .ods": "save it as CSV in UTF-8",
         ".arrow .feather .orc .avro .sqlite .db .h5 .pkl .tfrecord": "export it as Parquet or JSON Lines",
         ".pdf .doc .docx .odt .rtf .epub": "save its text as a text file",
@@ -34,20 +29,37 @@ REFUSED = {
     }.items()
     for ending in endings.split()
 }
+COMPRESSED = r"\.(gz|gzip|zstd?|bz2|xz|lz4)"
 # What follows the format in a.json.gz, a.jsonl.3 and a.csv-00001-of-00008.
-PACKAGING = re.compile(r"(\.gz|\.gzip|[.-]\d+(-of-\d+)?)+$")
-GZIP_MAGIC = b"\x1f\x8b"
-GZIP_ERRORS = (EOFError, gzip.BadGzipFile, zlib.error)
+PACKAGING = re.compile(rf"({COMPRESSED}|[.-]\d+(-of-\d+)?)+$")
+READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
 
-def ending(file: Path) -> str:
-    return Path(PACKAGING.sub("", file.name.lower())).suffix
+def ending(file: PurePath) -> str:
+    return PurePath(PACKAGING.sub("", file.name.lower())).suffix
 
 
-def format_of(file: Path) -> Format:
-    return FORMATS.get(ending(file), Format.TEXT)
+def format_of(file: PurePath) -> str:
+    return FORMATS.get(ending(file), "text")
 
 
-def unzipped(stored: BufferedReader) -> BufferedIOBase:
+def require(library: str, purpose: str) -> None:
+    module = find_spec(library)
+    if module is None or module.origin is None:  # a plain folder named `datasets` counts as a package with no origin
+        raise CommandError(f"{purpose} needs {library}; in your clone of fla-layers, run: pip install '.[data]'")
+
+
+def decompressed(stored: BinaryIO, name: str) -> Any:
     """By content and not by name: browsers unpack a.csv.gz and keep its name, and a.parquet.gzip is plain Parquet."""
-    return gzip.GzipFile(fileobj=stored) if stored.peek().startswith(GZIP_MAGIC) else stored
+    start = stored.read(10)
+    stored.seek(0)
+    for magic, module in {rb"\x1f\x8b": gzip, rb"BZh\d1AY&SY": bz2, rb"\xfd7zXZ": lzma}.items():
+        if re.match(magic, start):
+            return module.open(stored)
+    for magic, codec in {rb"\(\xb5/\xfd|P\*M\x18": "zstd", rb'\x04"M\x18': "lz4"}.items():
+        if re.match(magic, start):
+            require("pyarrow", f"reading {name}")
+            import pyarrow
+
+            return pyarrow.CompressedInputStream(stored, codec)
+    return stored

@@ -1,15 +1,30 @@
-"""Stream the text column of a data set on the Hugging Face Hub."""
+"""A data set on the Hugging Face Hub. `datasets` finds its files, and they are read as local ones are."""
 
+import argparse
+import dataclasses
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fla_layers.cli.console import CommandError, report
-from fla_layers.cli.data import parquet_files, records
-from fla_layers.cli.data.formats import FORMATS, REFUSED, ending
+from fla_layers.cli.data import records
+from fla_layers.cli.data.formats import COMPRESSED, FORMATS, REFUSED, ending
+from fla_layers.cli.data.readers import Texts, read_file
 from fla_layers.cli.model_source import HUB_ID
+
+# For each builder of `datasets`: our format, and the options of a card that its reader takes.
+BUILDERS = {
+    "text": ("text", set()),
+    "json": ("JSON", set()),
+    "csv": ("CSV", {"names", "sep", "quoting", "quotechar", "escapechar", "doublequote", "skipinitialspace"}),
+    "parquet": ("Parquet", {"filters", "on_bad_files"}),
+}
+# These choose the files, repeat another option, or have no bearing on the text.
+OTHER_OPTIONS = {"name", "version", "description", "data_dir", "data_files", "features", "encoding"}
+OTHER_OPTIONS |= {"delimiter", "column_names", "columns", "batch_size", "chunksize", "keep_default_na", "na_filter"}
 
 
 def is_hub_id(name: str, hub_flags_given: bool) -> bool:
@@ -17,68 +32,86 @@ def is_hub_id(name: str, hub_flags_given: bool) -> bool:
         return False
     # data/train.csv is a mistyped path and not worth a trip to the Hub; so is data/trian if `data` is a folder here.
     path = Path(name)
-    return hub_flags_given or not (path.parent.is_dir() or ending(path) in FORMATS | REFUSED or path.suffix == ".gz")
+    named_as_file = ending(path) in FORMATS | REFUSED or re.fullmatch(COMPRESSED, path.suffix)
+    return hub_flags_given or not (path.parent.is_dir() or named_as_file)
 
 
-@dataclass(frozen=True)
-class HubDataset:
-    name: str
-    config: str | None
-    split: str
-    wanted_column: str | None
-
-    def texts(self) -> Iterator[str]:
-        report(f"Streaming {self.name} from the Hub, as it is no file or folder here")
-        builder = self._builder()
-        number = 1
-        try:
-            rows = self._rows(builder)
-            # Where the columns are not declared, the first row tells them.
-            column = records.choose_column(rows.column_names or list(next(iter(rows), {})), self.wanted_column)
-            for value in self._values(builder, column):
-                yield records.checked_text(value, column)
-                number += 1
-        except CommandError:
-            raise
-        except records.RecordError as error:
-            raise CommandError(f"{self.name}, row {number}: {error}") from None
-        except Exception as error:  # the libraries underneath share no narrower type
-            raise CommandError(f"{self.name}, row {number} or soon after: cannot be read ({error})") from error
-
-    def _values(self, builder: Any, column: str) -> Iterator[object]:
-        if builder.name == "parquet" and builder.config.filters is None:
-            return _parquet_values(builder.config.data_files[self.split], column)
-        if builder.name == "csv":
-            builder.config.converters = {column: str}  # or pandas would read NA as a null and 007 as a number
-        # Selecting spares us the decoding of pictures and sound.
-        return (row[column] for row in self._rows(builder).select_columns([column]))
-
-    def _builder(self) -> Any:
-        import datasets
-
-        try:
-            return datasets.load_dataset_builder(self.name, self.config)
-        except Exception as error:
-            reason = str(error).partition("Example of usage")[0].strip()  # that example is for Python programs
-            if isinstance(error, ValueError) and reason.startswith(("Config name", "BuilderConfig")):
-                raise CommandError(f"{self.name}: {reason}; choose one with --dataset-config") from error
-            raise CommandError(
-                f"{self.name} is no file or folder here, and cannot be loaded from the Hub: {reason}"
-            ) from error
-
-    def _rows(self, builder: Any) -> Any:
-        splits = builder.as_streaming_dataset()
-        if self.split not in splits:
-            found = records.listed([str(split) for split in splits])
-            raise CommandError(f"{self.name} has no split {self.split!r} among {found}; choose one with --split")
-        return splits[self.split]
-
-
-def _parquet_values(urls: Sequence[str], column: str) -> Iterator[object]:
-    """The library's own scan reads ahead in threads, which abort the process if it exits before they are done."""
+def sources(name: str, options: argparse.Namespace) -> Iterator[tuple[str, Texts]]:
+    """Each file with its texts; or the whole split, if only `datasets` can read the format or obey the card."""
+    import datasets
     from datasets.utils.file_utils import xopen
 
+    split, column = options.split or "train", options.text_column
+    report(f"Streaming the {split} split of {name} from the Hub, as it is no file or folder here")
+    try:
+        builder = datasets.load_dataset_builder(name, options.dataset_config)
+        card = _card_options(builder, name)
+    except Exception as error:  # the libraries underneath share no narrower type
+        reason = str(error).partition("Example of usage")[0].strip()  # that example is for Python programs
+        if isinstance(error, ValueError) and reason.startswith(("Config name", "BuilderConfig")):
+            raise CommandError(f"{name}: {reason}; choose one with --dataset-config") from error
+        raise CommandError(f"{name} is no file or folder here, and cannot be loaded from the Hub: {reason}") from error
+    if split not in (splits := [str(split) for split in builder.config.data_files]):
+        raise CommandError(f"{name} has no split {split!r} among {records.listed(splits)}; choose one with --split")
+    urls = builder.config.data_files[split]
+    if card is None or any(ending(Path(url)) in REFUSED for url in urls):
+        yield name, _library_texts(builder, split, column)
+        return
+
+    kind, features = BUILDERS[builder.name][0], builder.info.features or {}
+    declared = [features[match] for match in records.matching_columns(list(features), column)]
+    if kind in ("JSON", "Parquet") and declared and getattr(declared[0], "dtype", "").endswith("string"):
+        card["cast_to_text"] = True
+    encoding = getattr(builder.config, "encoding", None)
+    encoding = options.encoding if encoding in (None, "utf-8") else encoding
     for url in urls:
-        with xopen(url, "rb") as file:
-            table = parquet_files.open_table(file)
-            yield from parquet_files.column_values(table, records.choose_column(table.schema_arrow.names, column))
+        file = re.sub(r"^hf://datasets/|@[0-9a-f]{40}", "", url)
+        yield file, read_file(file, partial(xopen, url, "rb"), kind, encoding, column, **card)
+
+
+def streamed(texts: Texts, name: str, count: Callable[[int], object]) -> Texts:
+    number = 1
+    try:
+        for text, ends_document in texts:
+            yield text, ends_document
+            count(ends_document)
+            number += ends_document
+    except CommandError:
+        raise
+    except records.RecordError as error:
+        raise CommandError(f"{name}, row {number}: {error}") from None
+    except Exception as error:
+        raise CommandError(f"{name}, row {number} or soon after: cannot be read ({error})") from error
+
+
+def _card_options(builder: Any, name: str) -> dict[str, Any] | None:
+    """The options that the card sets; None unless our reader takes them all."""
+    from datasets.load import dataset_module_factory
+
+    if builder.name not in BUILDERS:
+        return None
+    config = builder.config
+    defaults = {field.name: field.default for field in dataclasses.fields(config) if field.name not in OTHER_OPTIONS}
+    card = {option: value for option, default in defaults.items() if (value := getattr(config, option)) != default}
+    if card.get("header", "infer") == (None if "names" in card else 0):
+        del card["header"]
+    if builder.name == "text":  # `sample_by: line` is the library's default, so only the card itself shows it
+        cards = dataset_module_factory(name).builder_configs_parameters.metadata_configs or {}
+        if "sample_by" in cards.get(config.name, {}):
+            return None
+    return card if card.keys() <= BUILDERS[builder.name][1] and len(card.get("sep", ",")) == 1 else None
+
+
+def _library_texts(builder: Any, split: str, wanted: str | None) -> Texts:
+    rows = builder.as_streaming_dataset(split)
+    # Where the columns are not declared, the first row tells them.
+    columns = rows.column_names or list(next(iter(rows), {}))
+    column = records.choose_column(columns, wanted)
+    if builder.name == "csv":
+        # Or pandas would take surplus fields for an index, NA for a null and 007 for a number.
+        if "__index_level_0__" in columns and builder.config.index_col is None:
+            raise records.RecordError("more fields than the header has; text that holds the separator needs quotes")
+        builder.config.keep_default_na, builder.config.converters = False, {column: str}
+    # Selecting spares us the decoding of pictures and sound.
+    for row in builder.as_streaming_dataset(split).select_columns([column]):
+        yield records.checked_text(row[column], column), True

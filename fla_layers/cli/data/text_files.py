@@ -1,76 +1,71 @@
-"""Decode a file a little at a time, however an editor saved it."""
+"""Read a file as text, and name the line of anything in it that is not text."""
 
 import codecs
-from collections.abc import Iterator
-from io import BufferedIOBase, IncrementalNewlineDecoder
+import io
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from fla_layers.cli.console import CommandError
-from fla_layers.cli.data.formats import GZIP_ERRORS
+from fla_layers.cli.data.formats import READ_ERRORS, decompressed
 
-CHUNK_BYTES = 2**16
-
-# UTF-32 comes first because its little-endian mark starts with UTF-16's.
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "UTF-32-LE",
-    codecs.BOM_UTF32_BE: "UTF-32-BE",
-    codecs.BOM_UTF16_LE: "UTF-16-LE",
-    codecs.BOM_UTF16_BE: "UTF-16-BE",
-    codecs.BOM_UTF8: "UTF-8",
-}
+CHUNK_CHARACTERS = 2**16
+NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # `surrogateescape` turns a byte that does not decode into one of the latter
+EVERY_FILE = "--encoding covers every file, so if they differ, convert the odd ones to UTF-8 and drop the flag"
 
 
 def read_text(file: Path, encoding: str = "UTF-8") -> str:
     """The whole of one text file, which must not be blank."""
     if not file.exists():
         raise CommandError(f"{file} does not exist")
-    with file.open("rb") as content:
-        text = "".join(text_chunks(content, file, encoding))
+    check_encoding(lambda: file.open("rb"), str(file), encoding)
+    with file.open("rb") as stored:
+        text = "".join(decode(stored, str(file), encoding))
     if not text.strip():
         raise CommandError(f"{file} is empty")
     return text
 
 
-def text_chunks(content: BufferedIOBase, file: Path, unmarked_encoding: str) -> Iterator[str]:
-    """The text in chunks that are never empty, with LF line ends and without the byte-order mark."""
-    line = 1
+def decode(stored: BinaryIO, name: str, encoding: str, max_line: int | None = None) -> Iterator[str]:
+    """The text in chunks, or with `max_line` in lines. Line ends are LF, and there is no byte-order mark."""
+    line, started = 1, False
     try:
-        block = content.read(4)
-        marked = next((name for mark, name in BYTE_ORDER_MARKS.items() if block.startswith(mark)), None)
-        encoding = marked or unmarked_encoding
-        if block and codecs.lookup(encoding).name in ("utf-16", "utf-32"):
-            raise CommandError(f"{file} has no byte-order mark; pass --encoding {encoding}-le or {encoding}-be")
-        decoder = codecs.getincrementaldecoder(encoding)()
-        newlines = IncrementalNewlineDecoder(None, translate=True)
-        block += content.read1(CHUNK_BYTES)
-        started = False
-        while True:
-            text = newlines.decode(decoder.decode(block, final=not block), final=not block)
-            if "\0" in text:
-                raise _binary_file(file, line + text.count("\n", 0, text.index("\0")))
-            if text := text if started else text.lstrip("\ufeff"):
-                started = True
-                yield text
-                line += text.count("\n")
-            if not block:
-                return
-            # Unlike read, read1 hands over what precedes the damage in a gzip file, so that the line is right.
-            block = content.read1(CHUNK_BYTES)
-    except GZIP_ERRORS as error:
-        raise CommandError(f"{file}, line {line}: the gzip file is cut short or damaged ({error})") from None
-    except UnicodeDecodeError as error:
-        before = error.object[: error.start].decode(encoding, errors="replace")
-        line += newlines.decode(before, final=True).count("\n")
-        if not marked and "\0" in error.object.decode(encoding, errors="replace"):
-            raise _binary_file(file, line) from None
-        advice = "the file is damaged" if marked else "if it is text, name its encoding, as in --encoding cp1252"
-        raise CommandError(
-            f"{file}, line {line}: byte 0x{error.object[error.start]:02x} is not valid {encoding}; {advice}"
-        ) from None
+        with io.TextIOWrapper(decompressed(stored, name), encoding, errors="surrogateescape") as text:
+            while chunk := text.readline(max_line) if max_line else text.read(CHUNK_CHARACTERS):
+                if ("\0" in chunk or not chunk.isascii()) and (fault := NOT_TEXT.search(chunk)):
+                    line += chunk.count("\n", 0, fault.start())
+                    raise CommandError(f"{name}, line {line}: {_not_text(fault, encoding)}; {EVERY_FILE}")
+                if started or (chunk := chunk.lstrip("\ufeff")):
+                    started = True
+                    yield chunk
+                    line += chunk.count("\n")
+    except UnicodeError as error:
+        unmarked = f"has no byte-order mark; pass --encoding {encoding}-le or {encoding}-be"
+        cause = unmarked if "BOM" in str(error) else f"is damaged, or not {encoding} ({error})"
+        raise CommandError(f"{name} {cause}; {EVERY_FILE}") from None
+    except ConnectionError:  # no fault of the file's
+        raise
+    except READ_ERRORS as error:
+        raise CommandError(f"{name}, line {line} or soon after: the file is cut short or damaged ({error})") from None
 
 
-def _binary_file(file: Path, line: int) -> CommandError:
-    return CommandError(
-        f"{file}, line {line}: a NUL byte; the file is binary, or UTF-16 without a byte-order mark"
-        " (for that, pass --encoding utf-16-le or utf-16-be)"
-    )
+def _not_text(fault: re.Match[str], encoding: str) -> str:
+    cause = "a NUL byte" if fault[0] == "\0" else f"byte 0x{ord(fault[0]) & 0xFF:02x} is not valid {encoding}"
+    if "\0" in fault.string or fault[0] in "\udcfe\udcff":
+        wide = "--encoding utf-16 (without a byte-order mark, utf-16-le or utf-16-be) or utf-32"
+        return f"{cause}; the file is binary, or needs {wide}"
+    return f"{cause}; if it is text, name its encoding, as in --encoding cp1252"
+
+
+def check_encoding(open_file: Callable[[], BinaryIO], name: str, encoding: str) -> None:
+    """Refuse UTF-8 under another encoding's name: most encodings take any bytes, and would garble it silently."""
+    if codecs.lookup(encoding).name.startswith("utf-8"):
+        return
+    with open_file() as stored:
+        try:
+            plain = {chunk.isascii() for chunk in decode(stored, name, "UTF-8")}
+        except CommandError:
+            return
+    if False in plain or (plain and "a".encode(encoding) != b"a"):
+        raise CommandError(f"{name} is UTF-8, which {encoding} would garble; {EVERY_FILE}")

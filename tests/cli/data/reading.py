@@ -13,10 +13,10 @@ def write(path, content):
     return path
 
 
-def corpus(*arguments):
+def corpus(*arguments, **options):
     parser = Parser()
     add_data_flags(parser, required=False)
-    return open_corpus(parser.parse_args(["--data", *map(str, arguments)] if arguments else []))
+    return open_corpus(parser.parse_args(["--data", *map(str, arguments)] if arguments else []), **options)
 
 
 def join(pieces):
@@ -31,5 +31,5 @@ def join(pieces):
     return texts
 
 
-def documents(*arguments):
-    return join(corpus(*arguments).pieces("Reading"))
+def documents(*arguments, **options):
+    return join(corpus(*arguments, **options).pieces("Reading"))

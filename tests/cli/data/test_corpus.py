@@ -1,9 +1,13 @@
+import bz2
 import gzip
 import json
+import lzma
 import os
 import sys
 import tracemalloc
+from functools import partial
 
+import pyarrow
 import pytest
 
 from fla_layers.cli.console import CommandError
@@ -11,6 +15,10 @@ from fla_layers.cli.data import corpus as corpus_module
 from fla_layers.cli.data.corpus import PIECE_CHARACTERS
 from tests.cli.data.reading import corpus, documents, join, write
 from tests.cli.support import CHECKOUT, run_python
+
+COMPRESSORS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress} | {
+    ending: partial(pyarrow.compress, codec=codec, asbytes=True) for ending, codec in [("zst", "zstd"), ("lz4", "lz4")]
+}
 
 
 @pytest.fixture(autouse=True)
@@ -45,14 +53,31 @@ def test_strays_beside_shards_are_left_out_and_named(tmp_path, capsys, name):
     assert f"Left out of {name}, as not data: LICENSE, README.md, _SUCCESS and 2 more" in capsys.readouterr().err
 
 
-def test_surprises_that_are_read_all_the_same_are_reported(tmp_path, capsys):
+def test_a_mixture_of_formats_is_reported(tmp_path, capsys):
     for name in ["a.jsonl", "b.jsonl", "c.txt"]:
-        write(tmp_path / name, '{"text": "a"}')
-    assert documents(".") == ["a", "a", '{"text": "a"}']
-    assert capsys.readouterr().err.splitlines() == [
-        "Reading files of several formats (2 JSON, 1 text), among them c.txt",
-        "c.txt looks like JSON but is read as plain text; for its records, name it .jsonl",
-    ]
+        write(tmp_path / name, '"a"')
+    assert documents(".") == ["a", "a", '"a"']
+    assert capsys.readouterr().err == "Reading files of several formats (2 JSON, 1 text), among them c.txt\n"
+
+
+@pytest.mark.parametrize("content", ['{"text": "a"}', '{"body": "a"}\n{"body": "b"}', '[\n {\n  "text": "a"\n }\n]'])
+def test_records_are_not_read_as_plain_text(tmp_path, content):
+    with pytest.raises(CommandError, match=r"shard holds JSON records but is named as plain text; name it \.jsonl"):
+        documents(write(tmp_path / "shard", content))
+
+
+@pytest.mark.parametrize("text", ['{"a": 1} is an object.\n', '{\n "cells": []\n}\n', "{a}\n"])
+def test_text_may_start_with_a_brace(tmp_path, text):
+    assert documents(write(tmp_path / "a.txt", text)) == [text]
+
+
+@pytest.mark.parametrize("ending", COMPRESSORS)
+def test_every_frame_of_a_compressed_shard_is_read_and_a_cut_one_refused(tmp_path, ending):
+    content = b"".join(COMPRESSORS[ending](b'{"text": "%d"}\n' % number) for number in range(3))
+    for name in [f"a.jsonl.{ending}", "b.jsonl"]:
+        assert documents(write(tmp_path / name, content)) == ["0", "1", "2"]
+    with pytest.raises(CommandError, match=f"a.jsonl.{ending}, line .*cut short or damaged"):
+        documents(write(tmp_path / f"a.jsonl.{ending}", content[:-3]))
 
 
 def test_blank_records_are_reported_once_and_every_pass_is_the_same(tmp_path, capsys):
@@ -91,7 +116,7 @@ def test_long_documents_come_in_pieces_and_lose_nothing(tmp_path, length):
         ("blank", "every file in blank is empty"),
         ("d/a.txt blank/a.csv", "a.csv is empty"),
         ("pipe", "neither a regular file nor a folder.*save a pipe to a file"),
-        ("d", r"d/b.jsonl.zst: .zst files cannot be read; decompress it.*glob"),
+        ("d", r"d/b.zip: .zip files cannot be read; unpack it.*glob"),
         ("a.XLSX", r"\.xlsx files cannot be read; save it as CSV in UTF-8$"),
         ("a.tar.gz", r"\.tar files cannot be read; unpack it"),
         ("d/a.txt --text-column body", "--text-column is given, but"),
@@ -100,7 +125,7 @@ def test_long_documents_come_in_pieces_and_lose_nothing(tmp_path, length):
     ],
 )
 def test_unusable_data_is_refused_with_the_cause(tmp_path, arguments, message):
-    for name in ["d/a.txt", "d/b.jsonl.zst", "a.XLSX", "a.tar.gz"]:
+    for name in ["d/a.txt", "d/b.zip", "a.XLSX", "a.tar.gz"]:
         write(tmp_path / name, "text")
     write(tmp_path / "blank/a.csv", "text\n")
     (tmp_path / "bare").mkdir()
@@ -118,6 +143,14 @@ def test_a_missing_library_is_named_with_the_way_to_install_it(tmp_path, monkeyp
     monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(CommandError, match=rf"needs {library}; in your clone .* pip install '\.\[data\]'"):
         corpus(*arguments.split())
+
+
+def test_plain_files_need_no_optional_library(tmp_path, monkeypatch):
+    for library in ["datasets", "pyarrow"]:
+        monkeypatch.setitem(sys.modules, library, None)
+    for name, content in {"a.txt": "a", "b.json": '["b"]', "train.csv": "text\nc", "test.csv": "text\nd"}.items():
+        write(tmp_path / name, content)
+    assert documents(".") == ["a", "b", "c"]
 
 
 def test_no_data_means_docstrings(monkeypatch):
@@ -139,13 +172,14 @@ def test_importing_the_readers_loads_no_large_library():
     [
         ("a.txt", "", "{} ", ""),
         ("a.jsonl.gz", "", '{{"text": "{}"}}\n', ""),
+        ("a.jsonl.zst", "", '{{"text": "{}"}}\n', ""),
         ("a.json", "[", '{{"text": "{}"}},', '"last"]'),
         ("a.csv", "id,text\n", '1,"{}"\n', ""),
     ],
 )
 def test_memory_stays_far_below_the_size_of_the_file(tmp_path, name, start, record, end):
     content = (start + record.format("word " * 400) * 5000 + end).encode()
-    source = corpus(write(tmp_path / name, gzip.compress(content, 1) if name.endswith(".gz") else content))
+    source = corpus(write(tmp_path / name, COMPRESSORS.get(name.split(".")[-1], bytes)(content)))
     tracemalloc.start()
     try:
         characters = sum(len(piece.text) for piece in source.pieces("Reading"))

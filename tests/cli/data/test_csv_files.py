@@ -26,15 +26,20 @@ def test_every_dialect_reads_like_the_clean_file(tmp_path, separator, header):
     for quoting in [csv.QUOTE_MINIMAL, csv.QUOTE_ALL]:
         content = table(header, TEXTS, delimiter=separator, quoting=quoting)
         assert documents(write(tmp_path / "a.csv", content.encode("utf-8-sig"))) == TEXTS
-        assert documents(write(tmp_path / "a.tsv.gz", gzip.compress(content.encode("utf-16")))) == TEXTS
+        assert (
+            documents(write(tmp_path / "a.tsv.gz", gzip.compress(content.encode("utf-16"))), "--encoding", "utf-16")
+            == TEXTS
+        )
 
 
 def test_random_text_survives_wherever_a_chunk_ends(tmp_path, monkeypatch):
     generator = random.Random(0)
     for size in range(1, 30):
-        monkeypatch.setattr(text_files, "CHUNK_BYTES", size)
+        monkeypatch.setattr(text_files, "CHUNK_CHARACTERS", size)
         texts = ["".join(generator.choices('é",;\t\n \\', k=generator.randrange(9))) + "x" for _ in range(20)]
-        content = table(["id", "text"], texts, delimiter=generator.choice(",;\t"))
+        separator = generator.choice(",;\t")
+        quoting = csv.QUOTE_ALL if separator == "\t" else csv.QUOTE_MINIMAL
+        content = table(["id", "text"], texts, delimiter=separator, quoting=quoting)
         assert documents(write(tmp_path / "a.csv", content)) == texts
 
 
@@ -66,6 +71,28 @@ def test_tables_as_people_save_them(tmp_path, content):
 def test_a_broken_row_is_named_by_file_and_line(tmp_path, content, message):
     with pytest.raises(CommandError, match=re.escape(f"a.csv, {message}")):
         documents(write(tmp_path / "a.csv", content))
+
+
+@pytest.mark.parametrize("separator", "\t|")
+@pytest.mark.parametrize(
+    "content",
+    ['id,text\n1,"Hello\n2,there\n3,you"\n4,all\n', 'text,id\n"Hello,1\n\nyou",2\n', 'text,by\na,"Al\nb,Bo"\n'],
+)
+def test_rows_that_a_pair_of_quotes_would_join_are_refused(tmp_path, content, separator):
+    with pytest.raises(CommandError, match=r"a\.tsv, line 2: ambiguous quotes: these [23] lines"):
+        documents(write(tmp_path / "a.tsv", content.replace(",", separator)))
+
+
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        ('id\ttext\n1\t"a\nb"\n', "a\nb"),
+        ('"id"\t"text"\n"1"\t"a\n2\tb"\n', "a\n2\tb"),
+        ('id,text\n1,"a\nb, c"\n', "a\nb, c"),
+    ],
+)
+def test_a_field_of_several_lines_is_read_where_there_is_no_doubt(tmp_path, content, text):
+    assert documents(write(tmp_path / "a.tsv", content)) == [text]
 
 
 def test_the_flag_picks_the_column(tmp_path):

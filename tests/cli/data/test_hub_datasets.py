@@ -24,11 +24,37 @@ configs:
   data_files: fr/*.jsonl
 ---
 """
-FILTERING_CARD = """---
-configs:
-- {config_name: default, data_files: a.parquet, filters: [[id, "==", 2]]}
----
-"""
+# For each data set, what its card says of its one configuration.
+OPTIONS = {
+    "filtered": 'filters: [[id, "==", 2]]',
+    "typed": "features: [{name: text, dtype: string}]",
+    "typed-lines": "features: [{name: text, dtype: string}]",
+    "forgiving": "on_bad_files: skip",
+    "headless": "names: [id, text], quoting: 3",
+    "titled": "skiprows: 1",
+    "titled-commas": "skiprows: 1",
+    "nested": "field: rows",
+    "by-line": "sample_by: line",
+    "western": "encoding: cp1252",
+}
+FILES = {
+    "commas/train.csv": "text\nHello, world\nNA\nnull\n",
+    "excel/train.csv": "\ufeffid;text\r\n1;a, b\r\n",
+    "quotes/train.tsv": 'id\ttext\n1\t"a\n2\tb"\n',
+    "dates/train.jsonl": '{"text": "2020-01-01"}',
+    "book/train.txt": "one\n\ntwo\n",
+    "zstd/train.jsonl.zst": pyarrow.compress(b'{"text": "packed"}', "zstd", asbytes=True),
+    "typed-lines/a.jsonl": '{"text": 7}',
+    "forgiving/a.parquet": "not Parquet at all",
+    "strict/a.parquet": "not Parquet at all",
+    "headless/a.tsv": '1\t"a\n2\tb"\n',
+    "titled/a.csv": "A title\nid,text\n1,NA\n2,007\n",
+    "titled-commas/a.csv": "A title\ntext\nHello, world\n",
+    "nested/a.json": '{"rows": [{"text": "inside"}]}',
+    "by-line/a.txt": "one\ntwo\n",
+    "western/a.csv": "text\ncafé\n".encode("cp1252"),
+    "unmarked/a.csv": "text\ncafé\n".encode("cp1252"),
+}
 READER = """
 import itertools, json, sys, threading
 import datasets, fsspec
@@ -73,6 +99,20 @@ DOCUMENTS = {
     "me/parts": ["one", "two", "three"],
     "me/parts --split test": ["four"],
     "me/filtered": ["kept"],
+    "me/commas": ["Hello, world", "NA", "null"],
+    "me/excel": ["a, b"],
+    "me/dates": ["2020-01-01"],
+    "me/book": ["one\n\ntwo\n"],
+    "me/zstd": ["packed"],
+    "me/typed": ["7"],
+    "me/typed-lines": ["7"],
+    "me/forgiving": ["sound"],
+    "me/headless": ['"a', 'b"'],
+    "me/titled": ["NA", "007"],
+    "me/nested": ["inside"],
+    "me/by-line": ["one", "two"],
+    "me/western": ["café"],
+    "me/unmarked --encoding cp1252": ["café"],
     "me/languages --dataset-config fr": ["bonjour"],
     "me/languages --dataset-config en --split test": ["goodbye"],
     "me/shards": [f"row {row}" for row in range(20)],
@@ -80,13 +120,16 @@ DOCUMENTS = {
 REFUSALS = {
     "me/typo": "me/typo is no file or folder here, and cannot be loaded from the Hub: .*doesn't exist",
     "me/table": r"no column 'text' among \['id', 'content'\].*--text-column",
-    "me/table --text-column id": "me/table, row 1: 'id' holds a number",
+    "me/table --text-column id": "me/table/a.parquet, row 1: 'id' holds a number",
     "me/languages": r"\['en', 'fr'\]; choose one with --dataset-config$",
     "me/languages --dataset-config de": r"'de' not found.*--dataset-config$",
     "me/languages --dataset-config en --split dev": r"no split 'dev' among \['train', 'test'\].*--split",
-    "me/broken": "me/broken, row 2 or soon after: cannot be read",
-    "me/uneven": "me/uneven, row 2: .*no column 'text' among",
-    "me/blank": "me/blank holds no text",
+    "me/broken": "me/broken/b.jsonl, line 1: not valid JSON",
+    "me/uneven": "me/uneven/b.parquet: no column 'text' among",
+    "me/blank": "every file in me/blank is empty",
+    "me/quotes": "me/quotes/train.tsv, line 2: ambiguous quotes",
+    "me/strict": "me/strict/a.parquet: cannot be read as Parquet",
+    "me/titled-commas": "me/titled-commas, row 1: more fields than the header has",
 }
 
 
@@ -104,7 +147,11 @@ def publish(root):
     write(root / "broken/b.jsonl", '{"text": "cut')
     write(root / "blank/a.jsonl", lines(" "))
     tables = {"table/a": {"id": [1, 2, 3], "content": ["NA", "007", "null"]}}
-    write(root / "filtered/README.md", FILTERING_CARD)
+    for name, content in FILES.items():
+        write(root / name, content)
+    for name, options in OPTIONS.items():
+        write(root / name / "README.md", f"---\nconfigs:\n- {{config_name: default, {options}}}\n---\n")
+    tables |= {"typed/a": {"text": [7]}, "forgiving/b": {"text": ["sound"]}}
     tables["filtered/a"] = {"id": [1, 2], "text": ["dropped", "kept"]}
     tables |= {"uneven/a": {"text": ["fine"]}, "uneven/b": {"content": ["lost"]}}
     for name, texts in {"train-0": ["one", "two"], "train-1": ["three"], "test-0": ["four"]}.items():
@@ -156,8 +203,8 @@ def test_an_abandoned_stream_fetches_no_further_file(hub):
     assert "last.parquet" not in hub[1]
 
 
-def test_only_a_filter_brings_in_threads_that_could_outlive_an_abandoned_stream(hub):
-    assert set(json.loads(hub[0].stdout)["other threads"]) == {"filtered"}
+def test_no_thread_could_outlive_an_abandoned_stream(hub):
+    assert json.loads(hub[0].stdout)["other threads"] == []
 
 
 def test_blank_rows_are_reported_whether_or_not_the_stream_is_finished(hub):

@@ -23,16 +23,16 @@ LAYOUTS = {
 }
 
 
-@pytest.fixture(params=[1, text_files.CHUNK_BYTES], autouse=True)
-def chunk_bytes(request, monkeypatch):
-    monkeypatch.setattr(text_files, "CHUNK_BYTES", request.param)
+@pytest.fixture(params=[1, text_files.CHUNK_CHARACTERS], autouse=True)
+def chunk_characters(request, monkeypatch):
+    monkeypatch.setattr(text_files, "CHUNK_CHARACTERS", request.param)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_reads_alike_under_every_name(tmp_path, layout):
     content = LAYOUTS[layout]
     assert documents(write(tmp_path / "a.json", content)) == TEXTS
-    assert documents(write(tmp_path / "A.JSONL", content.encode("utf-16"))) == TEXTS
+    assert documents(write(tmp_path / "A.JSONL", content.encode("utf-16")), "--encoding", "utf-16") == TEXTS
     assert documents(write(tmp_path / "c4-train.00000-of-01024.json.gz", gzip.compress(content.encode()))) == TEXTS
     assert documents(write(tmp_path / "a.jsonl-00001-of-00002", content)) == TEXTS
 
@@ -40,7 +40,7 @@ def test_every_layout_reads_alike_under_every_name(tmp_path, layout):
 def test_a_chunk_may_end_inside_any_token(tmp_path, monkeypatch):
     generator = random.Random(0)
     for size in range(1, 60):
-        monkeypatch.setattr(text_files, "CHUNK_BYTES", size)
+        monkeypatch.setattr(text_files, "CHUNK_CHARACTERS", size)
         texts = ["x" + "".join(generator.choices('🦊é"\\\n]},', k=generator.randrange(9))) for _ in range(20)]
         values = [-1.25e-30, float("-inf"), float("nan"), False, None, 10**40, [], {}]
         content = json.dumps([{"other": generator.choice(values), "text": text} for text in texts])
@@ -54,14 +54,16 @@ def test_a_chunk_may_end_inside_any_token(tmp_path, monkeypatch):
         (GOOD + '{"text": "cut', "line 3: not valid JSON: Unterminated string"),
         (GOOD + '{"text": "a"\n' + GOOD, "line 3: not valid JSON: Expecting ',' delimiter on line 4"),
         (GOOD + "{'text': 'a'}\n" + GOOD, "line 3: not valid JSON: Expecting property name"),
-        (GOOD + '{"body": "a"}', "line 3: no field 'text' among ['body']"),
-        (GOOD + '{"text": "a", "text": "b"}', "line 3: a repeated field 'text'"),
+        (GOOD + '{"body": "a"}', "line 3: no column 'text' among ['body']"),
+        (GOOD + '{"text": "a", "text": "b"}', "line 3: several columns that could be the text, ['text', 'text']"),
         (GOOD + '{"text": 7}', "line 3: 'text' holds a number, not text"),
         (GOOD + '{"text": ["a"]}', "line 3: 'text' holds a list, not text"),
         (GOOD + '{"text": "a\\ud83e"}', "line 3: the text holds '\\ud83e', half of a surrogate pair"),
         (GOOD + "17", "line 3: a record must be an object or a string"),
         ('[\n"a",\n"b"', "line 3: the file ends before its array is closed"),
-        ('[\n"a"\n"b"]', "line 3: not valid JSON: expected ',' or ']'"),
+        ('[\n"a"\n"b"]', "line 3: not valid JSON: a comma is amiss"),
+        ('[\n"a",\n', "line 3: the file ends before its array is closed"),
+        (GOOD + "]", "line 3: a stray ']'"),
         ('["id", "a"]\n["id", "b"]', "line 2: more follows the end of the array"),
         ('{"data": [{"text": "a"}]}', "line 1: the records are nested in 'data'"),
         ('{"text": {"0": "a"}}', "line 1: 'text' holds an object, not text; a JSON file must hold one array"),

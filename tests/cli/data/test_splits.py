@@ -1,0 +1,81 @@
+from pathlib import Path
+
+import pytest
+from datasets.data_files import DataFilesDict, get_data_patterns
+
+from fla_layers.cli.console import CommandError
+from fla_layers.cli.main import main
+from tests.cli.data.reading import documents, write
+
+# What is trained on, and what is not.
+LAYOUTS = [
+    ("train.txt", "test.txt valid.txt"),
+    ("contest.txt device.txt my_train_1.txt", "dev-2.txt my.eval.txt wiki.validation0.txt"),
+    ("train/a.txt train/test.txt", "en_val/a.txt test/deep/a.txt"),
+    ("data/train-00000-of-00001.txt", "data/heldout-00000-of-00001.txt"),
+    ("corpus.txt", "test.txt"),
+]
+CARD = """---
+configs:
+- config_name: default
+  data_files: [{split: train, path: [a.jsonl, dev.jsonl]}, {split: test, path: b*.jsonl}]
+---
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def publish(names):
+    for name in names.split():
+        write(Path("d", name), name)
+
+
+@pytest.mark.parametrize(("kept", "held_out"), LAYOUTS)
+def test_training_leaves_out_what_datasets_takes_for_another_split(tmp_path, capsys, kept, held_out):
+    publish(f"{kept} {held_out}")
+    base = str(tmp_path / "d")
+    splits = DataFilesDict.from_patterns(get_data_patterns(base), base)
+    others = {file for split, files in splits.items() if split != "train" for file in files}
+    assert others == {f"{base}/{name}" for name in held_out.split()}
+    for name in ["d", base, "d/*", "./d/**/*.txt"]:
+        assert documents(name) == kept.split()
+        assert held_out.split()[0] in capsys.readouterr().err.partition("Left out as another split than train")[2]
+
+
+def test_a_keyword_alone_counts_in_any_case():
+    publish("Train.txt Test.txt The_Test_of_Time.txt")
+    assert documents("d") == ["The_Test_of_Time.txt", "Train.txt"]
+
+
+def test_a_folders_card_names_its_splits():
+    for name in ["a", "b", "dev"]:
+        write(Path(f"d/{name}.jsonl"), f'"{name}"')
+    write(Path("d/README.md"), CARD)
+    assert documents("d") == ["a", "dev"]
+    write(Path("d/README.md"), "---\nNot a card: [\n---\n")
+    assert documents("d") == ["a", "b"]
+
+
+def test_what_is_named_is_read(capsys):
+    publish("train.txt test.txt val/a.txt")
+    assert documents("d/val") == ["val/a.txt"]
+    assert documents("d/test*") == ["test.txt"]
+    assert documents("d/t*", "d/test.txt") == ["train.txt", "test.txt"]
+    assert capsys.readouterr().err == "Reading files of several splits (1 train, 1 test), among them d/test.txt\n"
+
+
+def test_a_folder_of_test_data_alone_is_refused():
+    publish("test.txt")
+    with pytest.raises(CommandError, match=r"every file is test or validation data; .* name it: d/test\.txt"):
+        documents("d")
+
+
+def test_evaluating_reads_every_split_and_says_so(trained, capsys):
+    publish("train.txt test.txt")
+    assert main(["evaluate", "--model", str(trained), "--data", "d"]) == 0
+    out, err = capsys.readouterr()
+    assert '"documents": 2' in out
+    assert "Reading d/test.txt, d/train.txt\nReading files of several splits (1 test, 1 train)" in err
