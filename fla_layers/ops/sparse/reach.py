@@ -10,6 +10,7 @@ from fla_layers.ops._common.sequences import Sequences, owners, to_device
 from fla_layers.ops.attention.checks import MAX_LENGTH
 
 FAR = MAX_LENGTH
+FEW_SCORES = 2**16  # to compute so many in vain costs less than another pass
 
 
 class Band(NamedTuple):
@@ -188,6 +189,7 @@ class Piece(NamedTuple):
     start: int
     stop: int
     whole: bool
+    most_keys: int = FAR  # none of these queries sees more
 
     def of(self, x: Tensor) -> Tensor:
         """A view of contiguous [B, T, ...]."""
@@ -202,6 +204,7 @@ class Piece(NamedTuple):
             query_boundaries=shifted.clamp(0, self.stop - self.start),
             leads=passed if reach.leads is None else reach.leads + passed,
             blocks=None if reach.blocks is None else self.of(reach.blocks),
+            most_keys=min(reach.most_keys, self.most_keys),
         )
         return part._replace(reach=reach)
 
@@ -214,3 +217,23 @@ def pieces(q: Tensor, elements_per_query: int) -> Iterator[Piece]:
     count, size = q.shape[0] * q.shape[1], max(piece_elements(q.device) // max(elements_per_query, 1), 1)
     for start in range(0, count, size):
         yield Piece(start, min(start + size, count), count <= size)
+
+
+def narrow_pieces(q: Tensor, part: Part, elements_per_query: int) -> Iterator[Piece]:
+    """Pieces in which a long sequence does not widen the scores of many short ones, where the host can see that."""
+    is_packed = part.reach.key_boundaries is not None and part.reach.blocks is None
+    if not is_packed or not q.is_cpu or q.shape[0] * q.shape[1] * part.width <= FEW_SCORES:
+        yield from pieces(q, elements_per_query)
+        return
+    ends = Spans.of(q, part).end
+
+    def halved(start: int, stop: int) -> Iterator[Piece]:
+        widest, middle = int(ends[start:stop].max()), (start + stop) // 2
+        if (stop - start) * widest <= 4 * int(ends[start:stop].sum()) + FEW_SCORES:
+            yield Piece(start, stop, False, max(widest, 1))
+        else:
+            yield from halved(start, middle)
+            yield from halved(middle, stop)
+
+    for piece in pieces(q, elements_per_query):
+        yield from halved(piece.start, piece.stop)

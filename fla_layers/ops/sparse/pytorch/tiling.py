@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fla_layers.ops._common.backend import accumulator_dtype
 from fla_layers.ops._common.sequences import boundaries_of, ranges
-from fla_layers.ops.sparse.reach import Part, Spans, listed_keys, piece_elements
+from fla_layers.ops.sparse.reach import FEW_SCORES, Part, Spans, listed_keys, piece_elements
 
 _MOST_QUERIES = 64
 
@@ -67,30 +67,48 @@ def tiles_of(q: Tensor, part: Part) -> Iterator[Tiles]:
     size = _MOST_QUERIES
     while size > 1 and size * q.shape[2] * max(min(widest + size, size * listed), part.reach.slots) > budget:
         size //= 2
-    queries, present = _neighbours(spans, size)
-    widths = (spans.end[queries[:, -1]] - spans.begin[queries[:, 0]]).clamp_max(queries.shape[1] * listed)
-    widths, order = widths.sort(descending=True, stable=True)
-    per_key = max(queries.shape[1] * q.shape[2], part.k.shape[2] * max(q.shape[3], part.values.shape[3]))
-    start, sorted_widths = 0, widths.tolist()
-    while start < len(sorted_widths) and sorted_widths[start] > 0:
-        count = max(budget // (per_key * max(sorted_widths[start], part.reach.slots, q.shape[3])), 1)
-        chosen = order[start : start + count]
-        yield _with_keys(queries[chosen], present[chosen], spans, part, sorted_widths[start])
-        start += count
+    order, firsts, sizes = _neighbours(spans, size)
+    widths = (spans.end[order[firsts + sizes - 1]] - spans.begin[order[firsts]]).minimum(sizes * listed)
+    least_width = max(part.reach.slots, q.shape[3])
+    for size, tiles in _of_similar_shape(torch.stack([firsts, sizes, widths], 1), least_width, q.shape[2]):
+        per_key = max(size * q.shape[2], part.k.shape[2] * max(q.shape[3], part.values.shape[3]))
+        start, sorted_widths, rank = 0, tiles[:, 2].tolist(), torch.arange(size, device=q.device)
+        while start < len(sorted_widths) and sorted_widths[start] > 0:
+            count = max(budget // (per_key * max(sorted_widths[start], least_width)), 1)
+            first, own_size, _ = tiles[start : start + count].split(1, 1)
+            queries = order[first + rank.minimum(own_size - 1)]
+            yield _with_keys(queries, rank < own_size, spans, part, sorted_widths[start])
+            start += count
 
 
-def _neighbours(spans: Spans, most: int) -> tuple[Tensor, Tensor]:
-    """[tiles, m] queries that count their keys from one origin, and which of them are no padding."""
+def _neighbours(spans: Spans, most: int) -> tuple[Tensor, Tensor, Tensor]:
+    """An order of the queries, and the start and size in it of each tile. A tile's keys count from one origin."""
     group, order = (spans.sequence * (spans.origin.max() + 1) + spans.origin).sort(stable=True)
     sizes = group.unique_consecutive(return_counts=True)[1]
-    size, edges = min(most, int(sizes.max())), boundaries_of(sizes)
-    tiles = (sizes + size - 1) // size
-    firsts = edges[:-1].repeat_interleave(tiles) + size * ranges(torch.zeros_like(tiles), tiles)
-    places, ends = (
-        firsts[:, None] + torch.arange(size, device=order.device),
-        edges[1:].repeat_interleave(tiles)[:, None],
-    )
-    return order[places.minimum(ends - 1)], places < ends
+    if int(sizes.max()) <= most:
+        return order, sizes.cumsum(0) - sizes, sizes
+    tiles = (sizes + most - 1) // most
+    firsts = boundaries_of(sizes)[:-1].repeat_interleave(tiles) + most * ranges(torch.zeros_like(tiles), tiles)
+    return order, firsts, firsts.diff(append=firsts.new_full((1,), len(order)))
+
+
+def _of_similar_shape(tiles: Tensor, least_width: int, heads: int) -> Iterator[tuple[int, Tensor]]:
+    """Groups rows of (start, size, width): padded to one shape, short sequences would cost as much as long ones.
+
+    Yields each group's largest size, and its tiles from the widest down.
+    """
+    tiles = tiles[tiles[:, 2].argsort(descending=True, stable=True)]
+    _, size, width = tiles.amax(0).tolist()
+    excess = len(tiles) * size * max(width, least_width) - FEW_SCORES // heads
+    sizes, widths = tiles[:, 1], tiles[:, 2].clamp_min(least_width)
+    if excess <= 0 or excess <= 2 * int((sizes * widths).sum()):
+        yield size, tiles
+        return
+    size_class, width_class = ((x.float().log2() / 2).ceil().long() for x in (sizes, widths))  # powers of 4
+    shapes = size_class * 32 + width_class
+    for shape in shapes.unique().tolist():
+        alike = tiles[shapes == shape]
+        yield int(alike[:, 1].max()), alike
 
 
 def _with_keys(queries: Tensor, present: Tensor, spans: Spans, part: Part, width: int) -> Tiles:

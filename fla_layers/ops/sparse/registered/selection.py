@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops._common.backend import chosen_path
-from fla_layers.ops.sparse.reach import Part, Spans, flatten, pieces
+from fla_layers.ops.sparse.reach import Part, Spans, flatten, narrow_pieces
 from fla_layers.ops.sparse.registered.scores import index_scoring
 
 
@@ -27,7 +27,7 @@ def _select_entries(
     scoring = index_scoring(q, weights, keys, tables, numbers, 1.0)
     chosen, counts = q.new_empty(*q.shape[:2], 1, k, dtype=torch.int32), Spans.of(q, scoring.part).end
     with chosen_path("sparse", backend, q, *scoring.part.tensors) as path:
-        for piece in pieces(q, max(scoring.part.width, 4 * k)):
+        for piece in narrow_pieces(q, scoring.part, max(scoring.part.width, 4 * k)):
             scores = path.head_sums(scoring.narrow(piece), None).flatten(0, 2)
             piece.of(chosen).flatten(0, 2).copy_(path.top_k(scores, counts[piece.start : piece.stop], k))
     return chosen
@@ -44,8 +44,10 @@ def _select_blocks(
     with chosen_path("sparse", backend, q) as path:
         if k == 1 or scoring.part.width <= size:
             return chosen
-        for piece in pieces(q, q.shape[2] * max(scoring.part.width // size, 4 * k)):
+        for piece in narrow_pieces(q, scoring.part, q.shape[2] * max(scoring.part.width // size, 4 * k)):
             own = scoring.narrow(piece)
+            if own.part.width <= size:
+                continue
             peaks = path.block_peaks(own.q, own.part, size).flatten(0, 2)
             piece.of(chosen).flatten(0, 2)[:, 1:] = path.top_k(peaks, piece.of(local).flatten(), k - 1)
     return chosen
