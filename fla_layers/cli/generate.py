@@ -19,9 +19,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--tokenizer", type=expanduser, metavar="DIR_OR_HUB_ID", help="the tokenizer to use (default: the model's own)")
     add("--prompt", required=True, action="append", metavar="TEXT", help="text to continue; may be repeated")
     add("--prefix-file", type=flags.path, metavar="FILE", help="text that comes before each prompt, computed once")
-    add(
-        "--encoding", type=flags.encoding, metavar="NAME", help="of FILE, if it has no byte-order mark (default: UTF-8)"
-    )
+    add("--encoding", type=flags.encoding, metavar="NAME", help="of FILE, such as cp1252 or utf-16 (default: UTF-8)")
     add("--max-new-tokens", default=200, type=flags.count, metavar="N", help="for each prompt (default: 200)")
 
     add = parser.add_argument_group(
