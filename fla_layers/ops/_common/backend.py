@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from types import ModuleType
 from typing import Literal, get_args
 
 import torch
 from torch import Tensor
+
+from fla_layers.ops._common.device import on_device_of
+from fla_layers.ops._common.toolchain import is_interpreting, obstacle_to_kernels
 
 Backend = Literal["auto", "triton", "torch"]
 
@@ -28,16 +30,21 @@ def uses_triton(backend: str, x: Tensor, takes_float64: bool = False) -> bool:
     if backend == "auto":
         if not x.is_cuda or too_precise:
             return False
-        obstacle = _obstacle(x.device)
+        obstacle = obstacle_to_kernels(x.device)
         if obstacle:
-            warnings.warn(f"Using the slower PyTorch path: {obstacle}. backend='torch' silences this.", stacklevel=1)
+            _warn_once(obstacle)
         return not obstacle
 
-    if obstacle := _obstacle(x.device):
+    if obstacle := obstacle_to_kernels(x.device):
         raise ValueError(f"backend='triton' cannot run: {obstacle}")
     if too_precise:
         raise TypeError("backend='triton' takes float16, bfloat16 or float32, got torch.float64")
     return True
+
+
+@cache  # Python forgets what it has shown whenever anyone changes the warning filters
+def _warn_once(obstacle: str) -> None:
+    warnings.warn(f"Using the slower PyTorch path: {obstacle}. backend='torch' silences this.", stacklevel=1)
 
 
 @contextmanager
@@ -46,7 +53,7 @@ def chosen_path(family: str, backend: str, x: Tensor, *others: Tensor) -> Iterat
     # Empty input leaves a kernel nothing to compute.
     if uses_triton(backend, x) and x.numel() and all(other.numel() for other in others):
         check_interpretable(x)
-        with torch.cuda.device_of(x):
+        with on_device_of(x):
             yield _module(family, "kernels")
     else:
         with torch.autocast(x.device.type, enabled=False):
@@ -60,29 +67,9 @@ def _module(family: str, name: str) -> ModuleType:
 
 def check_interpretable(*tensors: Tensor | None) -> None:
     """For the launchers: the interpreter gives wrong bfloat16 results without an error."""
-    if _interpreting() and any(x is not None and x.dtype == torch.bfloat16 for x in tensors):
+    if is_interpreting() and any(x is not None and x.dtype == torch.bfloat16 for x in tensors):
         raise TypeError("Triton's interpreter (TRITON_INTERPRET=1) takes float16 or float32, got torch.bfloat16")
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
-
-
-@cache
-def _obstacle(device: torch.device) -> str | None:
-    if find_spec("triton") is None:
-        return "Triton is not installed"
-    if device.type == "cpu" and _interpreting():
-        return None
-    if device.type != "cuda":
-        return f"the input is on {device}, expected a CUDA device (or the CPU under TRITON_INTERPRET=1)"
-    if torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):
-        return f"{torch.cuda.get_device_name(device)} is older than compute capability 8.0"
-    return None
-
-
-@cache
-def _interpreting() -> bool:
-    import triton
-
-    return bool(triton.knobs.runtime.interpret)

@@ -12,6 +12,11 @@ class Card(NamedTuple):
     nvidia: bool = True
     tensor_memory: bool = False  # as on a B200, whose matrix products also keep more in shared memory
 
+    @property
+    def hopper_or_later(self) -> bool:
+        """One of NVIDIA's data-centre cards. Shared memory alone does not tell: AMD's gfx1250 has more."""
+        return self.nvidia and self.shared_memory >= H100.shared_memory
+
 
 H100 = Card(multiprocessors=132, shared_memory=227 * 1024)
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
+MAX_SCALE = 2e38  # float32 must hold it times log2(e)
 
 
 def check_tensor(name: str, x: Tensor) -> None:
@@ -77,4 +78,6 @@ def checked_scale(scale: float | None, key_size: int, name: str = "scale") -> fl
         return max(key_size, 1) ** -0.5
     if isinstance(scale, bool) or not isinstance(scale, int | float):
         raise TypeError(f"{name} must be a number or None, got {type(scale).__name__}")
+    if not -MAX_SCALE <= scale <= MAX_SCALE:
+        raise ValueError(f"{name} is {scale}, expected a number from {-MAX_SCALE} to {MAX_SCALE}")
     return float(scale)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops._common.backend import accumulator_dtype, check_interpretable, uses_triton
+from fla_layers.ops._common.device import on_device_of
 from fla_layers.ops._common.dispatch import needs_dispatcher
 from fla_layers.ops.attention import pytorch
 from fla_layers.ops.attention.checks import check_lengths
@@ -83,7 +84,7 @@ def running(
         from fla_layers.ops.attention import kernels
 
         check_interpretable(q)
-        with torch.cuda.device_of(q):
+        with on_device_of(q):
             yield kernels, inputs
     else:
         with torch.autocast(q.device.type, enabled=False):

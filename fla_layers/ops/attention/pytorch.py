@@ -47,7 +47,8 @@ def backward(inputs: Inputs, level: Level, results: Results) -> Gradients:
     gradients = [x.new_zeros(x.shape, dtype=results.lse.dtype) for x in (inputs.q, level.k, level.v)]
     dq, dk, dv = (x.flatten(0, 1) for x in gradients)
     lse, baseline = row_terms(results)
-    of_queries = [x.flatten(0, 1) for x in (inputs.q, results.d_output, lse[..., None] / LN_2, baseline[..., None])]
+    log_total = (lse / LN_2).clamp_min_(torch.finfo(lse.dtype).min)
+    of_queries = [x.flatten(0, 1) for x in (inputs.q, results.d_output, log_total[..., None], baseline[..., None])]
     of_keys = [x.flatten(0, 1) for x in (level.k, level.v)]
     heads = level.k.shape[2]
 
@@ -64,11 +65,11 @@ def backward(inputs: Inputs, level: Level, results: Results) -> Gradients:
 
 def sink_gradient(sink: Tensor, lse: Tensor, baseline: Tensor) -> Tensor:
     """From what `row_terms` returns."""
-    return -((sink - lse).exp() * baseline).sum((0, 1))
+    return -((sink - lse).masked_fill(sink == math.inf, 0).exp() * baseline).sum((0, 1))
 
 
 def row_terms(results: Results) -> tuple[Tensor, Tensor]:
-    """A finite lse, and the baseline: a score's gradient is its weight times (d_output . value - baseline)."""
+    """An lse above -inf, and the baseline: a score's gradient is its weight times (d_output . value - baseline)."""
     baseline = (results.d_output.to(results.lse.dtype) * results.output).sum(-1)
     if results.d_lse is not None:
         baseline = baseline - results.d_lse

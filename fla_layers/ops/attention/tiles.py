@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from fla_layers.ops._common.card import H100, Card, ceil_div, next_power_of_2
+from fla_layers.ops._common.card import Card, ceil_div, next_power_of_2
 
 MIN_SPLIT_KEYS = 128
 
@@ -64,7 +64,7 @@ def choose_channels(key_size: int, value_size: int) -> int:
 def choose_tiles(channels: int, dtype: torch.dtype, card: Card) -> Tiles:
     if dtype == torch.float32:
         return _FLOAT32[channels]
-    if card.shared_memory < H100.shared_memory:
+    if not card.hopper_or_later:
         return _SMALL_CARD[channels]
     return (_BLACKWELL if card.tensor_memory else _HOPPER)[channels]
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops._common.card import card_of
+from fla_layers.ops._common.device import on_device_of
 from fla_layers.ops._common.dispatch import needs_dispatcher
 from fla_layers.ops._common.precision import matmul_precision
 from fla_layers.ops._common.relaunch import layout_of, remember
@@ -51,7 +52,7 @@ def run(key: Hashable, q: Tensor, levels: Sequence[Any]) -> tuple[Tensor, Tensor
     launch = _launchers.get(key)
     if launch is None:
         return None
-    with torch.cuda.device_of(q):
+    with on_device_of(q):
         return launch(q.contiguous(), levels)
 
 

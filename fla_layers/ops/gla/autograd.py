@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops._common.backend import accumulator_dtype, check_interpretable, uses_triton
+from fla_layers.ops._common.device import on_device_of
 from fla_layers.ops._common.dispatch import needs_dispatcher
 from fla_layers.ops._common.sequences import Sequences
 from fla_layers.ops.gla import pytorch
@@ -50,7 +51,7 @@ def running(
     inputs = Inputs(q, k, v, g, initial_state, Sequences.of(q, cu_seqlens), scale)
     if path is not pytorch:
         check_interpretable(q, g)
-    with torch.autocast(q.device.type, enabled=False) if path is pytorch else torch.cuda.device_of(q):
+    with torch.autocast(q.device.type, enabled=False) if path is pytorch else on_device_of(q):
         yield path, inputs
 
 

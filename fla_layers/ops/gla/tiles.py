@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from fla_layers.ops._common.card import H100, Card, ceil_div
+from fla_layers.ops._common.card import Card, ceil_div
 from fla_layers.ops._common.sequences import Sequences
 from fla_layers.ops.gla.records import CHUNK_SIZE, Inputs
 
@@ -77,4 +77,4 @@ def choose_segment_size(sequences: Sequences, programs_per_segment: int, card: C
 
 
 def _is_hopper(card: Card) -> bool:
-    return card.shared_memory >= H100.shared_memory and not card.tensor_memory
+    return card.hopper_or_later and not card.tensor_memory

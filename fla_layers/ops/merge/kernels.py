@@ -43,7 +43,8 @@ def choose_tile(rows: int, states: int, head_size: int, card: Card) -> Tile:
 
 @triton.jit
 def _weight(s: tl.tensor, peak: tl.tensor, log2_base: tl.tensor) -> tl.tensor:
-    return tl.exp2((s - tl.where(peak == -float("inf"), 0.0, peak)) * log2_base)
+    gap = s - tl.where(peak == -float("inf"), 0.0, peak)
+    return tl.exp2(tl.where(s == float("inf"), 0.0, gap) * log2_base)
 
 
 @triton.jit

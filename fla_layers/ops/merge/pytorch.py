@@ -10,7 +10,7 @@ def shares(s: Tensor, log_base: float) -> tuple[Tensor, Tensor]:
     """For s [..., states, heads]: each state's share of the whole, and the merged s."""
     peak = s.amax(-2, keepdim=True) if s.shape[-2] else s.sum(-2, keepdim=True)
     peak = peak.masked_fill(peak == -math.inf, 0)
-    weights = ((s - peak) * log_base).exp()
+    weights = ((s - peak).masked_fill(s == math.inf, 0) * log_base).exp()
     total = weights.sum(-2, keepdim=True)
     # The peak alone makes a total of 1, so the clamp touches only empty rows.
     return weights / total.clamp_min(1), (peak + total.log() / log_base).squeeze(-2)

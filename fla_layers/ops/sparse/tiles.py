@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from fla_layers.ops._common.card import H100, Card
+from fla_layers.ops._common.card import Card
 from fla_layers.ops.attention.tiles import Tile
 
 FEW_ROWS = 16  # the fewest that a matrix product takes
@@ -73,7 +73,7 @@ def choose_tiles(channels: int, dtype: torch.dtype, card: Card) -> Tiles:
                 f"{card.shared_memory // 1024}; expected half precision, or backend='torch'"
             )
         return _FLOAT32[channels]
-    if card.shared_memory < H100.shared_memory:
+    if not card.hopper_or_later:
         return (_SMALL_CARD if card.nvidia else _AMD)[channels]
     return (_BLACKWELL if card.tensor_memory else _HOPPER)[channels]
 

@@ -19,7 +19,7 @@ from fla_layers.ops.attention.kernels.layout import (
     store_vectors,
 )
 from fla_layers.ops.attention.kernels.plan import launch_options, tile_count, tiles_for, with_readable_keys
-from fla_layers.ops.attention.kernels.softmax import LOG2_E
+from fla_layers.ops.attention.kernels.softmax import LOG2_E, row_terms
 from fla_layers.ops.attention.kernels.visibility import (
     key_range,
     plan_walk,
@@ -62,9 +62,7 @@ def query_gradients_kernel(
     baseline = tl.sum(d_rows.to(tl.float32) * load_vectors(output + index * V, present, V, BD).to(tl.float32), 1)
     if d_lse is not None:
         baseline -= tl.load(d_lse + index, present, 0.0)
-    log_total = tl.load(lse + index, present, 0.0) * LOG2_E
-    empty = log_total == -float("inf")
-    baseline, log_total = tl.where(empty, 0.0, baseline), tl.where(empty, 0.0, log_total)
+    log_total, baseline = row_terms(tl.load(lse + index, present, 0.0), baseline)
     baselines, log_totals = _locate_terms(terms, tokens, first_query, head, H, G)
     tl.store(baselines + row, baseline, present)
     tl.store(log_totals + row, log_total, present)

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from fla_layers.ops._common.card import H100, card_of, ceil_div
+from fla_layers.ops._common.card import card_of, ceil_div
 from fla_layers.ops._common.locate import search_chunk
 from fla_layers.ops._common.precision import matmul_precision
 from fla_layers.ops._common.relaunch import Relaunch, layout_of, remember
@@ -25,7 +25,7 @@ from fla_layers.ops.attention.kernels.layout import (
     store_vectors,
 )
 from fla_layers.ops.attention.kernels.plan import Tables, launch_options, tile_count, tiles_for, with_readable_keys
-from fla_layers.ops.attention.kernels.softmax import LOG2_E, LOWEST, absorb, finish
+from fla_layers.ops.attention.kernels.softmax import LOG2_E, LOWEST, absorb, add_sink, finish
 from fla_layers.ops.attention.kernels.visibility import (
     key_range,
     plan_walk,
@@ -72,10 +72,6 @@ def attention_kernel(
     k_head, v_head = head_of_keys(k, group, first_key, head, tables), head_of_keys(v, group, first_key, head, tables)
 
     peak, total, result = tl.full([BM], LOWEST, tl.float32), tl.zeros([BM], tl.float32), tl.zeros([BM, BD], tl.float32)
-    if sink is not None:
-        logit = tl.where(first_state + split == 0, tl.load(sink + head * G + row % G) * LOG2_E, -float("inf"))
-        peak = tl.maximum(peak, logit)
-        total = tl.exp2(logit - peak)
     for EDGE in tl.static_range(2):
         for step in range(steps_of(walk, EDGE)):
             start = tile_start(walk, step, EDGE, BN)
@@ -90,6 +86,9 @@ def attention_kernel(
             peak, total, result = absorb(peak, total, result, scores, value_tile, PRECISION)
 
     result, result_lse = finish(peak, total, result)
+    if sink is not None:
+        logit = tl.where(first_state + split == 0, tl.load(sink + head * G + row % G), -float("inf"))
+        result, result_lse = add_sink(result, result_lse, logit)
     target = (((first_query + row // G) * states + first_state + split) * H + head) * G + row % G
     store_vectors(output + target * V, result, present, V)
     tl.store(lse + target, result_lse, present)
@@ -147,8 +146,7 @@ def _prepare(inputs: Inputs) -> Launcher:
 
 def _overlaps_launches(device: torch.device) -> bool:
     """From Hopper on, by programmatic dependent launch."""
-    card = card_of(device)
-    return card.nvidia and card.shared_memory >= H100.shared_memory and not triton.knobs.runtime.interpret
+    return card_of(device).hopper_or_later and not triton.knobs.runtime.interpret
 
 
 def _prepare_level(options: dict[str, Any], programs: int, *states: int) -> Callable[..., None]:

@@ -7,6 +7,7 @@ from torch import Tensor
 from fla_layers.ops._common.card import card_of
 from fla_layers.ops._common.precision import matmul_precision
 from fla_layers.ops._common.sequences import Sequences
+from fla_layers.ops.attention.kernels.softmax import may_fuse
 from fla_layers.ops.attention.records import Inputs, Level
 from fla_layers.ops.attention.tiles import Tile, Tiles, choose_channels, choose_tiles
 
@@ -68,7 +69,7 @@ def launch_options(inputs: Inputs, level: Level, tile: Tile) -> dict[str, Any]:
         "PRECISION": matmul_precision(inputs.q),
         "num_warps": tile.warps,
         "num_stages": tile.stages,
-        "enable_fp_fusion": True,  # Triton 3.9 warns unless it is told
+        "enable_fp_fusion": may_fuse(inputs.scale),
     }
 
 

@@ -11,6 +11,11 @@ LN_2 = tl.constexpr(math.log(2))
 LOWEST = tl.constexpr(-3e38)
 
 
+def may_fuse(scale: float) -> bool:
+    """A fused `product * scale - peak` leaves the peak's rounding error in the exponent, too much for huge scores."""
+    return abs(scale) <= 1024
+
+
 @triton.jit
 def absorb(
     peak: tl.tensor, total: tl.tensor, output: tl.tensor, scores: tl.tensor, values: tl.tensor, PRECISION: tl.constexpr
@@ -27,3 +32,19 @@ def finish(peak: tl.tensor, total: tl.tensor, output: tl.tensor) -> tl.tuple:
     """Returns the output and the natural lse."""
     divisor = tl.where(total == 0, 1.0, total)
     return output * (1 / divisor)[:, None], tl.where(total == 0, -float("inf"), (peak + tl.log2(divisor)) * LN_2)
+
+
+@triton.jit
+def add_sink(output: tl.tensor, lse: tl.tensor, sink: tl.tensor) -> tl.tuple:
+    """Takes and returns what `finish` does. In base 2 a large sink would overflow, or come back rounded."""
+    peak = tl.maximum(lse, sink)
+    kept = tl.where(lse == peak, 1.0, tl.exp(lse - peak))  # the peak may be infinite
+    total = kept + tl.where(sink == peak, 1.0, tl.exp(sink - peak))
+    return output * (kept / total)[:, None], peak + tl.log(total)
+
+
+@triton.jit
+def row_terms(lse: tl.tensor, baseline: tl.tensor) -> tl.tuple:
+    """For the backward pass: the lse in base 2, never -inf, and the baseline, which is 0 where a row saw nothing."""
+    log_total = lse * LOG2_E
+    return tl.where(log_total == -float("inf"), 0.0, log_total), tl.where(lse == -float("inf"), 0.0, baseline)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fla_layers.ops._common.backend import check_interpretable
 from fla_layers.ops._common.card import card_of, ceil_div
+from fla_layers.ops._common.device import on_device_of
 from fla_layers.ops._common.relaunch import Relaunch, layout_of, remember
 from fla_layers.ops._common.sequences import Sequences, to_device
 from fla_layers.ops.cumsum.kernels.access import Strided
@@ -27,7 +28,7 @@ def scan(task: Task, out: Tensor) -> None:
     tensors = task.x, out, task.sequences.boundaries, table
     key = (*map(layout_of, tensors), task.reverse, task.chunk_size, task.normed)
     launch = _launches.get(key) or remember(_launches, key, _prepare(task, out))
-    with torch.cuda.device_of(out):
+    with on_device_of(out):
         launch(*tensors)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops._common.backend import check_interpretable
+from fla_layers.ops._common.device import on_device_of
 from fla_layers.ops._common.relaunch import Relaunch, remember
 
 _launches: dict[Hashable, Relaunch] = {}
@@ -20,7 +21,7 @@ def launch(kernel: Any, programs: int, warps: int, tensors: tuple[Any, ...], *sc
     if relaunch is None:
         check_interpretable(*tensors)
         relaunch = remember(_launches, key, Relaunch(kernel, programs, num_warps=warps, enable_fp_fusion=True))
-    with torch.cuda.device_of(tensors[0]):
+    with on_device_of(tensors[0]):
         relaunch(*tensors, *scalars)
 
 

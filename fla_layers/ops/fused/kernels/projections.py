@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops._common.card import H100, card_of, ceil_div
+from fla_layers.ops._common.card import card_of, ceil_div
+from fla_layers.ops._common.device import on_device_of
 from fla_layers.ops.fused.route import is_ordinary
 
 MOST_ROWS = 64
@@ -29,8 +29,8 @@ def suits_one_launch(x: Tensor, matrices: Sequence[Tensor]) -> bool:
 def project_few_rows(x: Tensor, matrices: Sequence[Tensor]) -> tuple[Tensor, ...]:
     rows, sizes = x.numel() // x.shape[-1], tuple(matrix.shape[0] for matrix in matrices)
     outputs = tuple(x.new_empty(*x.shape[:-1], size) for size in sizes)
-    stages = 5 if card_of(x.device).shared_memory >= H100.shared_memory else 2
-    with torch.cuda.device_of(x):
+    stages = 5 if card_of(x.device).hopper_or_later else 2
+    with on_device_of(x):
         projections_kernel[(sum(ceil_div(size, _BLOCK) for size in sizes),)](
             x, tuple(matrices), outputs, sizes, rows, CHANNELS=x.shape[-1], ROWS=16 if rows <= 16 else MOST_ROWS,
             BLOCK=_BLOCK, STEP=128, num_stages=stages, enable_fp_fusion=True,

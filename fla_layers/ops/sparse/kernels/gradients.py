@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_layers.ops.attention.kernels.layout import load_vectors, store_vectors
-from fla_layers.ops.attention.kernels.softmax import LOG2_E
+from fla_layers.ops.attention.kernels.softmax import LOG2_E, row_terms
 from fla_layers.ops.attention.kernels.visibility import steps_of
 from fla_layers.ops.attention.records import Results
 from fla_layers.ops.sparse.kernels.place import load_pair
@@ -36,9 +36,7 @@ def sparse_query_gradients_kernel(
     baseline = tl.sum(d_tile.to(tl.float32) * load_vectors(output + index * S.V, present, S.V, S.BD).to(tl.float32), 1)
     if d_lse is not None:
         baseline -= tl.load(d_lse + index, present, 0.0)
-    log_total = tl.load(lse + index, present, 0.0) * LOG2_E
-    empty = log_total == -float("inf")
-    baseline, log_total = tl.where(empty, 0.0, baseline), tl.where(empty, 0.0, log_total)
+    log_total, baseline = row_terms(tl.load(lse + index, present, 0.0), baseline)
     tl.store(baselines + index, baseline, present)
     if terms is not None:
         tl.store(terms + index[:, None] * 2 + tl.arange(0, 2), tl.join(baseline, log_total), present[:, None])

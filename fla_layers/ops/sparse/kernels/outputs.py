@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_layers.ops.attention.kernels.layout import load_vectors, store_vectors
-from fla_layers.ops.attention.kernels.softmax import LOG2_E, LOWEST, absorb, finish
+from fla_layers.ops.attention.kernels.softmax import LOG2_E, LOWEST, absorb, add_sink, finish, may_fuse
 from fla_layers.ops.attention.kernels.visibility import steps_of
 from fla_layers.ops.sparse.kernels.place import load_pair
 from fla_layers.ops.sparse.kernels.plan import LENGTHS, over_queries, tiles_for
@@ -25,10 +25,6 @@ def sparse_outputs_kernel(
     query_tile = load_vectors(q + index * S.K, present, S.K, S.BD)
     peak, total = tl.full([S.BM], LOWEST, tl.float32), tl.zeros([S.BM], tl.float32)
     result = tl.zeros([S.BM, S.BD], tl.float32)
-    if sink is not None:
-        logit = tl.load(sink + index % (S.H * S.G), present, 0.0) * LOG2_E
-        peak = tl.maximum(peak, logit)
-        total = tl.exp2(logit - peak)
 
     for EDGE in tl.static_range(1 if S.BLOCK else 0, 2):
         for step in range(steps_of(own.walk, EDGE)):
@@ -40,6 +36,8 @@ def sparse_outputs_kernel(
             peak, total, result = absorb(peak, total, result, scores, value_tile, S.PRECISION)
 
     result, result_lse = finish(peak, total, result)
+    if sink is not None:
+        result, result_lse = add_sink(result, result_lse, tl.load(sink + index % (S.H * S.G), present, 0.0))
     store_vectors(output + index * S.V, result, present, S.V)
     tl.store(lse + index, result_lse, present)
 
@@ -47,5 +45,6 @@ def sparse_outputs_kernel(
 def attend(q: Tensor, part: Part, sink: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
     output, lse = q.new_empty(*q.shape[:3], part.values.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
     programs, _, options = over_queries(q, part, tiles_for(q, part).outputs)
+    options["enable_fp_fusion"] = may_fuse(scale)
     sparse_outputs_kernel[(programs,)](output, lse, sink, part.v, scale, **options)
     return output, lse

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from fla_layers.ops._common.backend import accumulator_dtype, chosen_path
-from fla_layers.ops.sparse.reach import flatten, pieces
+from fla_layers.ops.sparse.reach import flatten, narrow_pieces
 from fla_layers.ops.sparse.records import Scoring
 from fla_layers.ops.sparse.registered.scores import fresh_gradients, index_scoring
 
@@ -18,12 +19,22 @@ _HIDDEN = -1e30  # finite, so that a row without keys makes no NaN
 
 def indexer_loss(indexer: Scoring, attention: Scoring, mask: Tensor | None, backend: str) -> Tensor:
     """The mean KL divergence over KV heads and the queries in `mask` [B, T]. Both scorings have the indexer's reach."""
-    _, q, weights, (k, _, reach), scale = indexer
-    target = [x.detach() for x in (attention.q, attention.factors, attention.part.k) if x is not None]
-    learns = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, weights, k))
-    total = _forward(q, weights, k, *flatten(reach), scale, target, attention.scale, mask, learns, backend)[0]
+    q, k = indexer.q, indexer.part.k
+    learns = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, indexer.factors, k))
+    total = _forward(*_operands(indexer, attention), mask, learns, backend)[0]
     queries = max(q.shape[0] * q.shape[1], 1) if mask is None else mask.sum().clamp_min(1)
     return total / (queries * max(k.shape[2], 1))
+
+
+def deferred_indexer_losses(indexer: Scoring, attention: Scoring, backend: str) -> Tensor:
+    """[B, T] zeros with the gradients of each query's divergence. All the work waits for the backward pass."""
+    return _deferred(*_operands(indexer, attention), backend)
+
+
+def _operands(indexer: Scoring, attention: Scoring) -> tuple[Any, ...]:
+    _, q, weights, (k, _, reach), scale = indexer
+    target = [x.detach() for x in (attention.q, attention.factors, attention.part.k) if x is not None]
+    return q, weights, k, *flatten(reach), scale, target, attention.scale
 
 
 @torch.library.custom_op("fla_layers::indexer_loss", mutates_args=())
@@ -31,17 +42,22 @@ def _forward(
     q: Tensor, weights: Tensor | None, k: Tensor, tables: list[Tensor], numbers: list[int], scale: float,
     target: list[Tensor], target_scale: float, mask: Tensor | None, learns: bool, backend: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    """Returns the summed loss and its gradients for q, weights and k, which are empty unless it `learns`."""
+    """Returns the summed loss and its gradients for q, weights and k, which are empty unless it `learns`.
+
+    A floating `mask` weighs each query's gradients.
+    """
     indexer = index_scoring(q, weights, k, tables, numbers, scale)
     target_q, lse, target_k = (x.contiguous() for x in target)
     attention = Scoring("softmax", target_q, lse, indexer.part._replace(k=target_k), target_scale)
     total, into, dk = _results(q, k, learns)
     with chosen_path("sparse", backend, q, *target, *indexer.part.tensors) as path:
         # Several tensors of a piece's size are alive at once.
-        for piece in pieces(q, 2 * k.shape[2] * indexer.part.width):
+        for piece in narrow_pieces(q, indexer.part, 2 * k.shape[2] * indexer.part.width):
             own, counted = indexer.narrow(piece), None if mask is None else piece.of(mask.contiguous())
             shares, scores = path.head_sums(attention.narrow(piece), 0.0), path.head_sums(own, _HIDDEN)
-            losses, d_scores = path.divergence(shares, scores, counted)
+            losses, d_scores = path.divergence(shares, scores, None if counted is None else counted.bool())
+            if counted is not None and counted.is_floating_point():
+                d_scores.mul_(counted[..., None, None])
             total += losses.sum()
             if learns:
                 path.head_sums_backward(own, d_scores, into.narrow(piece), dk)
@@ -77,3 +93,37 @@ def _scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
+
+
+@torch.library.custom_op("fla_layers::deferred_indexer_losses", mutates_args=())
+def _deferred(
+    q: Tensor, weights: Tensor | None, k: Tensor, tables: list[Tensor], numbers: list[int], scale: float,
+    target: list[Tensor], target_scale: float, backend: str,
+) -> Tensor:  # fmt: skip
+    return _zeros(q)
+
+
+@_deferred.register_fake
+def _zeros(q: Tensor, *_: Any) -> Tensor:
+    return q.new_zeros(q.shape[:2], dtype=accumulator_dtype(q.dtype))
+
+
+def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    q, weights, k, tables, ctx.numbers, ctx.scale, target, ctx.target_scale, ctx.backend = inputs
+    ctx.save_for_backward(q, weights, k, *target, *tables)
+
+
+def _differentiate_deferred(ctx: Any, d_losses: Tensor) -> tuple[Any, ...]:
+    q, weights, k, *rest = (None if x is None else x.detach() for x in ctx.saved_tensors)
+    target, tables = rest[:3], rest[3:]
+    # The kernels round the scores' gradients to half precision, in which small factors would vanish.
+    largest = F.pad(d_losses.flatten().abs(), (0, 1), value=torch.finfo(d_losses.dtype).tiny).max()
+    operands = q, weights, k, tables, ctx.numbers, ctx.scale, target, ctx.target_scale
+    _, *gradients = _forward(*operands, d_losses / largest, True, ctx.backend)
+    factor = largest / max(gradients[2].shape[2], 1)
+    pairs = zip(gradients, (q, weights, k), strict=True)
+    scaled = (None if x is None else _scaled(gradient, factor, x.dtype) for gradient, x in pairs)
+    return *scaled, [None] * len(tables), None, None, [None] * len(target), None, None
+
+
+_deferred.register_autograd(_differentiate_deferred, setup_context=_save_operands)
