@@ -63,7 +63,7 @@ class RowLayout(NamedTuple):
         size = self.size_of(row)
         return number % (size.clamp_min(1) if isinstance(size, Tensor) else max(size, 1))
 
-    def index(self, row: Tensor, number: Tensor) -> tuple[Tensor, Tensor]:
+    def locate(self, row: Tensor, number: Tensor) -> tuple[Tensor, Tensor]:
         """For the first two axes. Number -1 is the last slot of some row."""
         return (row, number) if self.boundaries is None else (torch.zeros_like(row), self.boundaries[row] + number)
 

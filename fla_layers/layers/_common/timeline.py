@@ -116,7 +116,7 @@ class CachedTimeline(Timeline):
         """Writes [B, T, ...] items, one for every `rate` tokens, to `index` in `row`, or nowhere if that is -1."""
         store = self._cache.with_room(name, items, self._rows, rate, self._bounds)
         self._stores[name], self._rates[name] = store, rate
-        slots = store.layout.index(row, index)
+        slots = store.layout.locate(row, index)
         k, *values = (x.index_put_(slots, new.flatten(0, 1)) for x, new in zip(store.tensors, items, strict=True))
         boundaries, used, most = store.layout.boundaries, self._lengths // rate, max(self._bounds) // rate
         reach = Reach(Band(rate=rate), self.cu_seqlens, boundaries, used, self._past, most_keys=most)
