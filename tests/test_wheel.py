@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import venv
 import zipfile
 from importlib import metadata
@@ -69,6 +70,8 @@ def test_the_wheel_holds_the_package_alone_and_trains_and_generates(tmp_path):
         packed = {name for name in archive.namelist() if not name.split("/")[0].endswith(".dist-info")}
     modules = {file.relative_to(CHECKOUT).as_posix() for file in (CHECKOUT / "fla_layers").rglob("*.py")}
     assert packed == modules | {"fla_layers/py.typed"}
+    with tarfile.open(*tmp_path.glob("*.tar.gz")) as archive:
+        assert {name.partition("/")[2] for name in archive.getnames() if name.endswith(".py")} == modules
 
     packages, commands = install(wheel, tmp_path / "environment"), tmp_path / "environment" / "bin"
     (work := tmp_path / "work").mkdir()
