@@ -13,17 +13,18 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(CHECKOUT))
 
 import torch  # noqa: E402
-from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: E402
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer  # noqa: E402
 
 from fla_layers.cli.bigram import bigram_loss  # noqa: E402
+from fla_layers.cli.console import CommandError  # noqa: E402
 from fla_layers.cli.data.corpus import open_corpus  # noqa: E402
 from fla_layers.cli.data.token_file import write_token_file  # noqa: E402
 from fla_layers.cli.data.tokenizing import tokenize  # noqa: E402
 from fla_layers.cli.data.windows import split_into_windows  # noqa: E402
 from fla_layers.cli.main import build_parser  # noqa: E402
 from fla_layers.cli.main import main as run_command  # noqa: E402
-from fla_layers.cli.output_folder import LOG_NAME  # noqa: E402
 from fla_layers.cli.training.checkpoints import Checkpoint, Checkpoints  # noqa: E402
+from fla_layers.cli.training_log import LOG_NAME  # noqa: E402
 
 PROMPTS = ["Return the ", "This module provides ", "If the file "]
 
@@ -36,7 +37,11 @@ def main(flags: list[str]) -> int:
 
     print_samples(folder)
     loss = json.loads((folder / LOG_NAME).read_text(encoding="utf-8"))["held_out_loss"]
-    baseline = baseline_loss(Checkpoint.read(Checkpoints(folder).complete()[-1]))
+    try:
+        baseline = baseline_loss(Checkpoint.read(Checkpoints(folder).complete()[-1]))
+    except CommandError as error:
+        print(f"Cannot count the bigrams: {error}", file=sys.stderr)
+        return 1
     print(f"\nHeld-out loss, in nats per token\n  trained model  {loss:.4f}\n  bigram counts  {baseline:.4f}")
     if loss >= baseline:
         print("The trained model did not beat the bigram model.", file=sys.stderr)
@@ -48,17 +53,23 @@ def print_samples(folder: Path) -> None:
     model = AutoModelForCausalLM.from_pretrained(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     torch.manual_seed(0)
-    inputs = tokenizer(PROMPTS, padding=True, return_tensors="pt")
-    output = model.generate(**inputs, max_new_tokens=240, do_sample=True, temperature=0.6, top_k=10)
-    for prompt, text in zip(PROMPTS, tokenizer.batch_decode(output, skip_special_tokens=True), strict=True):
-        print(f"\n--- Sampled from {prompt!r}\n{text}")
+    for prompt in PROMPTS:  # one by one, since a --tokenizer may pad on the right, or not at all
+        input_ids = torch.tensor([tokenizer.encode(prompt, add_special_tokens=False)])
+        mask = torch.ones_like(input_ids)
+        (output,) = model.generate(
+            input_ids, attention_mask=mask, max_new_tokens=240, do_sample=True, temperature=0.6, top_k=10
+        )
+        print(f"\n--- Sampled from {prompt!r}\n{tokenizer.decode(output, skip_special_tokens=True)}")
 
 
 def baseline_loss(run: Checkpoint) -> float:
     settings, tokenizer = argparse.Namespace(**run.settings), AutoTokenizer.from_pretrained(run.folder)
-    ids = tokenize(open_corpus(settings).pieces("Tokenizing"), tokenizer)
+    ids = tokenize(open_corpus(settings, all_splits=run.all_splits).pieces("Tokenizing"), tokenizer)
     with tempfile.TemporaryDirectory() as scratch:
-        tokens = write_token_file(Path(scratch) / "tokens", ids, len(tokenizer), run.tokens["count"])
+        vocab_size = AutoConfig.from_pretrained(run.folder).vocab_size
+        tokens = write_token_file(Path(scratch) / "tokens", ids, vocab_size, run.tokens["count"])
+        if tokens.sha256 != run.tokens["sha256"]:
+            raise CommandError("the data is not what the model was trained on")
         return bigram_loss(*split_into_windows(tokens, settings.sequence_length), len(tokenizer))
 
 

@@ -13,9 +13,13 @@ from fla_layers.cli.compute import best_device, resolve_precision, set_backend
 from fla_layers.cli.console import CommandError, progress_bar, report
 from fla_layers.cli.data.corpus import Corpus, Piece
 from fla_layers.cli.data.tokenizing import start_token, tokenize
-from fla_layers.cli.loading import load_saved
+from fla_layers.cli.loading import load_saved, load_trained_length
+from fla_layers.cli.round_trip import RoundTrip
 from fla_layers.cli.scoring import Totals, check_streams, score, tokens_per_pass
 from fla_layers.models import FLAForCausalLM
+from fla_layers.models.mixers import parse_entry
+
+NEGLIGIBLE_SHARE = 0.001  # of the text's bytes, for a tokenizer to lose
 
 
 def evaluate_corpus(corpus: Corpus, options: argparse.Namespace, softmax_context_length: int) -> dict[str, Any]:
@@ -31,23 +35,30 @@ def evaluate_corpus(corpus: Corpus, options: argparse.Namespace, softmax_context
     start = start_token(tokenizer)
     if not isinstance(model, FLAForCausalLM):
         check_streams(model, start)
-    context_length = _context_length(model, options.context_length, softmax_context_length)
+    context_length = _context_length(model, options, softmax_context_length)
     report(f"{model.num_parameters():,} parameters, on {model.device} in {precision}")
 
     pieces = corpus.pieces("Reading")
     if options.max_bytes is not None:
         pieces = first_bytes(pieces, options.max_bytes)
+    round_trip = RoundTrip(tokenizer)
+    tokens = tokenize(round_trip.measuring(pieces), tokenizer)
     started = time.perf_counter()
     # Reading runs ahead by what a large model may need many minutes for, so the passes get a bar of their own.
     with (
         progress_bar("Scoring", None, " tokens") as bar,
         torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"),
     ):
-        totals = score(model, tokenize(pieces, tokenizer), start, tokens_per_pass(model), context_length, bar.update)
+        totals = score(model, tokens, start, tokens_per_pass(model), context_length, bar.update)
     if not totals.tokens:
         raise CommandError(f"there is nothing to score: {totals.text_bytes:,} bytes of text gave no tokens")
+    round_trip.check_suits("the data")
     report(f"{totals.tokens:,} tokens at {totals.tokens / (time.perf_counter() - started):,.0f} tokens/s")
-    return _figures(totals) | {"context_length": context_length, "precision": precision}
+    figures = _figures(totals) | {"context_length": context_length, "precision": precision}
+    if round_trip.lost_share > NEGLIGIBLE_SHARE:
+        report(f"bits_per_byte is null: the tokenizer loses {round_trip.lost_share:.1%} of the bytes, unscored")
+        figures["bits_per_byte"] = None
+    return figures
 
 
 def first_bytes(pieces: Iterable[Piece], limit: int) -> Iterator[Piece]:
@@ -78,14 +89,31 @@ def _figures(totals: Totals) -> dict[str, Any]:
     }
 
 
-def _context_length(model: Any, asked: int | None, softmax_default: int) -> int | None:
-    # Only these kinds of layer have a cache of constant size.
-    if isinstance(model, FLAForCausalLM) and set(model.config.layer_types) <= {"linear_attention", "sliding_attention"}:
-        return asked
+def _context_length(model: Any, options: argparse.Namespace, softmax_default: int) -> int | None:
+    asked = options.context_length
+    if isinstance(model, FLAForCausalLM):
+        span = _attention_span(model)
+        # Softmax attention fails at distances that it was not trained on.
+        if asked is None and span and (trained := load_trained_length(options.model)) and trained < span:
+            return min(trained, softmax_default)
+        if span < math.inf:  # then the cache has a constant size
+            return asked
     limit = _position_limit(model.config.get_text_config())
     if asked is not None and asked > limit:
         raise CommandError(f"--context-length is {asked:,}; the model's limit is {limit:,}")
     return asked or int(min(softmax_default, limit))
+
+
+def _attention_span(model: FLAForCausalLM) -> float:
+    """The most tokens that a softmax block looks across, or 0 if there is none."""
+    spans: list[float] = [0]
+    for kind, entry in zip(model.config.layer_types, model.config.layer_mixers, strict=True):
+        if kind == "sliding_attention":
+            _, options = parse_entry(entry)
+            spans.append(options.get("window") or (options["kernel_size"] - 1) * options["dilation"] + 1)
+        elif kind != "linear_attention":
+            spans.append(math.inf)
+    return max(spans)
 
 
 def _position_limit(config: Any) -> float:

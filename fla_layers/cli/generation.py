@@ -2,33 +2,58 @@
 
 import argparse
 import io
+import math
 import sys
 import time
 from typing import Any
 
 import torch
-from transformers import PreTrainedTokenizerBase
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, LogitsProcessor, LogitsProcessorList, PreTrainedTokenizerBase
 
 from fla_layers.cli.compute import best_device
 from fla_layers.cli.console import CommandError, report
 from fla_layers.cli.data.text_encoder import text_encoder
 from fla_layers.cli.data.tokenizing import start_token
 from fla_layers.cli.loading import load_saved
+from fla_layers.cli.round_trip import RoundTrip
+from fla_layers.cli.special_tokens import end_ids
 from fla_layers.cli.streaming import BatchStreamer, ContinuationStreamer
 from fla_layers.models.shared_prefix import CannotSharePrefixes, shared_prefix_generate
 
 
+class FiniteLogitsCheck(LogitsProcessor):
+    """Greedy search would take NaN for the likeliest token, and sampling would crash."""
+
+    def __call__(self, input_ids: torch.LongTensor, scores: torch.FloatTensor) -> torch.FloatTensor:
+        if not scores.amax(-1).isfinite().all():  # a suppressed token has -inf
+            raise CommandError(
+                "the logits are not finite: the model's weights are damaged, or its activations overflow"
+            )
+        return scores
+
+
 def continue_prompts(options: argparse.Namespace, prefix: str | None) -> None:
     model, tokenizer = load_saved(options.model, options.tokenizer)
+    if type(model.config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(model.config, "is_decoder", False):
+        raise CommandError(f"cannot generate with {options.model}: it holds an encoder, which predicts no next token")
     model.to(best_device())
+    model.generation_config.eos_token_id = end_ids(model, tokenizer, options.tokenizer is None) or None
     # Joined before they are encoded, since a token may span the joint.
-    prompts = [_encode((prefix or "") + prompt, tokenizer) for prompt in options.prompt]
+    texts = [(prefix or "") + prompt for prompt in options.prompt]
+    for number, text in enumerate(texts, start=1):
+        round_trip = RoundTrip(tokenizer)
+        round_trip.add(text)
+        round_trip.check_suits(f"prompt {number}")
+    prompts = [_encode(text, tokenizer) for text in texts]
     # A model may have more ids than its tokenizer, and those have no text.
     unknown_ids = sorted(set(range(model.config.vocab_size)) - set(tokenizer.get_vocab().values()))
     arguments = {
         "max_new_tokens": options.max_new_tokens,
         "num_beams": 1,
         "num_return_sequences": 1,
+        "return_dict_in_generate": False,
+        "remove_invalid_values": False,
+        "logits_processor": LogitsProcessorList([FiniteLogitsCheck()]),
         "suppress_tokens": [*(model.generation_config.suppress_tokens or []), *unknown_ids] or None,
         **_sampling_arguments(options),
     }
@@ -49,12 +74,25 @@ def continue_prompts(options: argparse.Namespace, prefix: str | None) -> None:
 def _continue_in_turn(
     model: Any, tokenizer: PreTrainedTokenizerBase, prompts: list[list[int]], arguments: dict[str, Any]
 ) -> None:
-    for prompt in prompts:
+    limit = _position_limit(model)
+    for number, prompt in enumerate(prompts, start=1):
+        if len(prompt) >= limit:
+            raise CommandError(f"prompt {number} has {len(prompt):,} tokens; the model's limit is {limit:,} in all")
+    for number, prompt in enumerate(prompts, start=1):
+        room = min(arguments["max_new_tokens"], limit - len(prompt))
         input_ids = torch.tensor([prompt], device=model.device)
         streamer = ContinuationStreamer(tokenizer, sys.stdout)
         started = time.perf_counter()
-        output = model.generate(input_ids, attention_mask=torch.ones_like(input_ids), streamer=streamer, **arguments)
+        output = model.generate(
+            input_ids,
+            attention_mask=torch.ones_like(input_ids),
+            streamer=streamer,
+            **arguments | {"max_new_tokens": room},
+        )
         _report_speed(len(prompt), output.shape[1] - len(prompt), started, model.device)
+        ended = output[0, -1].item() in (model.generation_config.eos_token_id or [])
+        if output.shape[1] == limit and room < arguments["max_new_tokens"] and not ended:
+            raise CommandError(f"the text of prompt {number} is cut off at the model's limit of {limit:,} tokens")
 
 
 def _continue_together(
@@ -72,6 +110,14 @@ def _continue_together(
     except CannotSharePrefixes as error:
         raise CommandError(f"--prefix-file: {error}") from error
     _report_speed(sum(map(len, prompts)), streamer.new_tokens, started, model.device)
+
+
+def _position_limit(model: Any) -> float:
+    """Beyond it, learned positions do not exist and rotary ones give nonsense, unless they are scaled to reach on."""
+    rope = getattr(model.config, "rope_parameters", None) or {}
+    scale = rope["factor"] if rope.get("rope_type") in ("linear", "dynamic", "yarn") and rope.get("factor") else 1
+    limit = getattr(model.config, "max_position_embeddings", None)
+    return int(limit * scale) if limit and limit > 0 else math.inf
 
 
 def _check_length(model: Any, tokens: int, options: argparse.Namespace) -> None:

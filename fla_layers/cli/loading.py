@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.utils import cached_file
 
 from fla_layers.cli.console import CommandError
 from fla_layers.cli.data.byte_tokenizer import byte_tokenizer
 from fla_layers.cli.model_source import check_tokenizer_source
 from fla_layers.cli.presets import Preset
+from fla_layers.cli.training_log import LOG_NAME, read_log, trained_length
 from fla_layers.models import FLAConfig, FLAForCausalLM
 from fla_layers.models.fla_checkpoint import is_fla_checkpoint, load_fla_checkpoint
 
@@ -47,6 +49,24 @@ def load_tokenizer(source: str) -> PreTrainedTokenizerBase:
         return _load_with_vocabulary(source)
 
 
+def has_vocabulary_of(source: str, tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Whether the model at `source` was saved with a tokenizer whose ids mean the same."""
+    try:
+        own = _own_tokenizer(source, is_fla_checkpoint(source))
+    except CommandError:
+        return False
+    return own.get_vocab().items() <= tokenizer.get_vocab().items()
+
+
+def load_trained_length(source: str) -> int | None:
+    """None for a model that `train` did not save."""
+    try:
+        file = cached_file(source, LOG_NAME)
+    except OSError:
+        return None
+    return trained_length(read_log(Path(file))) if file else None
+
+
 def _own_tokenizer(source: str, from_fla: bool) -> PreTrainedTokenizerBase:
     with _loading(source, "the tokenizer of ", advice=" (--tokenizer can name another)"):
         # Left to read fla's config, transformers would warn that it does not know the model.
@@ -68,6 +88,10 @@ def _load_complete(source: str, **model_options: Any) -> Any:
     model, loading = loaded
     if missing := sorted(loading["missing_keys"]):
         raise ValueError(f"its weights lack {missing[0]} ({len(missing)} missing in all)")
+    # Other models' files may hold heads that go unused by design.
+    unused = sorted(key for key in loading["unexpected_keys"] if key.startswith(f"{model.base_model_prefix}."))
+    if unused and isinstance(model, FLAForCausalLM):
+        raise ValueError(f"its config has no place for the weight {unused[0]} ({len(unused)} unused in all)")
     return model
 
 

@@ -1,35 +1,43 @@
 """The folder that a run saves into. What it holds is replaced only on request, and only by a complete model."""
 
+import filecmp
 import shutil
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from fla_layers.cli.console import CommandError
+from fla_layers.cli.training_log import LOG_NAME, read_json, read_log
 
-LOG_NAME = "training_log.json"
+CONFIG_NAME = "config.json"
 PLOT_NAME = "training_loss.png"
+STUB_NAME = "modeling_fla_layers.py"
+MODEL_TYPE = "fla_layers"  # FLAConfig's, which takes seconds to import
 
-# Wider than what a run writes: a leftover shard or token table would be loaded along with the new model.
-MODEL_FILES = (
-    "config.json",
+# What `save_pretrained` writes for a model of ours and a usual tokenizer.
+SAVED_FILES = (
+    CONFIG_NAME,
     "generation_config.json",
     "model.safetensors",
     "model.safetensors.index.json",
     "model-*-of-*.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+)
+# Wider than what a run writes: an adapter or a token table would be loaded along with the new model.
+MODEL_FILES = (
+    *SAVED_FILES,
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
     "pytorch_model-*-of-*.bin",
     "adapter_config.json",
     "adapter_model.safetensors",
     "adapter_model.bin",
-    "tokenizer.json",
     "tokenizer.model",
-    "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.jinja",
     LOG_NAME,
     PLOT_NAME,
 )
@@ -55,6 +63,24 @@ def stamps(folder: Path) -> list[str]:
 def check_replaceable(folder: Path, replaceable: Collection[str], advice: str) -> None:
     if others := [stamp.split("/")[0] for stamp in stamps(folder) if stamp not in replaceable]:
         raise CommandError(f"{folder} already holds a model ({others[0]}); {advice}")
+
+
+def check_only_ours(folder: Path, cleared: Collection[str], arriving: Collection[Path] = ()) -> None:
+    """Refuse if a new model would displace a file that is no part of a model of ours.
+
+    Args:
+        cleared: Stamps of files that are known to be ours.
+        arriving: Files of the new model, if known, since not all of their names are foreseeable.
+    """
+    folder = folder.resolve()
+    ours = {STUB_NAME, *_our_files(folder), *(stamp.split("/")[0] for stamp in stamps(folder) if stamp in cleared)}
+    new = {file.name: file for file in arriving}
+    for file in _displaced(folder, new):
+        if file.name not in ours and not (file.name in new and filecmp.cmp(file, new[file.name], shallow=False)):
+            raise CommandError(
+                f"{folder} already holds a model file ({file.name}) that is not part of a model of fla-layers, and"
+                " that --overwrite will not delete; move it away, or choose another --output-dir"
+            )
 
 
 def holds_model_of(folder: Path, source: Path) -> bool:
@@ -83,7 +109,10 @@ def _swap_in(new: Path, folder: Path) -> None:
     # Old files are set aside and deleted last, so even a killed process leaves every one of them on disk.
     old = Path(tempfile.mkdtemp(prefix="old-model-", dir=folder))
     arriving = sorted(new.iterdir())
-    leaving = {*_model_files(folder), *(folder / file.name for file in arriving if (folder / file.name).exists())}
+    leaving = _displaced(folder, (file.name for file in arriving))
+    # The config and the log vouch for the other files, so they are the last to go and the first to come.
+    arriving.sort(key=_vouching_order)
+    leaving.sort(key=_vouching_order, reverse=True)
     moves = [(file, old / file.name) for file in leaving] + [(file, folder / file.name) for file in arriving]
     with ExitStack() as undo:
         undo.callback(old.rmdir)
@@ -95,5 +124,24 @@ def _swap_in(new: Path, folder: Path) -> None:
     shutil.rmtree(old)
 
 
-def _model_files(folder: Path) -> list[Path]:
-    return [file for pattern in MODEL_FILES for file in folder.glob(pattern)]
+def _vouching_order(file: Path) -> int:
+    return {CONFIG_NAME: 0, LOG_NAME: 1}.get(file.name, 2)
+
+
+def _our_files(folder: Path) -> set[str]:
+    if read_json(folder / CONFIG_NAME).get("model_type") != MODEL_TYPE:
+        return set()
+    names = {file.name for file in _model_files(folder, SAVED_FILES) if file.is_file()}
+    if (log := read_log(folder / LOG_NAME)) or not (folder / LOG_NAME).exists():
+        names |= {LOG_NAME, PLOT_NAME, *log.get("tokenizer_files", ())}
+    return names
+
+
+def _displaced(folder: Path, arriving: Iterable[str]) -> list[Path]:
+    names = {*arriving, *_our_files(folder)}
+    named = [file for file in sorted(folder.glob("*")) if file.name in names]
+    return list(dict.fromkeys(_model_files(folder) + named))
+
+
+def _model_files(folder: Path, patterns: Iterable[str] = MODEL_FILES) -> list[Path]:
+    return [file for pattern in patterns for file in folder.glob(pattern)]

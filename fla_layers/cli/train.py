@@ -9,13 +9,14 @@ from os.path import expanduser
 from fla_layers.cli import flags
 from fla_layers.cli.console import report
 from fla_layers.cli.data.corpus import add_data_flags
-from fla_layers.cli.output_folder import LOG_NAME, check_writable, saving_into
+from fla_layers.cli.output_folder import check_only_ours, check_writable, saving_into, stamps
 from fla_layers.cli.presets import PRESETS
 from fla_layers.cli.training.checkpoints import ONLY_FOR_RESUMING, Checkpoints
 from fla_layers.cli.training.plan import Plan, make_plan
 from fla_layers.cli.training.ranks import Ranks
 from fla_layers.cli.training.settings import DEFAULTS
 from fla_layers.cli.training.signals import StopRequest
+from fla_layers.cli.training_log import LOG_NAME
 
 MEMORY_ADVICE = (
     "lower --batch-size and raise --gradient-accumulation, pass --gradient-checkpointing, or choose a smaller --model"
@@ -26,7 +27,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--output-dir", required=True, type=flags.path, metavar="DIR", help="where to save the model")
     add("--resume", action="store_true", help="continue from that folder's newest checkpoint, if it has one")
-    add("--overwrite", action="store_true", help="replace a model there, and without --resume its checkpoints too")
+    add("--overwrite", action="store_true", help="replace our model there, and without --resume its checkpoints too")
     add(
         "--model", type=expanduser, metavar="PRESET_OR_FOLDER", help=f"{', '.join(PRESETS)} or a folder (default: tiny)"
     )
@@ -71,6 +72,7 @@ def run(options: argparse.Namespace) -> None:
         ranks.on_first(lambda: cleanup.enter_context(checkpoints.in_use()))
         plan = ranks.on_first(lambda: make_plan(options, checkpoints, ranks))
         if plan is None:
+            ranks.on_first(checkpoints.delete_tokens)  # if it was killed just before it did so
             report("The run is complete; a higher --max-steps would extend it")
             return
         if plan.corpus is not None:
@@ -85,10 +87,11 @@ def run(options: argparse.Namespace) -> None:
 
 def _publish(checkpoints: Checkpoints, plan: Plan) -> None:
     """Copy the model of the last checkpoint to the output folder."""
-    settings = plan.settings
+    settings, last = plan.settings, checkpoints.complete()[-1]
     with saving_into(settings.output_dir, plan.replaces) as folder:
         ignore = shutil.ignore_patterns(*ONLY_FOR_RESUMING)
-        shutil.copytree(checkpoints.complete()[-1], folder, ignore=ignore, dirs_exist_ok=True)
+        shutil.copytree(last, folder, ignore=ignore, dirs_exist_ok=True)
+        check_only_ours(settings.output_dir, [*plan.replaces, *stamps(last)], list(folder.iterdir()))
     checkpoints.delete_tokens()
     log = json.loads((settings.output_dir / LOG_NAME).read_bytes())
     report(

@@ -3,7 +3,7 @@ import runpy
 
 import pytest
 
-from tests.cli.support import CHECKOUT, QUICK, read_log
+from tests.cli.support import CHECKOUT, QUICK, read_log, save_tokenizer
 
 
 @pytest.fixture
@@ -30,3 +30,19 @@ def test_the_demo_fails_after_two_steps_on_the_standard_library(demo):
     status, model, bigram, _ = demo("--batch-size", "32")
     assert status == 1
     assert 2.2 < bigram < 3 < model  # the bigram entropy of English bytes
+
+
+def test_the_demo_takes_a_tokenizer_that_cannot_pad(demo, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("words")
+    (folder / "words.txt").write_text("w5 w8 w13 w21 " * 50)
+    out = demo("--tokenizer", save_tokenizer(folder / "tokenizer"), "--data", str(folder / "words.txt"))[-1]
+    assert out.count("--- Sampled from") == 3
+
+
+def test_the_demo_counts_no_bigrams_on_other_text(tmp_path, monkeypatch, capsys):
+    (text := tmp_path / "text.txt").write_text("abc" * 100)
+    main = runpy.run_path(str(CHECKOUT / "scripts" / "demo.py"))["main"]
+    monkeypatch.setitem(main.__globals__, "print_samples", lambda _: text.write_text("xyz" * 100))
+    assert main(["--output-dir", str(tmp_path / "out"), "--data", str(text), *QUICK]) == 1
+    out, err = capsys.readouterr()
+    assert "bigram counts" not in out and "the data is not what the model was trained on" in err

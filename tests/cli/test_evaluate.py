@@ -15,7 +15,7 @@ from fla_layers.cli.data.tokenizing import Tokens
 from fla_layers.cli.evaluation import first_bytes
 from fla_layers.cli.main import main
 from fla_layers.cli.scoring import score, tokens_per_pass
-from tests.cli.support import CHECKOUT, LINE, run_python
+from tests.cli.support import CHECKOUT, LINE, QUICK, run_python
 from tests.helpers import DEVICE
 from tests.models.fla_format import SMALL, as_saved, random_weights, write
 from tests.models.oracle import document_logits
@@ -176,6 +176,28 @@ def test_the_figures(tmp_path, figures, build, flags, context_length, split_docu
         "context_length": context_length,
         "precision": "float32",
     }
+
+
+@pytest.mark.parametrize(
+    ("mixers", "context_length"),
+    [
+        (["gla"], None),
+        (HYBRID, 48),
+        (WINDOWED, None),
+        ([{"type": "cascade", "window": 64}], 48),
+        (["neighborhood"], 48),
+    ],
+    ids=["gla", "hybrid", "short window", "long window", "neighborhood"],
+)
+def test_attention_looks_no_further_than_it_was_trained_to(tmp_path, figures, text_file, mixers, context_length):
+    folder = save(make_model(torch.float32, vocab_size=257, mixers=mixers), tmp_path)
+    in_place = ["--model", folder, "--output-dir", folder, "--overwrite", "--data", text_file, *QUICK]
+    assert main(["train", *map(str, in_place)]) == 0
+    assert figures(folder)["context_length"] == context_length
+    if mixers == HYBRID:
+        assert main(["train", *map(str, in_place), "--sequence-length", "16"]) == 0
+        assert figures(folder) == figures(folder, "--context-length", 48)
+        assert figures(folder, "--context-length", 100)["context_length"] == 100
 
 
 def test_another_tokenizer_changes_the_tokens_and_not_the_bytes(tmp_path, figures):

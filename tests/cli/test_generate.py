@@ -1,11 +1,14 @@
+import json
+import math
 import os
 import shutil
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
-from transformers import GenerationConfig
+from transformers import BertConfig, BertForMaskedLM, GenerationConfig
 
 from fla_layers.cli.data.byte_tokenizer import byte_tokenizer
 from fla_layers.cli.generate import MAX_PREFIX_BYTES
@@ -119,7 +122,7 @@ def save_llama_style(folder, model_type="llama", **generation_options):
     [
         ((LINE * 2).encode(), []),
         ((LINE * 2).replace("\n", "\r\n").encode("utf-8-sig"), []),
-        ((LINE * 2).encode("utf-16"), []),
+        ((LINE * 2).encode("utf-16"), ["--encoding", "utf-16"]),
         ((LINE * 2).encode("utf-16-be"), ["--encoding", "utf-16-be"]),
     ],
     ids=["plain", "mark and CRLF", "UTF-16", "named encoding"],
@@ -178,3 +181,38 @@ def test_an_encoding_without_a_file_is_refused(refusal, trained):
     assert "applies to --prefix-file" in refusal(
         "generate", "--model", trained, "--prompt", "a", "--encoding", "cp1252"
     )
+
+
+@pytest.mark.parametrize("flags", [[], ["--sample"], ["--prefix-file", "prefix.txt"]])
+@pytest.mark.parametrize("name", ["model.norm.weight", "lm_head.weight"])
+def test_weights_that_are_not_finite_give_no_text(refusal, trained, tmp_path, monkeypatch, name, flags):
+    monkeypatch.chdir(shutil.copytree(trained, tmp_path / "model", ignore=shutil.ignore_patterns("checkpoints")))
+    Path("prefix.txt").write_text("text")
+    weights = load_file(trained / "model.safetensors")
+    weights[name][0] = math.nan
+    save_file(weights, "model.safetensors")
+    assert "the logits are not finite" in refusal("generate", "--model", ".", "--prompt", "a", *flags)
+
+
+def test_weights_that_the_config_leaves_out_are_not_dropped(refusal, trained, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))
+    assert "no place for the weight model.layers.1." in refusal("generate", "--model", folder, "--prompt", "a")
+
+
+def test_an_encoder_is_refused(refusal, tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    BertForMaskedLM(BertConfig(vocab_size=257, **sizes)).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    assert "it holds an encoder" in refusal("generate", "--model", tmp_path, "--prompt", "a")
+
+
+def test_no_text_comes_from_beyond_the_models_last_position(generate, refusal, tmp_path, capsys):
+    folder = save_llama_style(tmp_path, suppress_tokens=[*range(32), *range(127, 257)])
+    line = refusal("generate", "--model", folder, "--prompt", "a", "--prompt", "a" * 200)
+    assert "prompt 2 has 200 tokens; the model's limit is 200" in line
+    fitting = generate(folder, "--prompt", "a" * 195, "--max-new-tokens", "5").out
+    assert main(["generate", "--model", str(folder), "--prompt", "a" * 195]) == 1
+    out, err = capsys.readouterr()
+    assert out == fitting and "cut off at the model's limit of 200 tokens" in err

@@ -6,20 +6,24 @@ import re
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
-from fla_layers.cli.console import CommandError, report
+from fla_layers.cli.console import CommandError
 from fla_layers.cli.data.token_file import TokenFile
+from fla_layers.cli.training.checksums import checksums, first_difference, folder_checksums
+from fla_layers.cli.training_log import read_json
 
-FORMAT = 1
+FORMAT = 2
 RUN_NAME = "run.json"
 OPTIMIZER_NAME = "optimizer.safetensors"
 TRAINER_STATE_NAME = "trainer_state.json"
 ONLY_FOR_RESUMING = (RUN_NAME, OPTIMIZER_NAME, TRAINER_STATE_NAME)
+TOKENIZER_FILES = ("tokenizer*.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model")
+DECIDE_THE_RUN = ("config.json", "*.safetensors", TRAINER_STATE_NAME, *TOKENIZER_FILES)
 
 
 @dataclass(frozen=True)
@@ -32,14 +36,19 @@ class Checkpoint:
     sequences_per_step: int
     tokens: dict[str, Any]
     replaces: list[str]  # stamps of the files in the output folder that the run may replace
+    all_splits: bool = True  # a run that began in format 1 also reads the test data in its folders
+    # Checksums, which format 1 lacks: of what --data, --model and --tokenizer named, and of this folder's files.
+    sources: dict[str, dict[str, str]] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path) -> "Checkpoint":
         try:
             saved = json.loads((folder / RUN_NAME).read_bytes())
-            if (version := saved.pop("format")) != FORMAT:
+            if (version := saved.pop("format")) not in range(1, FORMAT + 1):
                 raise CommandError(f"{folder} has checkpoint format {version}; upgrade fla-layers to resume it")
-            json.loads((folder / TRAINER_STATE_NAME).read_bytes())  # the Trainer would start over, or crash
+            if json.loads((folder / TRAINER_STATE_NAME).read_bytes())["global_step"] != saved["step"]:
+                raise ValueError(f"{TRAINER_STATE_NAME} is of another step")
             return cls(folder, **saved)
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise damaged(folder, error) from error
@@ -48,8 +57,18 @@ class Checkpoint:
     def token_file(self) -> TokenFile:
         return TokenFile(token_path(self.folder.parent, self.tokens["sha256"]), **self.tokens)
 
+    def has_its_tokens(self) -> bool:
+        tokens = self.token_file
+        return tokens.is_on_disk() and checksums([tokens.path])[tokens.path] == tokens.sha256
+
+    def check_unchanged(self) -> None:
+        if self.files and (change := first_difference(folder_checksums(self.folder, DECIDE_THE_RUN), self.files)):
+            raise damaged(self.folder, change)
+
     def write(self) -> None:
-        fields = {name: value for name, value in asdict(self).items() if name != "folder"}
+        """Once the folder's other files are written."""
+        complete = replace(self, files=folder_checksums(self.folder, DECIDE_THE_RUN))
+        fields = {name: value for name, value in asdict(complete).items() if name != "folder"}
         write_json(self.folder / RUN_NAME, {"format": FORMAT, **fields})
 
 
@@ -71,6 +90,8 @@ class Checkpoints:
         self.folder = output_dir / "checkpoints"
         self.new_tokens = self.folder / "tokens.incomplete"
         self._superseded: list[Path] = []
+        self._overwrite_marker = self.folder / "overwrite.pending"
+        self._made_marker = False
 
     def complete(self) -> list[Path]:
         """Oldest first."""
@@ -80,28 +101,39 @@ class Checkpoints:
     def check_ours(self) -> None:
         """A folder that only has the name of a checkpoint must be neither resumed nor deleted."""
         for folder in self.complete():
-            if not (folder / RUN_NAME).is_file():
-                raise CommandError(f"{folder} has no {RUN_NAME}; move it away, or choose another --output-dir")
+            if "format" not in read_json(folder / RUN_NAME):
+                raise CommandError(
+                    f"{folder} has no {RUN_NAME} that fla-layers can read; move it away, or choose another --output-dir"
+                )
+
+    def check_not_superseded(self) -> None:
+        if self._overwrite_marker.exists():
+            raise CommandError(
+                f"cannot resume: a run with --overwrite ended before its first checkpoint, and {self.complete()[-1]}"
+                " belongs to the run before it. Start the new run again with --overwrite and without --resume,"
+                f" or delete {self._overwrite_marker} to resume the earlier one"
+            )
 
     def supersede(self) -> None:
         """Those there now are an earlier run's, and go when this run has one of its own."""
         self._superseded = self.complete()
+        if self._superseded and not self._overwrite_marker.exists():
+            self._overwrite_marker.touch()
+            self._made_marker = True
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Keeps other runs out. If the run ends with no checkpoint, nothing of it stays."""
         created = [folder for folder in (self.folder, *self.folder.parents) if not folder.exists()]
         self.folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.folder / "run.lock")
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise CommandError(f"another run is training into {self.folder.parent}") from None
-        except NotImplementedError:
-            report(f"warning: {self.folder} cannot be locked, so start no second run there")
+        lock = self._lock()
         earlier_tokens = self._token_files()
         try:
             yield
+        except CommandError:  # a refused run takes nothing's place
+            if self._made_marker:
+                self._overwrite_marker.unlink(missing_ok=True)
+            raise
         finally:
             self.new_tokens.unlink(missing_ok=True)
             if not self.complete():
@@ -122,6 +154,7 @@ class Checkpoints:
             while self._superseded:
                 old = self._superseded.pop(0)
                 old.rename(discarded / old.name)
+            self._overwrite_marker.unlink(missing_ok=True)
             new.rename(self.folder / f"step-{step}")
             for old in self.complete()[:-keep]:
                 old.rename(discarded / old.name)
@@ -130,6 +163,21 @@ class Checkpoints:
         for file in self._token_files():
             if file not in keep:
                 file.unlink()
+
+    def _lock(self) -> BaseFileLock:
+        lock: BaseFileLock = FileLock(self.folder / "run.lock")
+        try:
+            try:
+                lock.acquire(blocking=False)
+            except NotImplementedError:  # a file system without flock, as Lustre may be mounted
+                Path(lock.lock_file).unlink(missing_ok=True)
+                lock = SoftFileLock(self.folder / "run.softlock")
+                lock.acquire(blocking=False)
+        except Timeout:
+            raise CommandError(
+                f"another run is training into {self.folder.parent}; if none is, delete {lock.lock_file}"
+            ) from None
+        return lock
 
     def _token_files(self) -> list[Path]:
         return self._named(r"tokens-[0-9a-f]{16}\.bin")

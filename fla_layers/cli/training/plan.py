@@ -6,10 +6,17 @@ from pathlib import Path
 
 from fla_layers.cli.console import CommandError, report
 from fla_layers.cli.data.corpus import Corpus, open_corpus
-from fla_layers.cli.output_folder import check_replaceable, holds_model_of, stamps
+from fla_layers.cli.output_folder import check_only_ours, check_replaceable, holds_model_of, stamps
 from fla_layers.cli.training.checkpoints import Checkpoint, Checkpoints
 from fla_layers.cli.training.ranks import Ranks
 from fla_layers.cli.training.settings import DATA_SETTINGS, resolve_settings
+from fla_layers.cli.training.sources import (
+    check_same_start,
+    data_change,
+    data_checksums,
+    data_is_there,
+    starting_checksums,
+)
 
 
 @dataclass(frozen=True)
@@ -19,6 +26,7 @@ class Plan:
     steps_remain: bool
     corpus: Corpus | None  # None if nothing has to be tokenized
     replaces: list[str]  # stamps of the model files that are in the output folder now
+    sources: dict[str, dict[str, str]]  # checksums of what --data, --model and --tokenizer name
 
 
 def make_plan(options: argparse.Namespace, checkpoints: Checkpoints, ranks: Ranks) -> Plan | None:
@@ -26,19 +34,39 @@ def make_plan(options: argparse.Namespace, checkpoints: Checkpoints, ranks: Rank
     resumed = _checkpoint_to_resume(options, checkpoints)
     settings, folder = resolve_settings(options, resumed, ranks), options.output_dir
     steps_remain = resumed is None or resumed.step < settings.max_steps
-    if resumed is not None and not steps_remain and holds_model_of(folder, resumed.folder):
-        return None
-    if not options.overwrite:
-        ours = [] if resumed is None else [*resumed.replaces, *stamps(resumed.folder)]
-        check_replaceable(folder, ours, "pass --overwrite or choose another --output-dir")
+    if resumed is not None:
+        check_same_start(options, resumed)
+        if not steps_remain and (change := data_change(resumed)):
+            raise CommandError(
+                f"the run is complete, but the data is not what it began with ({change});"
+                " to train on this data, start a new run"
+            )
+        if not steps_remain and holds_model_of(folder, resumed.folder):
+            return None
+    _check_may_replace(options, resumed)
+    replaces = stamps(folder)
+    if resumed is not None:
+        resumed.check_unchanged()
     corpus = _corpus_to_tokenize(settings, resumed) if steps_remain else None
-    return Plan(settings, resumed, steps_remain, corpus, stamps(folder))
+    sources = starting_checksums(settings) if resumed is None else resumed.sources
+    if corpus is not None:
+        sources = sources | {"data": data_checksums(corpus.files)}
+    return Plan(settings, resumed, steps_remain, corpus, replaces, sources)
+
+
+def _check_may_replace(options: argparse.Namespace, resumed: Checkpoint | None) -> None:
+    copies = [] if resumed is None else stamps(resumed.folder)
+    check_only_ours(options.output_dir, copies)
+    if not options.overwrite:
+        allowed = [] if resumed is None else [*resumed.replaces, *copies]
+        check_replaceable(options.output_dir, allowed, "pass --overwrite or choose another --output-dir")
 
 
 def _checkpoint_to_resume(options: argparse.Namespace, checkpoints: Checkpoints) -> Checkpoint | None:
     checkpoints.check_ours()
     saved = checkpoints.complete()
     if saved and options.resume:
+        checkpoints.check_not_superseded()
         return Checkpoint.read(saved[-1])
     if saved and not options.overwrite:
         raise CommandError(
@@ -55,11 +83,24 @@ def _checkpoint_to_resume(options: argparse.Namespace, checkpoints: Checkpoints)
 
 
 def _corpus_to_tokenize(settings: argparse.Namespace, resumed: Checkpoint | None) -> Corpus | None:
-    if resumed is not None:
-        same_flags = all(getattr(settings, name) == resumed.settings[name] for name in DATA_SETTINGS)
-        if same_flags and resumed.token_file.is_on_disk():
-            return None
+    if resumed is not None and _token_file_serves(settings, resumed):
+        return None
     for name in settings.data or []:
         if settings.output_dir.resolve().is_relative_to(Path(name).resolve()):
             raise CommandError(f"--output-dir is inside --data {name}, where the next run would read the model as text")
-    return open_corpus(settings)
+    return open_corpus(settings, all_splits=resumed is not None and resumed.all_splits)
+
+
+def _token_file_serves(settings: argparse.Namespace, resumed: Checkpoint) -> bool:
+    if any(getattr(settings, name) != resumed.settings[name] for name in DATA_SETTINGS):
+        return False
+    if not resumed.has_its_tokens():
+        report("The token file is gone or damaged, so the data is tokenized again")
+        return False
+    if change := data_change(resumed):
+        report(f"{change}, so the data is tokenized again")
+        return False
+    if "data" not in resumed.sources and data_is_there(settings.data):
+        report("The checkpoint has no checksums, so the data is tokenized again; to skip that, move the data away")
+        return False
+    return True

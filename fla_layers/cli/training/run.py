@@ -1,8 +1,10 @@
 """One training run: load the model, tokenize the data, and train from checkpoint to checkpoint."""
 
 import argparse
+import tempfile
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import cast
 
 import torch
@@ -13,8 +15,11 @@ from fla_layers.cli.console import CommandError, Stopped, report
 from fla_layers.cli.data.token_file import TokenFile, write_token_file
 from fla_layers.cli.data.tokenizing import start_token, tokenize
 from fla_layers.cli.data.windows import MAX_HELD_OUT_TOKENS, OrderedSamples, Packer, ShuffledSamples, split_into_windows
-from fla_layers.cli.loading import build_preset, load_saved
+from fla_layers.cli.loading import build_preset, has_vocabulary_of, load_saved, load_trained_length
+from fla_layers.cli.output_folder import check_only_ours
 from fla_layers.cli.presets import PRESETS
+from fla_layers.cli.round_trip import RoundTrip
+from fla_layers.cli.special_tokens import record_training_tokens
 from fla_layers.cli.training.callbacks import Cadence, DenseWarmup, NonFiniteError, Progress, StopOnNonFiniteLoss
 from fla_layers.cli.training.checkpoints import Checkpoints, token_path
 from fla_layers.cli.training.plan import Plan
@@ -28,6 +33,8 @@ from fla_layers.cli.training.trainer import PackedTrainer, trainer_arguments
 from fla_layers.models import FLAForCausalLM
 from fla_layers.models.compat import enable_checkpointing
 from fla_layers.models.mixers import check_runs_across_ranks
+
+ROUND_TRIP_INTERVAL = 64  # decoding every piece would more than double the time to tokenize
 
 
 @dataclass(frozen=True)
@@ -43,8 +50,7 @@ class Run:
         precision = "bfloat16" if arguments.bf16 else "float32"
         backend = resolve_backend(settings.backend, arguments.device)
         model, tokenizer = self._load_model()
-        if tokenizer.eos_token_id is None:
-            raise CommandError("the tokenizer has no end-of-text token to end a document with")
+        ranks.on_first(partial(self._check_room_for, tokenizer))
 
         tokens = ranks.on_first(partial(self._token_file, tokenizer, model.config.vocab_size))
         if not tokens.is_on_disk():
@@ -67,6 +73,7 @@ class Run:
 
         progress = Progress(samples.tokens_per_step)
         in_effect = {"precision": precision, "backend": backend, "device": str(arguments.device)}
+        trained_length = max(settings.sequence_length, ranks.on_first(self._length_trained_before))
         trainer = PackedTrainer(
             model,
             arguments,
@@ -78,7 +85,7 @@ class Run:
                 DenseWarmup(model, settings.dense_warmup_steps),
                 StopOnNonFiniteLoss(),
             ],
-            save=Saver(self.checkpoints, self.plan, in_effect, ranks, tokenizer, tokens, progress).save,
+            save=Saver(self.checkpoints, self.plan, in_effect, ranks, tokenizer, tokens, progress, trained_length).save,
         )
         trainer.remove_callback(PrinterCallback)
         trainer.callback_handler.callbacks.insert(0, progress)  # so that the reporters get the speed too
@@ -103,12 +110,26 @@ class Run:
             model, tokenizer = load_saved(settings.model, settings.tokenizer, dtype=torch.float32)
         if not isinstance(model, FLAForCausalLM):
             raise CommandError(f"{settings.model} holds a {type(model).__name__}, expected an FLAForCausalLM")
+        if tokenizer.eos_token_id is None:
+            raise CommandError("the tokenizer has no end-of-text token to end a document with")
         _check_mixers_allow(settings, model)
+        _copy_out_of_files(model)
+        is_swapped = resumed is None and settings.tokenizer is not None and settings.model not in PRESETS
+        record_training_tokens(model, tokenizer, is_swapped and not has_vocabulary_of(settings.model, tokenizer))
         model.set_backend(settings.backend)
         model.config.return_logits = False
         if settings.gradient_checkpointing:
             enable_checkpointing(model)
         return model, tokenizer
+
+    def _check_room_for(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            tokenizer.save_pretrained(scratch)  # which files that makes depends on the kind of tokenizer
+            check_only_ours(self.plan.settings.output_dir, self.plan.replaces, list(Path(scratch).iterdir()))
+
+    def _length_trained_before(self) -> int:
+        source = self.plan.settings.model if self.plan.resumed is None else str(self.plan.resumed.folder)
+        return 0 if source in PRESETS else load_trained_length(source) or 0
 
     def _token_file(self, tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> TokenFile:
         settings, corpus = self.plan.settings, self.plan.corpus
@@ -117,11 +138,14 @@ class Run:
             return cast(TokenFile, earlier)
         needed = settings.max_steps * sequences_per_step(settings, self.ranks) * settings.sequence_length
         limit = needed + MAX_HELD_OUT_TOKENS + 1 if earlier is None else earlier.count
-        ids = tokenize(corpus.pieces("Tokenizing"), tokenizer)
+        round_trip = RoundTrip(tokenizer)
+        ids = tokenize(round_trip.measuring(corpus.pieces("Tokenizing"), ROUND_TRIP_INTERVAL), tokenizer)
         tokens = write_token_file(
             self.checkpoints.new_tokens, ids, vocab_size, limit if corpus.streams_from_hub else None
         )
-        if earlier is not None and tokens.sha256 != earlier.sha256:
+        if earlier is None:
+            round_trip.check_suits("the data")
+        elif tokens.sha256 != earlier.sha256:
             raise CommandError(
                 f"cannot resume: the data is not what the run began with ({tokens.count - 1:,} tokens now,"
                 f" {earlier.count - 1:,} then); to train on other data, start a new run with --model"
@@ -132,6 +156,12 @@ class Run:
         if saved := self.checkpoints.complete():
             return f"the last good checkpoint is {saved[-1]}; try --resume with a lower --learning-rate"
         return "nothing was saved; try a lower --learning-rate"
+
+
+def _copy_out_of_files(model: FLAForCausalLM) -> None:
+    """Loaded weights map their file, which the run may delete. Its space would stay taken, and on NFS its folder."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.clone()
 
 
 def _check_mixers_allow(settings: argparse.Namespace, model: FLAForCausalLM) -> None:

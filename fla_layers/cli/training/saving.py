@@ -16,7 +16,7 @@ from transformers.utils import logging
 
 from fla_layers.cli.console import CommandError
 from fla_layers.cli.data.token_file import TokenFile
-from fla_layers.cli.output_folder import LOG_NAME, PLOT_NAME
+from fla_layers.cli.output_folder import PLOT_NAME
 from fla_layers.cli.training.callbacks import NonFiniteError, Progress
 from fla_layers.cli.training.checkpoints import OPTIMIZER_NAME, TRAINER_STATE_NAME, Checkpoint, Checkpoints, write_json
 from fla_layers.cli.training.loss_plot import save_loss_plot
@@ -24,6 +24,7 @@ from fla_layers.cli.training.plan import Plan
 from fla_layers.cli.training.ranks import Ranks
 from fla_layers.cli.training.settings import remembered, sequences_per_step
 from fla_layers.cli.training.sharding import gather, optimizer_tensors
+from fla_layers.cli.training_log import LOG_NAME
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Saver:
     tokenizer: PreTrainedTokenizerBase
     tokens: TokenFile
     progress: Progress
+    trained_length: int  # the longest sequence of this run and of those that its model comes from
 
     def save(self, trainer: Any) -> None:
         """All processes must call this."""
@@ -56,21 +58,26 @@ class Saver:
                 raise CommandError(f"cannot save step {step} in {self.checkpoints.folder}: {error}") from error
             for file in folder.glob("*.safetensors"):  # which come readable by their owner alone
                 shutil.copymode(folder / "config.json", file)
+            model_files = set(folder.iterdir())
             self.tokenizer.save_pretrained(folder)
-            self._write_log(folder, history)
+            self._write_log(folder, history, sorted(file.name for file in set(folder.iterdir()) - model_files))
             # Only these fields, so that any version of the Trainer reads them.
             state = {"global_step": step, "train_batch_size": settings.batch_size, "log_history": history}
             write_json(folder / TRAINER_STATE_NAME, state)
             sequences = sequences_per_step(settings, self.ranks)
+            tokens, plan = self.tokens.description(), self.plan
+            all_splits = plan.resumed is not None and plan.resumed.all_splits
             Checkpoint(
-                folder, step, remembered(settings), sequences, self.tokens.description(), self.plan.replaces
+                folder, step, remembered(settings), sequences, tokens, plan.replaces, all_splits, plan.sources
             ).write()
 
-    def _write_log(self, folder: Path, history: list[dict[str, Any]]) -> None:
+    def _write_log(self, folder: Path, history: list[dict[str, Any]], tokenizer_files: list[str]) -> None:
         log = {
             "held_out_loss": history[-1].get("eval_loss"),
             "tokens_per_second": self.progress.tokens_per_second,
             "settings": vars(self.plan.settings) | self.in_effect | {"processes": self.ranks.count},
+            "trained_length": self.trained_length,
+            "tokenizer_files": tokenizer_files,
             "history": history,
         }
         write_json(folder / LOG_NAME, log)

@@ -93,11 +93,11 @@ def test_resuming_a_complete_run_replaces_nothing_that_its_owner_changed(tmp_pat
 
 
 def test_leave_to_overwrite_lasts_for_the_files_it_was_given_for(tmp_path, start, unbroken, refusal):
-    (tmp_path / "config.json").write_text("old")
+    shutil.copytree(start[1], tmp_path, dirs_exist_ok=True)
     stopped_run(tmp_path, *start, "--overwrite")
-    (tmp_path / "adapter_config.json").write_text("later")
-    assert "(adapter_config.json); pass --overwrite" in refusal(*resume(tmp_path))
-    (tmp_path / "adapter_config.json").unlink()
+    (tmp_path / "chat_template.jinja").write_text("later")
+    assert "(chat_template.jinja); pass --overwrite" in refusal(*resume(tmp_path))
+    (tmp_path / "chat_template.jinja").unlink()
     assert train(tmp_path, "--resume") == 0
     assert_same_run(tmp_path, unbroken)
 
@@ -223,7 +223,7 @@ def test_two_runs_cannot_share_a_folder(stopped, refusal):
     assert len(list(stopped.glob("checkpoints/tokens-*.bin"))) == 1
 
 
-@pytest.mark.parametrize("fixture", ["format-1"])
+@pytest.mark.parametrize("fixture", ["format-1", "format-2"])
 @pytest.mark.parametrize("flags", [[], ["--data", FIXTURES / "lines.jsonl"]], ids=["its tokens", "tokenized again"])
 def test_a_checkpoint_of_each_format_goes_on_as_it_would_have(tmp_path, fixture, flags):
     """Never regenerate a fixture: it stands for what users have on disk. `expected.json` is from an unbroken run."""
@@ -231,5 +231,6 @@ def test_a_checkpoint_of_each_format_goes_on_as_it_would_have(tmp_path, fixture,
     assert train(folder, "--resume", *flags) == 0
     expected = json.loads((folder / "expected.json").read_text())
     assert losses(folder) == pytest.approx(expected["losses"], rel=ROUNDING)
+    assert AutoModelForCausalLM.from_pretrained(folder).generation_config.eos_token_id == 256
     assert read_log(folder)["held_out_loss"] == pytest.approx(expected["held_out_loss"], rel=ROUNDING)
     assert load_file(folder / "checkpoints/step-8/optimizer.safetensors")["model.norm.weight.step"] == 8
