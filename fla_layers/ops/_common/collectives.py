@@ -6,8 +6,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
+
+from fla_layers.ops._common.first_order import first_order_only, refuse_transforms
 
 # For functions that talk to other ranks. Unlike `torch.compiler.disable`, it does not load the compiler on import.
 not_compiled = torch._disable_dynamo
@@ -15,6 +16,7 @@ not_compiled = torch._disable_dynamo
 
 def all_gather(x: Tensor, group: ProcessGroup) -> Tensor:
     """Every rank's `x`, as [ranks, ...] on the device of `x`. The backward pass is one all-reduce."""
+    refuse_transforms("all_gather", x)
     return _AllGather.apply(x, group)
 
 
@@ -42,11 +44,13 @@ class _AllGather(torch.autograd.Function):
         return gathered.to(x.device)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradients: Tensor) -> tuple[Tensor, None]:
-        sums = _for_sending(gradients, ctx.group).clone()
-        dist.all_reduce(sums, group=ctx.group)
-        return sums[ctx.group.rank()].to(gradients.device), None
+        def own_sum() -> Tensor:
+            sums = _for_sending(gradients, ctx.group).clone()
+            dist.all_reduce(sums, group=ctx.group)
+            return sums[ctx.group.rank()].to(gradients.device)
+
+        return first_order_only("all_gather", own_sum, gradients), None
 
 
 def _for_sending(x: Tensor, group: ProcessGroup) -> Tensor:

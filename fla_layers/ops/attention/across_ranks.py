@@ -5,17 +5,18 @@ over them and merges. It keeps none: the backward pass repeats the rounds, and s
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 from torch.nn import functional as F
 
 from fla_layers.ops._common.backend import Backend, accumulator_dtype
 from fla_layers.ops._common.checks import checked_scale
 from fla_layers.ops._common.collectives import not_compiled, start_all_to_all
+from fla_layers.ops._common.first_order import first_order_only, refuse_transforms
 from fla_layers.ops._common.sequences import boundaries_of, ranges, to_device
 from fla_layers.ops.attention.autograd import running
 from fla_layers.ops.attention.checks import checked_keys, checked_queries, checked_window
@@ -47,6 +48,7 @@ def attention_across_ranks(
     """Takes this rank's [1, tokens, heads, D]. `counts` [ranks, sequences], on the CPU, says who holds how many."""
     q, window = checked_queries(q, batch=None, time=None), checked_window(window)
     k, v = checked_keys("", k, v, q, batch=1, keys=q.shape[1])
+    refuse_transforms("attention_across_ranks", q, k, v)
     rounds = list(_plan_rounds(counts, group.rank(), window, q.device))
     options = window, checked_scale(None, q.shape[3]), backend
     return _AcrossRanks.apply(q, k, v, _Plan(group, boundaries_of(counts[group.rank()]), rounds, options))
@@ -103,32 +105,34 @@ class _AcrossRanks(torch.autograd.Function):
         return output
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, output, lse = ctx.saved_tensors
-        plan, results = ctx.plan, Results(output, lse, d_output.contiguous(), None)
+        gradients = partial(_gradients, q, k, v, Results(output, lse, d_output.contiguous(), None), ctx.plan)
+        return *first_order_only("attention_across_ranks", gradients, d_output, q, k, v), None
 
-        def differentiate(level: Level) -> tuple[Tensor, Tensor]:
-            """The gradient of q, and those of k and v as they travel."""
-            with running(q, [level], None, *plan.options) as (path, inputs):
-                dq, dk, dv = path.backward(inputs, inputs.levels[0], results)
-            return dq, torch.stack([dk[0], dv[0]], 1)
 
-        levels = _levels(k, v, plan)
-        dq, d_keys = (x.to(accumulator_dtype(q.dtype)) for x in differentiate(next(levels)))
-        returning: list[tuple[Tensor, Callable[[], Tensor]]] = []
+def _gradients(q: Tensor, k: Tensor, v: Tensor, results: Results, plan: _Plan) -> tuple[Tensor, ...]:
+    def differentiate(level: Level) -> tuple[Tensor, Tensor]:
+        """The gradient of q, and those of k and v as they travel."""
+        with running(q, [level], None, *plan.options) as (path, inputs):
+            dq, dk, dv = path.backward(inputs, inputs.levels[0], results)
+        return dq, torch.stack([dk[0], dv[0]], 1)
 
-        def collect() -> None:
-            while returning:
-                tokens, arrival = returning.pop()
-                d_keys.index_add_(0, tokens, arrival().to(d_keys.dtype))
+    levels = _levels(k, v, plan)
+    dq, d_keys = (x.to(accumulator_dtype(q.dtype)) for x in differentiate(next(levels)))
+    returning: list[tuple[Tensor, Callable[[], Tensor]]] = []
 
-        for level, (tokens, sent, received, *_) in zip(levels, plan.rounds, strict=True):
-            d_received = k.new_empty(0, 2, *k.shape[2:])
-            if level.max_keys:
-                more, d_received = differentiate(level)
-                dq += more
-            collect()
-            returning.append((tokens, start_all_to_all(d_received, received, sent, plan.group)))
+    def collect() -> None:
+        while returning:
+            tokens, arrival = returning.pop()
+            d_keys.index_add_(0, tokens, arrival().to(d_keys.dtype))
+
+    for level, (tokens, sent, received, *_) in zip(levels, plan.rounds, strict=True):
+        d_received = k.new_empty(0, 2, *k.shape[2:])
+        if level.max_keys:
+            more, d_received = differentiate(level)
+            dq += more
         collect()
-        return dq.to(q.dtype), *d_keys[None].to(k.dtype).unbind(2), None
+        returning.append((tokens, start_all_to_all(d_received, received, sent, plan.group)))
+    collect()
+    return dq.to(q.dtype), *d_keys[None].to(k.dtype).unbind(2)

@@ -14,6 +14,7 @@ from torch import Tensor
 from fla_layers.ops._common.backend import accumulator_dtype, check_interpretable, uses_triton
 from fla_layers.ops._common.device import on_device_of
 from fla_layers.ops._common.dispatch import needs_dispatcher
+from fla_layers.ops._common.first_order import register_op
 from fla_layers.ops.attention import pytorch
 from fla_layers.ops.attention.checks import check_lengths
 from fla_layers.ops.attention.pages import Slots
@@ -91,15 +92,14 @@ def running(
             yield pytorch, inputs
 
 
-@torch.library.custom_op("fla_layers::attention", mutates_args=(), schema=f"({_ARGUMENTS}) -> (Tensor, Tensor)")
+@register_op("attention", schema=f"({_ARGUMENTS}) -> (Tensor, Tensor)")
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     with _running(*arguments) as (path, inputs):
         return path.forward(inputs)
 
 
-@torch.library.custom_op(
-    "fla_layers::attention_backward",
-    mutates_args=(),
+@register_op(
+    "attention_backward",
     schema=f"(Tensor output, Tensor lse, Tensor d_output, Tensor? d_lse, {_ARGUMENTS}) -> (Tensor, Tensor[])",
 )
 def _backward(output: Tensor, lse: Tensor, d_output: Tensor, d_lse: Tensor | None, *arguments: Any) -> Any:

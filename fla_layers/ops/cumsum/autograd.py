@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops._common.backend import uses_triton
+from fla_layers.ops._common.first_order import register_op
 from fla_layers.ops._common.sequences import Sequences
 from fla_layers.ops.cumsum import pytorch
 from fla_layers.ops.cumsum.checks import cast_for_sum, check_indices
@@ -37,7 +38,7 @@ def _scan(
     return _run(task, x.shape, backend)
 
 
-@torch.library.custom_op("fla_layers::scan_into", mutates_args=("out",))
+@register_op("scan_into", mutates_args=("out",))
 def scan_into(out: Tensor, x: Tensor, axis: int, reverse: bool, backend: str) -> None:
     x = cast_for_sum(x, out.dtype)
     apart = out.untyped_storage().data_ptr() != x.untyped_storage().data_ptr()

@@ -1,4 +1,4 @@
-"""Registers an op, and adds forward mode and `torch.func`: a registered op's tangents would silently be zero."""
+"""Registers an op, and adds forward mode and `torch.func`, which a registered op has no rule for."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fla_layers.ops._common.dispatch import shortest_way
+from fla_layers.ops._common.first_order import register_op
 
 
 def differentiable_op(
@@ -19,7 +20,7 @@ def differentiable_op(
     tangent: Callable[..., Tensor],
 ) -> Callable[..., Tensor]:
     """The result takes the shortest way to `compute` that serves the caller."""
-    op = torch.library.custom_op(f"fla_layers::{name}", compute, mutates_args=())
+    op = register_op(name)(compute)
     op.register_fake(fake)
     op.register_autograd(gradient, setup_context=save)
 

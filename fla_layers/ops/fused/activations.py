@@ -13,11 +13,11 @@ from fla_layers.ops._common.checks import check_shape
 from fla_layers.ops._common.precision import autocast_is_on, follow_autocast
 from fla_layers.ops.fused import pytorch
 from fla_layers.ops.fused.route import (
+    check_backward,
     check_floats,
     contiguous,
     kernels,
     needs_gradient,
-    refuse_second_order,
     runs_kernels,
 )
 
@@ -143,7 +143,7 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_order()
+        check_backward(*d_outputs)
         saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[3 + ctx.count :]
         inputs, matrices = saved[: ctx.count], saved[ctx.count :]
         sizes = [len(matrix) for matrix in matrices]
@@ -179,7 +179,7 @@ class _LogDecay(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_decay: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_order()
+        check_backward(d_decay)
         return kernels().log_decay_backward(d_decay.contiguous(), *ctx.saved_tensors, *ctx.options), None, None
 
 

@@ -11,11 +11,11 @@ from fla_layers.ops._common.precision import follow_autocast
 from fla_layers.ops._common.sequences import Sequences, to_device
 from fla_layers.ops.fused import pytorch
 from fla_layers.ops.fused.route import (
+    check_backward,
     check_floats,
     contiguous,
     kernels,
     needs_gradient,
-    refuse_second_order,
     runs_kernels,
 )
 
@@ -85,5 +85,5 @@ class _Convolution(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_order()
+        check_backward(d_output)
         return *kernels().convolve_backward(d_output.contiguous(), *ctx.saved_tensors), None

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from fla_layers.ops._common.backend import Backend, accumulator_dtype, chosen_path
 from fla_layers.ops._common.checks import INDEX_DTYPES, check_device, check_dtype, check_integers, check_shape
+from fla_layers.ops._common.first_order import check_computed, register_op
 from fla_layers.ops._common.precision import follow_autocast
 from fla_layers.ops.fused import pytorch
-from fla_layers.ops.fused.route import check_floats, kernels, needs_gradient, refuse_second_order, runs_kernels
+from fla_layers.ops.fused.route import check_backward, check_floats, kernels, needs_gradient, runs_kernels
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, *, backend: Backend = "auto") -> Tensor:
@@ -67,7 +68,7 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_order()
+        check_backward(d_losses)
         return kernels().cross_entropy_backward(d_losses.contiguous(), *ctx.saved_tensors), None
 
 
@@ -93,7 +94,7 @@ def _new_results(hidden: Tensor, weight: Tensor, for_hidden: bool, for_weight: b
 
 
 # Registered, because a compiler that saw the loop would unroll it, and could hold all its chunks at once.
-@torch.library.custom_op("fla_layers::linear_cross_entropy", mutates_args=())
+@register_op("linear_cross_entropy")
 def _in_chunks(
     hidden: Tensor, weight: Tensor, labels: Tensor, size: int | None, for_hidden: bool, for_weight: bool, backend: str
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -124,14 +125,15 @@ def _(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.dtype = inputs[0].dtype
+    ctx.dtype, ctx.computed = inputs[0].dtype, inputs[4:6]
     ctx.save_for_backward(*output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
 def _backward(ctx: Any, d_total: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-    refuse_second_order("cross_entropy on all logits, or a model's return_logits=True")
+    check_backward(d_total, remedy="cross_entropy on all logits, or a model's return_logits=True")
+    check_computed("linear_cross_entropy", ctx.needs_input_grad, ctx.computed)
     factor = d_total / _gradient_scale(ctx.dtype)
     d_inputs = [
         torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=ctx.dtype)) if needed else None

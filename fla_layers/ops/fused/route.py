@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from fla_layers.ops._common.backend import check_backend, uses_triton
 from fla_layers.ops._common.checks import check_device, check_dtype
@@ -40,19 +41,25 @@ def runs_kernels(backend: str, x: Tensor) -> bool:
 
 
 def _is_traced() -> bool:
-    """By the compiler, torch.func, torch.jit or make_fx, none of which sees a launch."""
+    """By the compiler, torch.func, forward mode, torch.jit or make_fx, none of which sees a launch."""
     return (
         torch.compiler.is_compiling()
         or _torch._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
         or _torch._is_tracing()
         or _torch._get_dispatch_mode(_torch._TorchDispatchModeKey.PROXY) is not None
     )
 
 
-def refuse_second_order(remedy: str = "backend='torch'") -> None:
-    """For a backward pass. `once_differentiable` would let terms go missing wherever the incoming gradient is fixed."""
+def check_backward(*cotangents: Tensor, remedy: str = "backend='torch'") -> None:
+    """Refuses the backward passes that a kernel cannot serve."""
     if torch.is_grad_enabled():
         raise RuntimeError(f"a fused op got create_graph=True, but has only first-order gradients; use {remedy}")
+    for x in cotangents:
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
+            raise RuntimeError(f"a fused op's backward pass has no rule for forward-mode derivatives; use {remedy}")
+        if not _torch._has_storage(x):
+            raise RuntimeError(f"a fused op's backward pass has no rule for batched gradients (vmap); use {remedy}")
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

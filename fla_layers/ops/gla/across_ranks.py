@@ -5,16 +5,17 @@ state, and one all-gather later, every rank can fold the pairs before it. The st
 through the same decays.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 from torch.nn import functional as F
 
 from fla_layers.ops._common.backend import Backend
 from fla_layers.ops._common.collectives import all_gather, not_compiled
+from fla_layers.ops._common.first_order import first_order_only, refuse_transforms
 from fla_layers.ops.gla.api import checked_arguments
 from fla_layers.ops.gla.autograd import running
 from fla_layers.ops.gla.records import Inputs, Prepared
@@ -26,6 +27,7 @@ def gla_across_ranks(
 ) -> Tensor:
     """`chunk_gla` of this rank's slice, whose first sequence, empty or not, continues the rank before's last."""
     q, k, v, g, _, cu_seqlens, scale, _ = checked_arguments(q, k, v, g, None, None, cu_seqlens, backend)
+    refuse_transforms("gla_across_ranks", q, k, v, g)
     return _AcrossRanks.apply(q, k, v, g, (cu_seqlens, scale, backend), group)
 
 
@@ -44,16 +46,20 @@ class _AcrossRanks(torch.autograd.Function):
         return output
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, g, initial, decays, *saved = ctx.saved_tensors
-        prepared, d_output, group, rows = Prepared(*saved), d_output.contiguous(), ctx.group, len(q)
-        with running(q, k, v, g, None, *ctx.options) as (path, inputs):
-            written = all_gather(path.last_states(inputs, prepared, d_output, reverse=True)[:rows], group)
-            d_final = _fold(written, decays, range(group.size() - 1, group.rank(), -1))
-            d_final = _among_zeros(d_final, before=inputs.sequences.size - rows)
-            gradients = path.backward(_starting_from(initial, inputs), prepared, d_output, d_final)
-        return *gradients[:4], None, None
+        saved = ctx.saved_tensors
+        gradients = partial(_gradients, saved, d_output.contiguous(), ctx.options, ctx.group)
+        return *first_order_only("gla_across_ranks", gradients, d_output, *saved), None, None
+
+
+def _gradients(saved: tuple[Tensor, ...], d_output: Tensor, options: tuple, group: ProcessGroup) -> tuple[Tensor, ...]:
+    q, k, v, g, initial, decays = saved[:6]
+    prepared, rows = Prepared(*saved[6:]), len(q)
+    with running(q, k, v, g, None, *options) as (path, inputs):
+        written = all_gather(path.last_states(inputs, prepared, d_output, reverse=True)[:rows], group)
+        d_final = _fold(written, decays, range(group.size() - 1, group.rank(), -1))
+        d_final = _among_zeros(d_final, before=inputs.sequences.size - rows)
+        return path.backward(_starting_from(initial, inputs), prepared, d_output, d_final)[:4]
 
 
 def _total_decay(inputs: Inputs, prepared: Prepared) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor
 from fla_layers.ops._common.backend import accumulator_dtype, check_interpretable, uses_triton
 from fla_layers.ops._common.device import on_device_of
 from fla_layers.ops._common.dispatch import needs_dispatcher
+from fla_layers.ops._common.first_order import register_op
 from fla_layers.ops._common.sequences import Sequences
 from fla_layers.ops.gla import pytorch
 from fla_layers.ops.gla.records import Inputs, Prepared
@@ -59,9 +60,8 @@ def _or_empty(x: Tensor | None, q: Tensor) -> Tensor:
     return q.new_empty(0) if x is None else x
 
 
-@torch.library.custom_op(
-    "fla_layers::chunk_gla",
-    mutates_args=(),
+@register_op(
+    "chunk_gla",
     schema=f"({_ARGUMENTS}, bool keep_state) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
 def chunk_gla(*arguments: Any) -> tuple[Tensor, ...]:
@@ -81,18 +81,15 @@ def run(arguments: tuple[Any, ...], keep_state: bool, *, recurrent: bool) -> tup
     return output.detach(), state
 
 
-@torch.library.custom_op(
-    "fla_layers::recurrent_gla", mutates_args=(), schema=f"({_ARGUMENTS}, bool keep_state) -> (Tensor, Tensor)"
-)
+@register_op("recurrent_gla", schema=f"({_ARGUMENTS}, bool keep_state) -> (Tensor, Tensor)")
 def recurrent_gla(*arguments: Any) -> tuple[Tensor, Tensor]:
     with running(*arguments[:-1]) as (path, inputs):
         output, state = path.recurrent(inputs, keep_state=arguments[-1])
     return output.detach(), _or_empty(state, inputs.q)
 
 
-@torch.library.custom_op(
-    "fla_layers::gla_backward",
-    mutates_args=(),
+@register_op(
+    "gla_backward",
     schema=f"(Tensor d_output, Tensor? d_state, Tensor[] prepared, {_ARGUMENTS}) -> "
     "(Tensor, Tensor, Tensor, Tensor, Tensor)",
 )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops._common.dispatch import needs_dispatcher
+from fla_layers.ops._common.first_order import register_op
 from fla_layers.ops.gla import autograd
 
 
@@ -28,7 +29,7 @@ def _in_place(
     return output.detach()
 
 
-registered_in_place = torch.library.custom_op("fla_layers::recurrent_gla_in_place", _in_place, mutates_args=("state",))
+registered_in_place = register_op("recurrent_gla_in_place", mutates_args=("state",))(_in_place)
 
 
 @registered_in_place.register_fake

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fla_layers.ops._common.backend import chosen_path
 from fla_layers.ops._common.dispatch import shortest_way
+from fla_layers.ops._common.first_order import register_op
 from fla_layers.ops.merge import pytorch
 
 
@@ -34,15 +35,15 @@ def _in_place(
     torch.autograd.graph.increment_version((v, s))  # autograd sees no write by a kernel
 
 
-stack_op = torch.library.custom_op("fla_layers::merge_stack", _stack, mutates_args=())
-pair_op = torch.library.custom_op("fla_layers::merge_pair", _pair, mutates_args=())
-in_place_op = torch.library.custom_op("fla_layers::merge_in_place", _in_place, mutates_args=("v", "s"))
+stack_op = register_op("merge_stack")(_stack)
+pair_op = register_op("merge_pair")(_pair)
+in_place_op = register_op("merge_in_place", mutates_args=("v", "s"))(_in_place)
 merge_stack = shortest_way(stack_op, _stack)
 merge_pair = shortest_way(pair_op, _pair)
 merge_in_place = shortest_way(in_place_op, _in_place)
 
 
-@torch.library.custom_op("fla_layers::merge_spread", mutates_args=())
+@register_op("merge_spread")
 def _spread(d_merged: Tensor, v: Tensor, weights: Tensor, backend: str) -> tuple[Tensor, Tensor]:
     with chosen_path("merge", backend, v) as path:
         return path.spread(*_contiguous(d_merged, v, weights))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops._common.backend import accumulator_dtype, chosen_path
+from fla_layers.ops._common.first_order import register_op
 from fla_layers.ops.attention.pytorch import sink_gradient
 from fla_layers.ops.attention.records import Results
 from fla_layers.ops.sparse.reach import Part, flatten, unflatten
@@ -26,7 +27,7 @@ def _parts(q: Tensor, keys: list[Tensor], tables: list[Tensor], numbers: list[in
     return [Part(*part).placed(q) for part in zip(keys[::2], keys[1::2], reaches, strict=True)]
 
 
-@torch.library.custom_op("fla_layers::sparse_attention", mutates_args=())
+@register_op("sparse_attention")
 def _forward(
     q: Tensor, keys: list[Tensor], sink: Tensor | None, tables: list[Tensor], numbers: list[int], scale: float,
     backend: str,
@@ -41,7 +42,7 @@ def _forward(
     return state
 
 
-@torch.library.custom_op("fla_layers::sparse_attention_backward", mutates_args=())
+@register_op("sparse_attention_backward")
 def _backward(
     output: Tensor, lse: Tensor, d_output: Tensor, d_lse: Tensor | None,
     q: Tensor, keys: list[Tensor], tables: list[Tensor], numbers: list[int], scale: float, backend: str,

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fla_layers.ops._common.backend import accumulator_dtype, chosen_path
+from fla_layers.ops._common.first_order import check_computed, first_order_only, register_op
 from fla_layers.ops.sparse.reach import flatten, narrow_pieces
 from fla_layers.ops.sparse.records import Scoring
 from fla_layers.ops.sparse.registered.scores import fresh_gradients, index_scoring
@@ -37,7 +38,7 @@ def _operands(indexer: Scoring, attention: Scoring) -> tuple[Any, ...]:
     return q, weights, k, *flatten(reach), scale, target, attention.scale
 
 
-@torch.library.custom_op("fla_layers::indexer_loss", mutates_args=())
+@register_op("indexer_loss")
 def _forward(
     q: Tensor, weights: Tensor | None, k: Tensor, tables: list[Tensor], numbers: list[int], scale: float,
     target: list[Tensor], target_scale: float, mask: Tensor | None, learns: bool, backend: str,
@@ -77,14 +78,21 @@ def _(q: Tensor, weights: Tensor | None, k: Tensor, *rest: Any) -> tuple[Tensor,
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.dtypes = [None if x is None else x.dtype for x in inputs[:3]]
+    ctx.learns = inputs[-2]
     ctx.others = [[None] * len(inputs[3]), None, None, [None] * len(inputs[6]), None, None, None, None]
     ctx.save_for_backward(*output[1:])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, d_total: Tensor, *_: Any) -> tuple[Any, ...]:
-    pairs = zip(ctx.saved_tensors, ctx.dtypes, strict=True)
-    return *(None if dtype is None else _scaled(x, d_total, dtype) for x, dtype in pairs), *ctx.others
+    check_computed("indexer_loss", ctx.needs_input_grad, [ctx.learns] * 3)
+    saved = ctx.saved_tensors
+
+    def gradients() -> tuple[Tensor | None, ...]:
+        pairs = zip(saved, ctx.dtypes, strict=True)
+        return tuple(None if dtype is None else _scaled(x, d_total, dtype) for x, dtype in pairs)
+
+    return *first_order_only("indexer_loss", gradients, d_total, *saved), *ctx.others
 
 
 def _scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -95,7 +103,7 @@ def _scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
 _forward.register_autograd(_differentiate, setup_context=_save)
 
 
-@torch.library.custom_op("fla_layers::deferred_indexer_losses", mutates_args=())
+@register_op("deferred_indexer_losses")
 def _deferred(
     q: Tensor, weights: Tensor | None, k: Tensor, tables: list[Tensor], numbers: list[int], scale: float,
     target: list[Tensor], target_scale: float, backend: str,
@@ -114,7 +122,13 @@ def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _differentiate_deferred(ctx: Any, d_losses: Tensor) -> tuple[Any, ...]:
-    q, weights, k, *rest = (None if x is None else x.detach() for x in ctx.saved_tensors)
+    saved = ctx.saved_tensors
+    gradients = first_order_only("indexer_loss", lambda: _deferred_gradients(ctx, saved, d_losses), d_losses, *saved)
+    return *gradients, [None] * len(saved[6:]), None, None, [None] * 3, None, None
+
+
+def _deferred_gradients(ctx: Any, saved: tuple[Any, ...], d_losses: Tensor) -> tuple[Tensor | None, ...]:
+    q, weights, k, *rest = (None if x is None else x.detach() for x in saved)
     target, tables = rest[:3], rest[3:]
     # The kernels round the scores' gradients to half precision, in which small factors would vanish.
     largest = F.pad(d_losses.flatten().abs(), (0, 1), value=torch.finfo(d_losses.dtype).tiny).max()
@@ -122,8 +136,7 @@ def _differentiate_deferred(ctx: Any, d_losses: Tensor) -> tuple[Any, ...]:
     _, *gradients = _forward(*operands, d_losses / largest, True, ctx.backend)
     factor = largest / max(gradients[2].shape[2], 1)
     pairs = zip(gradients, (q, weights, k), strict=True)
-    scaled = (None if x is None else _scaled(gradient, factor, x.dtype) for gradient, x in pairs)
-    return *scaled, [None] * len(tables), None, None, [None] * len(target), None, None
+    return tuple(None if x is None else _scaled(gradient, factor, x.dtype) for gradient, x in pairs)
 
 
 _deferred.register_autograd(_differentiate_deferred, setup_context=_save_operands)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops._common.backend import accumulator_dtype, chosen_path
+from fla_layers.ops._common.first_order import register_op
 from fla_layers.ops._common.sequences import Sequences, owners
 from fla_layers.ops.sparse.records import Entries
 
@@ -41,7 +42,7 @@ def _result_shape(values: Tensor, bias: Tensor, streams: int) -> tuple[int, int,
     return values.shape[0], values.shape[1] // bias.shape[0], values.shape[2] // streams
 
 
-@torch.library.custom_op("fla_layers::compress", mutates_args=())
+@register_op("compress")
 def _forward(
     values: Tensor, logits: Tensor, bias: Tensor, cu_seqlens: Tensor | None, streams: int, backend: str
 ) -> tuple[Tensor, Tensor]:
@@ -51,7 +52,7 @@ def _forward(
     return pooled.view(shape).detach(), lse.view(shape)
 
 
-@torch.library.custom_op("fla_layers::compress_backward", mutates_args=())
+@register_op("compress_backward")
 def _backward(
     d_pooled: Tensor, pooled: Tensor, lse: Tensor,
     values: Tensor, logits: Tensor, bias: Tensor, cu_seqlens: Tensor | None, streams: int, backend: str,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops._common.backend import accumulator_dtype, chosen_path
+from fla_layers.ops._common.first_order import register_op
 from fla_layers.ops.sparse.reach import FAR, Part, flatten, unflatten
 from fla_layers.ops.sparse.records import QueryGradients, Scoring
 
@@ -38,7 +39,7 @@ def fresh_gradients(q: Tensor, k: Tensor) -> tuple[QueryGradients, Tensor]:
     return of_queries, k.new_zeros(k.shape, dtype=dtype)
 
 
-@torch.library.custom_op("fla_layers::index_scores", mutates_args=())
+@register_op("index_scores")
 def _forward(
     q: Tensor, weights: Tensor, k: Tensor, tables: list[Tensor], numbers: list[int], scale: float, backend: str
 ) -> Tensor:
@@ -46,7 +47,7 @@ def _forward(
         return path.head_sums(_of_all_keys(q, weights, k, tables, numbers, scale), -torch.inf).detach()
 
 
-@torch.library.custom_op("fla_layers::index_scores_backward", mutates_args=())
+@register_op("index_scores_backward")
 def _backward(
     d_scores: Tensor,
     q: Tensor, weights: Tensor, k: Tensor, tables: list[Tensor], numbers: list[int], scale: float, backend: str,

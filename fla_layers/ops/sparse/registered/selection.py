@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops._common.backend import chosen_path
+from fla_layers.ops._common.first_order import register_op
 from fla_layers.ops.sparse.reach import Part, Spans, flatten, narrow_pieces
 from fla_layers.ops.sparse.registered.scores import index_scoring
 
@@ -20,7 +21,7 @@ def select_blocks(q: Tensor, part: Part, size: int, k: int, backend: str) -> Ten
     return _select_blocks(q.detach(), part.k.detach(), *flatten(part.reach), size, k, backend)
 
 
-@torch.library.custom_op("fla_layers::select_entries", mutates_args=())
+@register_op("select_entries")
 def _select_entries(
     q: Tensor, weights: Tensor, keys: Tensor, tables: list[Tensor], numbers: list[int], k: int, backend: str
 ) -> Tensor:
@@ -33,7 +34,7 @@ def _select_entries(
     return chosen
 
 
-@torch.library.custom_op("fla_layers::select_blocks", mutates_args=())
+@register_op("select_blocks")
 def _select_blocks(
     q: Tensor, keys: Tensor, tables: list[Tensor], numbers: list[int], size: int, k: int, backend: str
 ) -> Tensor:
@@ -53,21 +54,21 @@ def _select_blocks(
     return chosen
 
 
-@torch.library.custom_op("fla_layers::top_k", mutates_args=())
+@register_op("top_k")
 def top_k(scores: Tensor, counts: Tensor, k: int, backend: str) -> Tensor:
     """[rows, k], from the first `counts` columns of each row."""
     with chosen_path("sparse", backend, scores) as path:
         return path.top_k(scores.contiguous(), counts.contiguous(), k).contiguous()
 
 
-@torch.library.custom_op("fla_layers::block_argmax", mutates_args=())
+@register_op("block_argmax")
 def block_argmax(scores: Tensor, counts: Tensor, size: int, backend: str) -> Tensor:
     """[rows, blocks]: the best column of each block among the row's first `counts`, or -1."""
     with chosen_path("sparse", backend, scores) as path:
         return path.block_argmax(scores.contiguous(), counts.contiguous(), size)
 
 
-@torch.library.custom_op("fla_layers::block_positions", mutates_args=())
+@register_op("block_positions")
 def block_positions(blocks: Tensor, ends: Tensor, size: int, length: int, backend: str) -> tuple[Tensor, Tensor]:
     """[rows, k * size] positions clamped into `length`, and whether each comes before its row's end."""
     with chosen_path("sparse", backend, blocks) as path:
