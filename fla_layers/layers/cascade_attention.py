@@ -4,6 +4,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from fla_layers.layers._common.checks import boolean_mask, check_layer_call
+from fla_layers.layers._common.layer_cache import advancing
 from fla_layers.layers._common.levels import LevelCache
 from fla_layers.layers._common.positions import inverse, real_tokens_first, reorder, token_positions, zero_masked
 from fla_layers.layers._common.projections import ProjectedAttention
@@ -86,7 +87,9 @@ class CascadeAttention(ProjectedAttention):
             heads = self._attend_across_ranks(x, mask, counts, bare_group(process_group))
         elif cache is not None:
             q, k, v = self._project(x, cache.positions_of(x, mask, cu_seqlens))
-            heads = cache.attend(q, k, v, mask, cu_seqlens, window=self.window, backend=self.backend).flatten(2)
+            with advancing(cache):
+                heads = cache.attend(q, k, v, mask, cu_seqlens, window=self.window, backend=self.backend).flatten(2)
+                return zero_masked(self.o_proj(heads), mask)
         elif mask is None:
             heads = self._attend(x, cu_seqlens)
         else:

@@ -1,19 +1,17 @@
 """DeepSeek-V4's attention over a window of tokens and the compressed entries that an indexer selects."""
 
-from functools import partial
-
 from torch import Tensor, nn
 
 from fla_layers.layers._common.compressed import CompressedAttention, Compressor, Queries, Rope
 from fla_layers.layers._common.rotary import checked_rotary_dim
-from fla_layers.layers._common.sparse_layer import IndexedLayer, IndexerLoss, list_length
+from fla_layers.layers._common.sparse_layer import IndexedLayer, list_length
 from fla_layers.layers._common.timeline import Timeline
 from fla_layers.ops._common.backend import Backend
 from fla_layers.ops._common.checks import check_integers, check_sizes
 from fla_layers.ops.attention import MAX_HEAD_SIZE
 from fla_layers.ops.sparse.checks import MAX_TOP_K
 from fla_layers.ops.sparse.records import Scoring
-from fla_layers.ops.sparse.registered import indexer_loss, select_entries
+from fla_layers.ops.sparse.registered import select_entries
 
 
 class LightningIndexer(Compressor):
@@ -83,7 +81,7 @@ class CompressedSparseAttention(CompressedAttention, IndexedLayer):
             hidden_size, self.q_lora_rank, index_num_heads, self.index_head_dim, block_size, self.rope, norm_eps
         )
 
-    def _mix_and_index(self, call: Timeline) -> tuple[Tensor, IndexerLoss]:
+    def _mix_and_index(self, call: Timeline) -> tuple[Tensor, Scoring, Scoring]:
         queries, entries = self._queries(call), self.compressor(call.x, call, "entries", self.backend)
         index = self._indexer()(queries, call, self.backend)
         if not self.dense_warmup:
@@ -91,8 +89,7 @@ class CompressedSparseAttention(CompressedAttention, IndexedLayer):
             chosen = select_entries(index.q, index.factors, index.part, top_k, self.backend)
             entries, index = entries.listing(chosen), index._replace(part=index.part.listing(chosen))
         output, lse = self._attend(call, queries, entries)
-        attention = Scoring("softmax", queries.q, lse, entries, self.head_dim**-0.5)
-        return output, partial(indexer_loss, index, attention, backend=self.backend)
+        return output, index, Scoring("softmax", queries.q, lse, entries, self.head_dim**-0.5)
 
     def _indexer(self) -> nn.Module:
         return self.compressor.get_submodule("indexer")

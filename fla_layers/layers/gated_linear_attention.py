@@ -13,6 +13,7 @@ from fla_layers.layers._common.checks import boolean_mask, check_layer_call, che
 from fla_layers.layers._common.convolution import ShortConvolution, plan_timeline
 from fla_layers.layers._common.feature_maps import FEATURE_MAPS
 from fla_layers.layers._common.fusion import is_plain, is_plain_norm, plain_matrix, project
+from fla_layers.layers._common.layer_cache import advancing
 from fla_layers.layers._common.positions import zero_masked
 from fla_layers.layers._common.precision import RMSNorm
 from fla_layers.layers._common.slices import histories_from_earlier_ranks, own_boundaries
@@ -147,12 +148,13 @@ class GatedLinearAttention(nn.Module):
         else:
             inputs, gate = self._project(x, norm)
         recur = self._convolve_and_mix if self.share_conv_kernel else self._recur
-        if cache is None:
-            mixed, _ = recur(inputs, mask, cu_seqlens, (), keep_state=False, group=group)
-        else:
-            mixed = cache.advance(recur, inputs, mask, cu_seqlens)
-        output = self.o_proj(mixed) if self.share_conv_kernel else self._read_out(mixed, gate, self.o_proj)
-        return zero_masked(output, mask)
+        with advancing(cache):
+            if cache is None:
+                mixed, _ = recur(inputs, mask, cu_seqlens, (), keep_state=False, group=group)
+            else:
+                mixed = cache.advance(recur, inputs, mask, cu_seqlens)
+            output = self.o_proj(mixed) if self.share_conv_kernel else self._read_out(mixed, gate, self.o_proj)
+            return zero_masked(output, mask)
 
     def _project(self, x: Tensor, norm: nn.Module | None) -> tuple[Tensors, Tensor | None]:
         """Queries, keys, values and log decays; and the output gate."""

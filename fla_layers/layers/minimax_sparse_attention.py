@@ -1,14 +1,12 @@
 """MiniMax-M3's attention over the blocks of tokens that an indexer selects."""
 
-from functools import partial
-
 from torch import Tensor, nn
 
 from fla_layers.layers._common.checks import check_positive, checked_head_size
 from fla_layers.layers._common.precision import OffsetRMSNorm
 from fla_layers.layers._common.projections import ProjectedAttention
 from fla_layers.layers._common.rotary import Rotation, checked_rotary_dim
-from fla_layers.layers._common.sparse_layer import IndexedLayer, IndexerLoss, list_length
+from fla_layers.layers._common.sparse_layer import IndexedLayer, list_length
 from fla_layers.layers._common.timeline import Timeline
 from fla_layers.ops._common.backend import Backend
 from fla_layers.ops._common.checks import check_integers, check_sizes
@@ -16,7 +14,7 @@ from fla_layers.ops.attention import MAX_HEAD_SIZE
 from fla_layers.ops.sparse.checks import MAX_BLOCK_SIZE, MAX_TOP_K
 from fla_layers.ops.sparse.minimax import group_scoring
 from fla_layers.ops.sparse.records import Scoring
-from fla_layers.ops.sparse.registered import attend, indexer_loss, select_blocks
+from fla_layers.ops.sparse.registered import attend, select_blocks
 
 
 class BlockIndexer(nn.Module):
@@ -84,7 +82,7 @@ class MiniMaxSparseAttention(ProjectedAttention, IndexedLayer):
         self.q_norm, self.k_norm = OffsetRMSNorm(head_dim, norm_eps), OffsetRMSNorm(head_dim, norm_eps)
         self.indexer = BlockIndexer(hidden_size, num_kv_heads, index_head_dim, norm_eps)
 
-    def _mix_and_index(self, call: Timeline) -> tuple[Tensor, IndexerLoss]:
+    def _mix_and_index(self, call: Timeline) -> tuple[Tensor, Scoring, Scoring]:
         q, k, v = self._heads(call.x)
         rotation, scale = Rotation.at(call.positions, self.rotary_dim, self.rope_theta, q.dtype), self.head_dim**-0.5
         q, keys = rotation.apply(self.q_norm(q)), call.whole_past("attention", rotation.apply(self.k_norm(k)), v)
@@ -96,8 +94,7 @@ class MiniMaxSparseAttention(ProjectedAttention, IndexedLayer):
             keys, index_keys = keys.listing(blocks, self.block_size), index_keys.listing(blocks, self.block_size)
         heads, lse = attend(q, [keys], None, scale, self.backend)
         index = group_scoring(index_q, index_keys, self.index_head_dim**-0.5)
-        loss_of = partial(indexer_loss, index, Scoring("softmax", q, lse, keys, scale), backend=self.backend)
-        return self.o_proj(heads.flatten(2)), loss_of
+        return self.o_proj(heads.flatten(2)), index, Scoring("softmax", q, lse, keys, scale)
 
     def _indexer(self) -> nn.Module:
         return self.indexer

@@ -1,5 +1,6 @@
 """Hugging Face models. Importing this package registers them with the Auto classes."""
 
+import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -28,3 +29,6 @@ AutoModelForCausalLM.register(FLAConfig, FLAForCausalLM)
 AutoModelForSequenceClassification.register(FLAConfig, FLAForSequenceClassification)
 # With label smoothing, Trainer shifts the labels only for these names. Others would learn to copy their input.
 MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[FLAConfig.model_type] = FLAForCausalLM.__name__
+# `transformers serve` looks a saved model's class up on that module, which transformers replaces as it loads.
+for _model in (FLAModel, FLAForCausalLM, FLAForSequenceClassification):
+    setattr(type(transformers), _model.__name__, _model)

@@ -6,6 +6,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from fla_layers.layers._common.compressed import CompressedAttention, Compressor, GroupedProjection
+from fla_layers.layers._common.convolution import ShortConvolution
 from fla_layers.layers._common.precision import OffsetRMSNorm
 from fla_layers.layers._common.sparse_layer import IndexedLayer
 from fla_layers.models.block import FLABlock, SwiGLU
@@ -47,10 +48,10 @@ class FLAPreTrainedModel(InstalledCode, PreTrainedModel):
             mixer.dense_warmup = dense
 
     def _mixers(self) -> list[Any]:
-        return [module.attn for module in self.modules() if isinstance(module, FLABlock)]
+        return [module.mixer for module in self.modules() if isinstance(module, FLABlock)]
 
     def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, nn.Conv1d):
+        if isinstance(module, ShortConvolution):
             # With only a few taps, weights of `initializer_range` would shrink the signal below the norm's epsilon.
             module.reset_parameters()
         elif isinstance(module, OffsetRMSNorm | Compressor | CompressedAttention):

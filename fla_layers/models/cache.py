@@ -1,6 +1,7 @@
 """The caches of all blocks, in the form that `generate` expects."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from copy import copy
 from typing import Any
 
@@ -8,7 +9,10 @@ from torch import Tensor
 from transformers import Cache
 
 from fla_layers.layers import LayerCache
-from fla_layers.layers._common.droppable import Droppable
+from fla_layers.layers._common.cache import checked_rows, is_being_captured
+from fla_layers.layers._common.layer_cache import FAILED_MIDWAY
+from fla_layers.models.transcript import Transcript
+from fla_layers.ops._common.sequences import to_device
 
 # An assistant with another tokenizer also takes back tokens from before its latest guesses.
 _GUESSED_TOKENS = 64
@@ -24,11 +28,12 @@ class FLACache(Cache):
         super().__init__(layers=[])
         self.layers: list[Any] = list(layers)
         self.seen_tokens = 0  # masked ones too, like the columns of the attention mask
-        self.masked_tokens: Tensor | None = None  # [B]; None while no mask has come
-        self.text: Tensor | None = None  # the ids of the first tokens, as far as `generate` has noted them
+        self.transcript: Transcript | None = None
+        self.is_midway = False  # in a call, or after one that failed
+        self.was_captured = False  # by a CUDA graph of the caller's, whose replays nobody counts
         self.holds_beams = False
         self.serves_assistant = False
-        self._droppable = Droppable()
+        self._droppable = 0
 
     @property
     def nbytes(self) -> int:
@@ -39,34 +44,55 @@ class FLACache(Cache):
     def layer_caches(self) -> list[Any]:
         return self.layers
 
-    def count(self, tokens: int, mask: Tensor | None) -> None:
-        """Notes that the layers have advanced by `tokens`."""
-        self.seen_tokens += tokens
-        self._droppable = self._droppable.after(tokens, mask, self.layers[0].rollback)
-        if mask is not None:
-            masked = (~mask).sum(1)
-            self.masked_tokens = masked if self.masked_tokens is None else self.masked_tokens + masked
+    def check_may_advance(self, rows: int) -> None:
+        if self.is_midway:
+            raise ValueError(f"cache cannot be continued: {FAILED_MIDWAY}. Call reset(), and feed the text again")
+        self.layers[0].check_may_advance()
+        if self.transcript is not None and self.batch_size != rows:
+            raise ValueError(f"the input has batch size {rows}, expected the cache's {self.batch_size}; see fork(rows)")
+
+    def record(self, tokens: Tensor, mask: Tensor | None) -> None:
+        """Notes that all layers have advanced by `tokens`: ids [B, T] or embeddings [B, T, D]."""
+        rollback = self.layers[0].rollback
+        if is_being_captured(tokens):
+            self.was_captured = True
+        else:
+            transcript = self.transcript
+            if transcript is None:
+                transcript = Transcript.empty(len(tokens), tokens.device)
+            self.transcript = transcript.after(tokens, mask, rollback)
+        self.seen_tokens += tokens.shape[1]
+        self._droppable = min(self._droppable + tokens.shape[1], rollback)
+        self.is_midway = False
+
+    @contextmanager
+    def replaying(self, input_ids: Tensor) -> Iterator[None]:
+        """Around the replay of a step, which advances the layers but runs no Python."""
+        self.is_midway = True
+        yield
+        self.record(input_ids, None)
+
+    def __copy__(self) -> "FLACache":
+        return self._with_layers([copy(layer) for layer in self.layers])
+
+    def _with_layers(self, layers: list[LayerCache]) -> "FLACache":
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), layers=layers)
+        return other
 
     def fork(self, rows: Tensor | Sequence[int]) -> "FLACache":
         """A new cache whose row i continues row `rows[i]` of this one."""
-        forked = copy(self)
-        forked.layers = [layer.fork(rows) for layer in self.layers]
-        if self.text is not None:
-            forked.text = self.text[_index(rows, self.text)]
-        if self.masked_tokens is not None:
-            index = _index(rows, self.masked_tokens)
-            forked.masked_tokens, forked._droppable = self.masked_tokens[index], self._droppable.fork(index)
+        forked = self._with_layers([layer.fork(rows) for layer in self.layers])
+        if self.transcript is not None:
+            forked.transcript = self.transcript.fork(to_device(checked_rows(rows, None), self.transcript.latest.device))
         return forked
 
     def drop(self, n: int) -> None:
         """Forgets the last `n` tokens, for `n` up to the cache's `rollback`."""
         for layer in self.layers:
             layer.drop(n)
-        self.seen_tokens -= n
-        self.text = None if self.text is None else self.text[:, : self.seen_tokens]
-        self._droppable, masked = self._droppable.without(n)
-        if masked is not None and self.masked_tokens is not None:
-            self.masked_tokens = self.masked_tokens - masked
+        self.seen_tokens, self._droppable = self.seen_tokens - n, self._droppable - n
+        self.transcript = None if self.transcript is None else self.transcript.without(n)
 
     def reserve(self, tokens: int) -> None:
         """Makes room in each layer's cache for `tokens` one-token calls."""
@@ -75,9 +101,7 @@ class FLACache(Cache):
 
     def detach(self) -> "FLACache":
         """A cache with the same contents through which no gradient flows back."""
-        detached = copy(self)
-        detached.layers = [layer.detach() for layer in self.layers]
-        return detached
+        return self._with_layers([layer.detach() for layer in self.layers])
 
     # The rest is transformers' interface.
 
@@ -95,8 +119,8 @@ class FLACache(Cache):
     def reset(self) -> None:
         for layer in self.layers:
             layer.reset()
-        self.seen_tokens, self.masked_tokens, self.text, self.holds_beams = 0, None, None, False
-        self._droppable = Droppable()
+        self.seen_tokens, self._droppable, self.transcript = 0, 0, None
+        self.is_midway = self.was_captured = self.holds_beams = False
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -111,7 +135,7 @@ class FLACache(Cache):
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove > 0:
             raise ValueError(f"tokens_to_remove is {tokens_to_remove}, expected minus the number of tokens to forget")
-        if self.serves_assistant and -tokens_to_remove > self._droppable.tokens:
+        if self.serves_assistant and -tokens_to_remove > self._droppable:
             self.reset()  # each round of guesses comes with the whole text
         else:
             self.drop(-int(tokens_to_remove))
@@ -119,7 +143,3 @@ class FLACache(Cache):
     def activate_past_recording(self, recurrent_states_to_keep: int = 0, **kwargs: Any) -> None:
         for layer in self.layers:
             layer.rollback = max(layer.rollback, recurrent_states_to_keep, _GUESSED_TOKENS)
-
-
-def _index(rows: Tensor | Sequence[int], into: Tensor) -> Tensor | list[int]:
-    return rows.to(into.device) if isinstance(rows, Tensor) else list(rows)

@@ -17,6 +17,7 @@ from fla_layers.models.generation import FLAGenerationMixin
 from fla_layers.models.inputs import loss_mask
 from fla_layers.models.loss import averaged, shifted, summed_loss, summed_loss_in_chunks
 from fla_layers.models.outputs import FLACausalLMOutput
+from fla_layers.models.packing import later_starts
 from fla_layers.ops._common.checks import check_shape
 
 
@@ -58,7 +59,7 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
         """Takes the arguments of `FLAModel.forward`, and these.
 
         Args:
-            labels: [B, T]. Position t is scored on `labels[:, t + 1]`, unless that is -100.
+            labels: [B, T]. Position t is scored on `labels[:, t + 1]`, unless that is -100 or in another document.
             shift_labels: [B, T], labels that are shifted already. They take the place of `labels`.
             num_items_in_batch: Divides the summed loss, in place of this call's number of labels.
             logits_to_keep: How many final positions get logits (0 for all), or their indices.
@@ -66,6 +67,7 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
                 in a call with labels.
 
         In training mode, the loss includes the indexers' at the scored positions, times `config.indexer_loss_weight`.
+        In evaluation mode it has only their gradient.
         """
         # Not in the signature: Trainer reports no evaluation loss unless it gets every argument named *label*.
         shift_labels = kwargs.pop("shift_labels", None)
@@ -77,10 +79,18 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
             return_logits = self.config.return_logits
         elif not return_logits and targets is None:
             raise ValueError("return_logits is False, expected labels with it: there would be nothing to return")
+        cache, cu_seqlens = either_cache(cache, past_key_values), cu_seq_lens_q if cu_seqlens is None else cu_seqlens
         tokens, scored = inputs_embeds if input_ids is None else input_ids, None
-        if targets is not None and tokens is not None and self.model.trains_indexers:
-            scored = _scored_positions(tokens, name, targets, kept)
-            indexer_loss_mask = scored if indexer_loss_mask is None else scored & loss_mask(indexer_loss_mask, scored)
+        if targets is not None and isinstance(tokens, Tensor) and tokens.ndim > 1:
+            check_shape(name, targets, batch=tokens.shape[0], time=tokens[:, kept].shape[1])
+            if shift_labels is None:
+                starts = later_starts(tokens, attention_mask, cu_seqlens, position_ids, seq_idx)
+                if starts is not None:  # a document is not scored on the next one's first token
+                    targets = labels = targets.masked_fill(starts[:, kept].to(targets.device), -100)
+            if self.model.adds_indexer_loss(return_indexer_loss):
+                scored = _scored_positions(tokens, name, targets, kept)
+                counted = indexer_loss_mask
+                indexer_loss_mask = scored if counted is None else scored & loss_mask(counted, scored)
         decoded = self.model(
             input_ids,
             attention_mask,
@@ -88,29 +98,33 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
             inputs_embeds=inputs_embeds,
             use_cache=use_cache,
             cu_seqlens=cu_seqlens,
-            cu_seq_lens_q=cu_seq_lens_q,
             seq_idx=seq_idx,
-            cache=either_cache(cache, past_key_values),
+            cache=cache,
             return_indexer_loss=return_indexer_loss or scored is not None,
             indexer_loss_mask=indexer_loss_mask,
             return_dict=True,
             **kwargs,
         )
-        hidden, count = decoded.last_hidden_state[:, kept], kwargs.get("num_items_in_batch")
+        hidden, count, cache = decoded.last_hidden_state, kwargs.get("num_items_in_batch"), getattr(decoded, CACHE_NAME)
+        if cache is not None:
+            cache.is_midway = True  # the head may yet fail
         if targets is None:
-            loss, logits = None, self.lm_head(hidden)
+            loss, logits = None, self.lm_head(hidden[:, kept])
+        elif scored is None or indexer_loss_mask is None:
+            loss, logits = self._language_loss(hidden[:, kept], labels, shift_labels, count, return_logits)
         else:
-            check_shape(name, targets, batch=hidden.shape[0], time=hidden.shape[1])
-            loss, logits = self._language_loss(hidden, labels, shift_labels, count, return_logits)
-            if scored is not None and indexer_loss_mask is not None:
-                share = _indexer_share(indexer_loss_mask, attention_mask, scored.sum() if count is None else count)
-                loss = loss + self.config.indexer_loss_weight * share.to(loss) * decoded.indexer_loss.to(loss)
+            hidden, auxiliary = self.model.hidden_and_indexer_loss(decoded, return_indexer_loss)
+            loss, logits = self._language_loss(hidden[:, kept], labels, shift_labels, count, return_logits)
+            share = _indexer_share(indexer_loss_mask, attention_mask, scored.sum() if count is None else count)
+            loss = loss + share.to(loss) * auxiliary.to(loss)
+        if cache is not None:
+            cache.is_midway = False
         return FLACausalLMOutput(
             loss=loss,
             logits=logits,
             hidden_states=decoded.hidden_states,
             indexer_loss=decoded.indexer_loss if return_indexer_loss else None,
-            **{CACHE_NAME: getattr(decoded, CACHE_NAME)},
+            **{CACHE_NAME: cache},
         )
 
     def _language_loss(
@@ -139,7 +153,6 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
 def _scored_positions(tokens: Tensor, name: str, targets: Tensor, kept: slice | Tensor) -> Tensor:
     """[B, T]: where the language loss is taken."""
     scored = tokens.new_zeros(tokens.shape[:2], dtype=torch.bool)
-    check_shape(name, targets, batch=scored.shape[0], time=scored[:, kept].shape[1])
     has_label = targets.to(scored.device) != -100
     scored[:, kept] = F.pad(has_label, (0, 1))[:, 1:] if name == "labels" else has_label
     return scored

@@ -74,6 +74,7 @@ class FLAConfig(InstalledCode, PreTrainedConfig):
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
+        self._check_model_type(kwargs.get("model_type", self.model_type))
         self._check_format_version()
         check_integers(1, vocab_size=self.vocab_size, hidden_size=self.hidden_size)
         check_integers(1, num_hidden_layers=self.num_hidden_layers)
@@ -120,6 +121,12 @@ class FLAConfig(InstalledCode, PreTrainedConfig):
                 f"mixers has {len(self.mixers)} entries, expected from 1 to num_hidden_layers={self.num_hidden_layers}"
             )
         return [with_defaults(entry) for entry in self.mixers]
+
+    def _check_model_type(self, found: str) -> None:
+        """Many fields have the same names elsewhere, so transformers would only warn."""
+        if found not in (self.model_type, FLAConfig.model_type):
+            opener = "fla_layers.load_fla_checkpoint" if found == "gla" else "transformers' Auto classes"
+            raise ValueError(f"model_type is {found!r}, expected {self.model_type!r}: open this model with {opener}")
 
     def _check_format_version(self) -> None:
         check_integers(1, format_version=self.format_version)

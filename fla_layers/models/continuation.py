@@ -7,8 +7,12 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from fla_layers.layers._common.layer_cache import FAILED_MIDWAY
 from fla_layers.models.cache import FLACache
 from fla_layers.models.compat import mask_length
+from fla_layers.models.transcript import Embed
+
+OTHER_MASK = "attention_mask differs from the one it was made with, and a state cannot forget what it has read"
 
 logger = logging.getLogger(__name__)
 
@@ -33,22 +37,20 @@ class Prompt(NamedTuple):
         return self.length == self.tokens.shape[1]
 
 
-def fit_cache(cache: FLACache, prompt: Prompt) -> None:
+def fit_cache(cache: FLACache, prompt: Prompt, embed: Embed) -> None:
     """Leaves `cache` holding the start of each row of `prompt`, or else empty."""
     given, seen = prompt.tokens.shape[1], cache.seen_tokens
     if not prompt.is_whole and prompt.length != seen + given:
         expected = f"{given}, or {seen + given} with the cached tokens" if seen else given
         raise ValueError(f"attention_mask has {prompt.length} columns, expected {expected}")
-    if not seen:
+    if not seen and not cache.is_midway:
         return
-    if cache.serves_assistant and cache.text is not None:
+    if cache.serves_assistant and cache.transcript is not None:
         # With two tokenizers, transformers does not always take back the right number of guesses.
-        known = min(cache.text.shape[1], given - 1)
-        common = (cache.text[:, :known] == prompt.tokens[:, :known]).all(0).cumprod(0).sum()
-        cache.crop(int(common) - seen)
-    elif prompt.length <= seen:
+        cache.crop(cache.transcript.common_length(prompt.tokens[:, :-1], prompt.mask, embed) - seen)
+    elif prompt.length <= seen and not cache.is_midway:
         raise ValueError(f"input_ids does not continue the cache, expected its {seen} tokens, then new ones")
-    elif obstacle := _obstacle(cache, prompt):
+    elif obstacle := _obstacle(cache, prompt, embed):
         if not prompt.is_whole:
             raise ValueError(f"cache cannot be continued: {obstacle}. Pass the whole text, not only its new tokens")
         start_over(cache, obstacle)
@@ -61,23 +63,20 @@ def start_over(cache: FLACache, obstacle: str) -> None:
     cache.reset()
 
 
-def _obstacle(cache: FLACache, prompt: Prompt) -> str | None:
+def _obstacle(cache: FLACache, prompt: Prompt, embed: Embed) -> str | None:
     """Why continuing from `cache` would differ from starting afresh."""
+    if cache.is_midway:
+        return FAILED_MIDWAY
+    if cache.was_captured or cache.transcript is None:
+        return "a CUDA graph has advanced it, by tokens that it does not know"
     if cache.holds_beams:
         return "it holds the running beams of a search, not the sequences returned"
     rows, seen = len(prompt.tokens), cache.seen_tokens
     if cache.batch_size not in (1, rows // prompt.repeats, rows):
         return f"it has {cache.batch_size} rows, not {rows // prompt.repeats}"
-
-    def agrees(cached: Tensor, given: Tensor) -> bool:
-        return torch.equal(cached.to(given).repeat_interleave(rows // len(cached), 0), given)
-
-    none = torch.zeros(rows, dtype=torch.int64)
-    hidden = none if prompt.mask is None else (prompt.mask[:, :seen] == 0).sum(1)
-    if not agrees(none if cache.masked_tokens is None else cache.masked_tokens, hidden):
-        return "attention_mask differs from the one it was made with, and a state cannot forget padding it has read"
-    if cache.text is not None and prompt.is_whole and prompt.tokens.ndim == 2:
-        known = min(cache.text.shape[1], seen)
-        if not agrees(cache.text[:, :known], prompt.tokens[:, :known]):
-            return "it has read other tokens than those that the text starts with"
+    mask = torch.ones(rows, seen, dtype=torch.bool, device="cpu") if prompt.mask is None else prompt.mask
+    if not cache.transcript.has_mask(mask):
+        return OTHER_MASK
+    if prompt.is_whole and cache.transcript.common_length(prompt.tokens, prompt.mask, embed) < seen:
+        return "it has read other tokens than those that the text starts with"
     return None

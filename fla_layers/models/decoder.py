@@ -1,5 +1,6 @@
 """The decoder: embeddings, blocks and a final norm."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -7,6 +8,9 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from transformers.utils import can_return_tuple
 
+from fla_layers.layers._common.auxiliary_loss import attach_loss
+from fla_layers.layers._common.cache import is_being_captured
+from fla_layers.layers._common.layer_cache import LayerCache, call_repeatably
 from fla_layers.layers._common.precision import RMSNorm
 from fla_layers.layers._common.sparse_layer import IndexedLayer
 from fla_layers.layers.context_group import ContextGroup, check_slice_call, with_lengths
@@ -15,6 +19,7 @@ from fla_layers.models.block import FLABlock
 from fla_layers.models.cache import FLACache
 from fla_layers.models.compat import CACHE_NAME, either_cache
 from fla_layers.models.config import FLAConfig
+from fla_layers.models.continuation import OTHER_MASK
 from fla_layers.models.inputs import check_other_arguments, loss_mask, mask_of_new_tokens
 from fla_layers.models.mixers import check_runs_across_ranks, looks_ahead
 from fla_layers.models.outputs import FLAModelOutput
@@ -38,11 +43,19 @@ class FLAModel(FLAPreTrainedModel):
         self.looks_ahead = any(map(looks_ahead, config.layer_mixers))
         self.post_init()
 
-    @property
-    def trains_indexers(self) -> bool:
-        """Whether a loss should include theirs."""
-        mixers: list[Any] = [block.attn for block in self.layers] if self.training else []
+    def adds_indexer_loss(self, caller_takes_it: bool) -> bool:
+        """Whether a head's loss has the indexers' in it: whole in training mode, and otherwise only its gradient."""
+        if not self.training and (caller_takes_it or not torch.is_grad_enabled()):
+            return False
+        mixers: list[Any] = [block.mixer for block in self.layers]
         return any(isinstance(mixer, IndexedLayer) and mixer.indexer_learns for mixer in mixers)
+
+    def hidden_and_indexer_loss(self, output: Any, caller_takes_it: bool) -> tuple[Tensor, Tensor]:
+        """For a head, whose caller may still prefer a loss of its own on the logits."""
+        hidden, loss = output.last_hidden_state, self.config.indexer_loss_weight * output.indexer_loss
+        if not caller_takes_it:
+            hidden, loss = attach_loss(hidden, loss, 1.0)
+        return hidden, loss if self.training else loss - loss.detach()
 
     @can_return_tuple
     def forward(
@@ -91,6 +104,9 @@ class FLAModel(FLAPreTrainedModel):
         hidden = self._embed(input_ids, inputs_embeds)
         shape = hidden.shape
         mask = mask_of_new_tokens(attention_mask, hidden, 0 if cache is None else cache.seen_tokens)
+        if cache is not None:
+            cache.check_may_advance(shape[0])
+            _check_past_of_mask(attention_mask, shape[1], cache)
         if mask is not None and inputs_embeds is not None:
             # The mixers skip NaN in the padding, but the other weights would get it in their gradients.
             hidden = torch.where(mask[..., None] | hidden.isfinite(), hidden, 0)
@@ -109,22 +125,24 @@ class FLAModel(FLAPreTrainedModel):
         if cu_seqlens is not None and context is None:
             hidden = hidden.flatten(0, 1)[None]
             mask, scored = (None if x is None else x.flatten()[None] for x in (mask, scored))
+        is_carried = cache is not None
         cache = self._cache_to_advance(cache, use_cache, packed=cu_seqlens is not None)
 
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
         block_inputs, losses = [], []
+        if cache is not None:
+            cache.is_midway = True
         for index, block in enumerate(self.layers):
             if output_hidden_states:
-                block_inputs.append(hidden.reshape(shape))
-            inputs = hidden, mask, cu_seqlens, None if cache is None else cache.layers[index], tree_walk, context
-            if return_indexer_loss and isinstance(block.attn, IndexedLayer):
-                hidden, loss = block(*inputs, True, scored)
+                block_inputs.append(hidden if hidden.shape == shape else hidden.reshape(shape))
+                hidden = block_inputs[-1].reshape(hidden.shape)  # so that the gradient passes through what is returned
+            has_loss = return_indexer_loss and isinstance(block.mixer, IndexedLayer)
+            run = partial(_run_block, block, (hidden, mask, cu_seqlens), (tree_walk, context, has_loss, scored))
+            hidden = call_repeatably(run, None if cache is None else cache.layers[index], is_carried)
+            if has_loss:
+                hidden, loss = hidden
                 losses.append(loss)
-            else:
-                hidden = block(*inputs)
-        if cache is not None:
-            cache.count(shape[1], mask)
 
         hidden = self.norm(hidden).reshape(shape)
         outputs: dict[str, Any] = {"last_hidden_state": hidden, CACHE_NAME: cache}
@@ -132,6 +150,8 @@ class FLAModel(FLAPreTrainedModel):
             outputs["hidden_states"] = (*block_inputs, hidden)
         if losses:
             outputs["indexer_loss"] = torch.stack([loss.to(hidden.device) for loss in losses]).sum()
+        if cache is not None:
+            cache.record(inputs_embeds if input_ids is None else input_ids, mask)  # type: ignore[arg-type]
         return FLAModelOutput(**outputs)
 
     def _embed(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
@@ -158,3 +178,18 @@ class FLAModel(FLAPreTrainedModel):
         if self.gradient_checkpointing and self.training and torch.is_grad_enabled():
             raise ValueError("gradient checkpointing came with a cache or use_cache=True, expected one or the other")
         return self.new_cache() if cache is None else cache
+
+
+def _run_block(block: nn.Module, inputs: tuple, options: tuple, cache: LayerCache | None) -> Any:
+    """With no keywords, which reentrant checkpointing does not take."""
+    return block(*inputs, cache, *options)
+
+
+def _check_past_of_mask(attention_mask: Tensor | None, new_tokens: int, cache: FLACache) -> None:
+    """Attention would obey other columns than those that the cache has read, and a state cannot."""
+    if attention_mask is None or attention_mask.shape[1] == new_tokens or cache.transcript is None:
+        return
+    if torch.compiler.is_compiling() or cache.was_captured or is_being_captured(attention_mask):
+        return
+    if not cache.transcript.has_mask(attention_mask):
+        raise ValueError(f"cache cannot be continued: {OTHER_MASK}")

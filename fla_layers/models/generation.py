@@ -10,7 +10,8 @@ from transformers import GenerationConfig, GenerationMixin
 from fla_layers.models.cache import FLACache
 from fla_layers.models.compat import CACHE_NAME, TOKENIZER_ARGUMENTS, either_cache
 from fla_layers.models.continuation import Prompt, fit_cache, start_over
-from fla_layers.models.replay import StepReplay, generating, obstacle_in_model, wants_replay
+from fla_layers.models.inputs import IDLE_ARGUMENTS, check_other_arguments
+from fla_layers.models.replay import StepReplay, obstacle_in_model, wants_replay
 from fla_layers.ops._common.checks import check_integers
 
 _PER_TOKEN_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
@@ -25,10 +26,12 @@ class FLAGenerationMixin(GenerationMixin):
 
         def new_cache(self, rollback: int = 0) -> FLACache: ...
 
+        def get_input_embeddings(self) -> Any: ...
+
         def __call__(self, **inputs: Any) -> Any: ...
 
     def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
-        others = {name: value for name, value in model_kwargs.items() if name != "cuda_graph"}
+        others = {name: value for name, value in model_kwargs.items() if name not in ("cuda_graph", *IDLE_ARGUMENTS)}
         super()._validate_model_kwargs(others)  # type: ignore[misc]
 
     def _prepare_cache_for_generation(
@@ -39,6 +42,7 @@ class FLAGenerationMixin(GenerationMixin):
                 f"cache_implementation is {generation_config.cache_implementation!r}, expected None: "
                 "this model brings its own cache"
             )
+        check_other_arguments({name: model_kwargs.pop(name, None) for name in IDLE_ARGUMENTS})
         cache = either_cache(model_kwargs.pop("cache", None), model_kwargs.pop("past_key_values", None))
         if cache is not None:
             if generation_config.use_cache is False:
@@ -59,12 +63,14 @@ class FLAGenerationMixin(GenerationMixin):
     ) -> Any:
         """Greedy search and sampling. transformers hands `step_replay` on to each step."""
         sample: Any = super()._sample  # type: ignore[misc]
-        with generating():
-            if not wants_replay(cuda_graph, lambda: obstacle_in_model(self) or _obstacle(generation_config, kwargs)):
-                return sample(input_ids, generation_config=generation_config, **kwargs)
-            max_steps = generation_config.max_length - input_ids.shape[1] - 1  # the last token is never fed back
-            with closing(StepReplay(self.device, max_steps, required=bool(cuda_graph))) as replay:
-                return sample(input_ids, generation_config=generation_config, step_replay=replay, **kwargs)
+        if not wants_replay(cuda_graph, lambda: obstacle_in_model(self) or _obstacle(generation_config, kwargs)):
+            return sample(input_ids, generation_config=generation_config, **kwargs)
+        max_steps = generation_config.max_length - input_ids.shape[1] - 1  # the last token is never fed back
+        with closing(StepReplay(self, max_steps, required=bool(cuda_graph))) as replay:
+            return sample(input_ids, generation_config=generation_config, step_replay=replay, **kwargs)
+
+    def _embed_ids(self, ids: Tensor) -> Tensor:
+        return self.get_input_embeddings()(ids.to(self.device))
 
     def _prefill(  # type: ignore[override]
         self,
@@ -78,7 +84,7 @@ class FLAGenerationMixin(GenerationMixin):
         if not isinstance(cache, FLACache):
             return super()._prefill(input_ids, generation_config, model_kwargs, is_first_iteration)  # type: ignore[misc,arg-type]
         prompt = Prompt.of(input_ids, generation_config, model_kwargs)
-        fit_cache(cache, prompt)
+        fit_cache(cache, prompt, self._embed_ids)
         inputs = self.prepare_inputs_for_generation(
             input_ids, prompt.length - cache.seen_tokens, is_first_iteration=is_first_iteration, **model_kwargs
         )
@@ -103,7 +109,7 @@ class FLAGenerationMixin(GenerationMixin):
             )
         if generation_config.output_hidden_states and cache.seen_tokens:
             start_over(cache, "assisted decoding returns the hidden states of all tokens")
-        fit_cache(cache, prompt)
+        fit_cache(cache, prompt, self._embed_ids)
 
         def guess_and_allow_rollback(text: Tensor, **options: Any) -> Any:
             longer, logits = guess(text, **options)
@@ -128,8 +134,8 @@ class FLAGenerationMixin(GenerationMixin):
         if isinstance(cache := kwargs.get(CACHE_NAME), FLACache) and inputs_embeds is None:
             unread = input_ids.shape[1] - cache.seen_tokens
             # Assisted decoding's first call asks for all tokens, and a recurrent state would count some twice.
-            if unread > 0 and next_sequence_length in (None, unread):
-                next_sequence_length, cache.text = unread, input_ids
+            if unread > 0 and next_sequence_length is None:
+                next_sequence_length = unread
         if step_replay is not None and not kwargs.get("is_first_iteration"):
             # The GPU idles until the replay, so this does as little as it can.
             return {

@@ -5,8 +5,11 @@ from typing import Any
 from torch import Tensor
 from transformers.utils import TransformersKwargs
 
-from fla_layers.layers._common.checks import MASK_DTYPES, boolean_mask
+from fla_layers.layers._common.checks import MASK_DTYPES, boolean_mask, check_none
 from fla_layers.ops._common.checks import check_dtype, check_shape
+
+# Other models' training loops and tokenizers send these. A cache knows its own position.
+IDLE_ARGUMENTS = ("cache_position", "token_type_ids")
 
 
 def mask_of_new_tokens(attention_mask: Tensor | None, x: Tensor, past_tokens: int) -> Tensor | None:
@@ -18,19 +21,21 @@ def mask_of_new_tokens(attention_mask: Tensor | None, x: Tensor, past_tokens: in
     if attention_mask.shape != (batch, time):
         check_shape("attention_mask", attention_mask, batch=batch, time=past_tokens + time)
         attention_mask = attention_mask[:, past_tokens:]
-    return boolean_mask(attention_mask.to(x.device), x)
+    return boolean_mask(attention_mask.to(x.device), x, may_wait=True)
 
 
 def loss_mask(indexer_loss_mask: Tensor, x: Tensor) -> Tensor:
     check_dtype("indexer_loss_mask", indexer_loss_mask, MASK_DTYPES)
-    return boolean_mask(indexer_loss_mask.to(x.device), x, "indexer_loss_mask")
+    return boolean_mask(indexer_loss_mask.to(x.device), x, "indexer_loss_mask", may_wait=True)
 
 
 def check_other_arguments(kwargs: dict[str, Any]) -> None:
     """Lets through what transformers hands to every model, unless it asks for something this one cannot do."""
     for name, value in kwargs.items():
-        if value is not None and name not in TransformersKwargs.__optional_keys__:
+        if value is not None and name not in TransformersKwargs.__optional_keys__ and name not in IDLE_ARGUMENTS:
             raise TypeError(f"forward got the unknown argument {name!r}")
+    if (types := kwargs.get("token_type_ids")) is not None:
+        check_none(types != 0, "token_type_ids is not all zeros, expected zeros or None: the model has no token types")
     if kwargs.get("output_attentions"):
         raise ValueError("output_attentions is True, expected False: the mixers never form an attention matrix")
     if kwargs.get("is_causal") is False:

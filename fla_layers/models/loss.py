@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from fla_layers.layers._common.fusion import plain_matrix
+from fla_layers.models.module_state import with_current_weights
 from fla_layers.ops._common.backend import Backend
 from fla_layers.ops.fused import cross_entropy, linear_cross_entropy
 from fla_layers.ops.fused.pytorch import IGNORED
@@ -29,7 +30,8 @@ def summed_loss_in_chunks(head: Any, hidden: Tensor, targets: Tensor, vocab_size
     if weight is not None:
         return linear_cross_entropy(hidden, weight, targets.to(hidden.device), backend=backend)
     if not any(hasattr(part, "unshard") for part in head.modules()):
-        return _through_module(head, hidden, targets, vocab_size, backend)
+        module = head if torch.compiler.is_compiling() else with_current_weights(head)
+        return _through_module(module, hidden, targets, vocab_size, backend)
 
     # FSDP2's hooks must run once. Other hooks, or parts that are units too, cannot be run without them.
     _, *parts = head.modules()

@@ -4,7 +4,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fla_layers.layers._common.checks import check_none
+from fla_layers.models.inputs import mask_of_new_tokens
 from fla_layers.ops._common.checks import INDEX_DTYPES, check_dtype, check_shape
+from fla_layers.ops._common.sequences import to_device
+
+_JUMP = (
+    "position_ids jump forward, expected them to count up by one or start again: the mixers count positions "
+    "themselves. Leave them out to keep the context, or mark a new document with seq_idx or cu_seqlens"
+)
 
 
 def find_boundaries(
@@ -12,8 +20,48 @@ def find_boundaries(
 ) -> Tensor | None:
     """`cu_seqlens` for the rows of `x` laid end to end, or None if no row holds more than one document.
 
-    The number of documents sets a shape, so this waits for the device, once.
+    The number of documents sets a shape, so this waits for the device.
     """
+    marked = _marked_starts(x, mask, position_ids, seq_idx)
+    if marked is None:
+        return None
+    starts, jumps = marked
+    if jumps is not None:
+        check_none(jumps, _JUMP)
+    starts = F.pad(starts, (1, 0), value=True)
+    boundaries = F.pad(starts.flatten(), (0, 1), value=True).nonzero().flatten()
+    if torch.compiler.is_compiling():
+        # A graph cannot branch on the count, and one document in each row is valid packing too.
+        torch._check(boundaries.shape[0] >= 2)
+        return boundaries
+    return boundaries if boundaries.shape[0] > x.shape[0] + 1 else None
+
+
+def later_starts(
+    x: Tensor,
+    attention_mask: Tensor | None,
+    cu_seqlens: Tensor | None,
+    position_ids: Tensor | None,
+    seq_idx: Tensor | None,
+) -> Tensor | None:
+    """[B, T]: true where a document begins after another in its row, or None without marks."""
+    batch, time = x.shape[:2]
+    if cu_seqlens is not None:
+        check_dtype("cu_seqlens", cu_seqlens, INDEX_DTYPES)
+        starts = x.new_zeros(batch * time + 1, dtype=torch.bool)
+        starts = starts.index_fill(0, to_device(cu_seqlens, x.device).flatten().long().clamp(0, batch * time), True)
+        return starts[:-1].view(batch, time)
+    if position_ids is None and seq_idx is None:
+        return None
+    past = max(attention_mask.shape[-1] - time, 0) if isinstance(attention_mask, Tensor) else 0
+    marked = _marked_starts(x, mask_of_new_tokens(attention_mask, x, past), position_ids, seq_idx)
+    return None if marked is None else F.pad(marked[0], (1, 0))
+
+
+def _marked_starts(
+    x: Tensor, mask: Tensor | None, position_ids: Tensor | None, seq_idx: Tensor | None
+) -> tuple[Tensor, Tensor | None] | None:
+    """[B, T - 1], for all but a row's first token: whether it starts a document, and whether its position jumps."""
     name, marks = ("position_ids", position_ids) if seq_idx is None else ("seq_idx", seq_idx)
     if marks is None:
         return None
@@ -28,17 +76,11 @@ def find_boundaries(
     real = torch.ones_like(marks, dtype=torch.bool) if mask is None else mask
     index = torch.arange(time, device=x.device)
     previous = torch.where(real, index, -1).cummax(1).values[:, :-1]
-    step = marks[:, 1:] - marks.gather(1, previous.clamp_min(0))
+    step, follows = marks[:, 1:] - marks.gather(1, previous.clamp_min(0)), real[:, 1:] & (previous >= 0)
+    if seq_idx is not None:
+        return follows & (step != 0), None
     # Positions may or may not count the masked tokens in between.
-    continues = (step >= 1) & (step <= index[1:] - previous) if seq_idx is None else step == 0
-    starts = F.pad(real[:, 1:] & (previous >= 0) & ~continues, (1, 0), value=True)
-
-    boundaries = F.pad(starts.flatten(), (0, 1), value=True).nonzero().flatten()
-    if torch.compiler.is_compiling():
-        # A graph cannot branch on the count, and one document in each row is valid packing too.
-        torch._check(boundaries.shape[0] >= 2)
-        return boundaries
-    return boundaries if boundaries.shape[0] > batch + 1 else None
+    return follows & (step < 1), follows & (step > index[1:] - previous)
 
 
 def boundaries_across_ranks(

@@ -1,12 +1,10 @@
 """Replays the decoding step as a CUDA graph: on a fast GPU, launching its kernels takes longer than running them."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import logging
+from collections.abc import Callable
 from functools import partial
-from threading import RLock, get_ident
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 
@@ -14,15 +12,17 @@ from fla_layers.layers import CascadeAttention, GatedLinearAttention
 from fla_layers.models.base import FLAPreTrainedModel
 from fla_layers.models.block import FLABlock
 from fla_layers.models.compat import CACHE_NAME
-from fla_layers.models.recorder import Recorder
+from fla_layers.models.graph_capture import GraphCapture, obstacle_in_allocator
+from fla_layers.models.module_state import ModuleState
 from fla_layers.models.rooms import Rooms
 from fla_layers.ops._common.checks import check_flags
 
 MIN_STEPS = 8  # fewer would not repay the capture
 DEVICE_TYPE = "cuda"
-# A capture and the watch for waits affect the whole process.
-_exclusive = RLock()
-_generating: list[int] = []  # the thread of each call that is under way
+# Their modules do the same in every step.
+_STEADY_PACKAGES = ("torch", "transformers", "fla_layers")
+
+logger = logging.getLogger(__name__)
 
 
 def wants_replay(cuda_graph: bool | None, find_obstacle: Callable[[], str | None]) -> bool:
@@ -53,9 +53,9 @@ def obstacle_in_model(model: Any) -> str | None:
             return f"{name or 'the model'} has a hook or a replaced forward"
         if isinstance(module, FLAPreTrainedModel) and _has_foreign_forward(module):
             return f"{type(module).__name__} overrides forward"
-        if isinstance(module, FLABlock) and not isinstance(module.attn, GatedLinearAttention | CascadeAttention):
-            return f"the steps of {type(module.attn).__name__} change their shapes"
-    return None
+        if isinstance(module, FLABlock) and not isinstance(module.mixer, GatedLinearAttention | CascadeAttention):
+            return f"the steps of {type(module.mixer).__name__} change their shapes"
+    return obstacle_in_allocator()
 
 
 def _has_foreign_forward(model: nn.Module) -> bool:
@@ -72,76 +72,87 @@ def _has_hooks(module: nn.Module) -> bool:
     )
 
 
-@contextmanager
-def generating() -> Iterator[None]:
-    """Meanwhile other threads capture only if they must: a capture can make this thread's random draws fail."""
-    with _exclusive:
-        _generating.append(get_ident())
-    try:
-        yield
-    finally:
-        _generating.remove(get_ident())
+def _changeable_modules(model: nn.Module) -> list[nn.Module]:
+    """Those whose attributes may decide what a step does. PEFT switches all its layers at once, so one of each kind."""
+    found: dict[object, nn.Module] = {}
+    for module in model.modules():
+        package = type(module).__module__.partition(".")[0]
+        if package not in _STEADY_PACKAGES:
+            found[type(module) if package == "peft" else id(module)] = module
+    return list(found.values())
 
 
 class StepReplay:
     """In each room that the cache reserves, the first step runs as usual, the second is captured and all replay it."""
 
-    def __init__(self, device: torch.device, max_steps: int, required: bool) -> None:
-        self.device, self._rooms, self._required = device, Rooms(max_steps), required
-        self._recorder: Recorder | None = None
+    def __init__(self, model: Any, max_steps: int, required: bool) -> None:
+        self.device, self._rooms, self._required = model.device, Rooms(max_steps), required
+        self._changeable = _changeable_modules(model)
+        self._capture: GraphCapture | None = None
+        self._has_failed = False
         self._start_room(0)
 
     def _start_room(self, steps: int) -> None:
-        self._worthwhile = self._required or steps >= MIN_STEPS
-        self._rehearsed = False
-        self._inputs: dict[str, Tensor] = {}  # those that the graph reads
-        self._output: Any = None  # and what it writes
+        self._worthwhile = not self._has_failed and (self._required or steps >= MIN_STEPS)
+        self._warm: ModuleState | None = None  # the modules as the warm-up found them
+        self._inputs: dict[str, Tensor] | None = None  # those that the graph reads
 
     def close(self) -> None:
         self._start_room(0)
-        if self._recorder is not None:
-            self._recorder.give_back()
-            self._recorder = None
+        if self._capture is not None:
+            self._capture.give_back()
+            self._capture = None
 
     def step(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         """Returns `forward(**inputs)`. From one step to the next, only the values in tensors may differ."""
         cache = inputs[CACHE_NAME]
-        # A logits processor or a stopping criterion may have forked the cache.
-        if self._rehearsed and not all(layer.steps_in_place for layer in cache.layer_caches):
+        # A logits processor or a stopping criterion may have forked the cache, or switched adapters.
+        if self._warm is not None and not all(layer.steps_in_place for layer in cache.layer_caches):
             self._rooms.give_up()
+        if self._warm is not None and self._warm.has_changed():
+            self._warm = self._inputs = None
         if room := self._rooms.before_step(cache):
             self._start_room(room)
-        if self._recorder is not None and self._output is not None:
+        if not self._worthwhile:
+            return forward(**inputs)
+        capture = self._capture = self._capture or GraphCapture.borrow(self.device)
+        if self._warm is None:
+            return self._warm_up(capture, partial(forward, **inputs))
+        if self._inputs is not None:
             for name, fixed in self._inputs.items():
                 fixed.copy_(inputs[name])
-            cache.seen_tokens += 1
-            return self._replay(self._recorder)
-        if self._worthwhile:
-            with _exclusive:
-                if self._required or set(_generating.copy()) <= {get_ident()}:
-                    return self._prepare(forward, inputs)
-        return forward(**inputs)
+        elif not self._try_capture(capture, forward, inputs):
+            return forward(**inputs)
+        with cache.replaying(inputs["input_ids"]):
+            output = capture.replay()
+        return type(output)(**{**output, **_copies(output)})
 
-    def _prepare(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
-        recorder = self._recorder = self._recorder or Recorder.borrow(self.device)
-        if not self._rehearsed:
-            output, waits = recorder.rehearse(partial(forward, **inputs))
-            if waits and self._required:
-                raise ValueError(f"cuda_graph is True, but the model's step waits for the GPU at {waits[0]}")
-            self._rehearsed, self._worthwhile = True, not waits
-            return output
-        self._inputs = _copies(inputs)
+    def _warm_up(self, capture: GraphCapture, step: Callable[[], Any]) -> Any:
+        self._warm = ModuleState(self._changeable)
+        output = capture.warm_up(step)
+        if self._required and self._warm.has_changed():
+            raise ValueError("cuda_graph is True, but a module changes its attributes from step to step")
+        return output
+
+    def _try_capture(self, capture: GraphCapture, forward: Callable[..., Any], inputs: dict[str, Any]) -> bool:
+        fixed, cache = _copies(inputs), inputs[CACHE_NAME]
+        before = [(part, vars(part).copy()) for part in (cache, *cache.layer_caches)]
         try:
-            self._output = recorder.capture(partial(forward, **inputs | self._inputs))
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            raise RuntimeError("the model's step cannot be captured as a CUDA graph; pass cuda_graph=False") from error
-        return self._replay(recorder)
-
-    def _replay(self, recorder: Recorder) -> Any:
-        recorder.replay()
-        return type(self._output)(**{**self._output, **_copies(self._output)})
+            capture.capture(partial(forward, **inputs | fixed))
+        except Exception as error:
+            obstacle = "the step cannot be captured: it waits for the GPU, or another thread did, or memory ran out"
+            if self._required:
+                raise ValueError(f"cuda_graph is True, but {obstacle}") from error
+            logger.info(f"generate goes on without a CUDA graph, since {obstacle}", exc_info=True)
+            self._has_failed, self._worthwhile = True, False
+            self._rooms.give_up()  # each step in a room that was captured waits for the GPU
+            return False
+        finally:
+            # Nothing ran, so nothing counts.
+            for part, attributes in before:
+                vars(part).update(attributes)
+        self._inputs = fixed
+        return True
 
 
 def _copies(values: dict[str, Any]) -> dict[str, Tensor]:

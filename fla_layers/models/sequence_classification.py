@@ -56,7 +56,7 @@ class FLAForSequenceClassification(FLAPreTrainedModel):
         if use_cache:
             raise ValueError("use_cache is True, expected False: a classifier reads each sequence in one call")
         cu_seqlens = cu_seq_lens_q if cu_seqlens is None else cu_seqlens
-        teaches_indexers = labels is not None and self.model.trains_indexers
+        teaches_indexers = labels is not None and self.model.adds_indexer_loss(return_indexer_loss)
         decoded = self.model(
             input_ids,
             attention_mask,
@@ -71,6 +71,8 @@ class FLAForSequenceClassification(FLAPreTrainedModel):
             **kwargs,
         )
         hidden = decoded.last_hidden_state
+        if teaches_indexers:
+            hidden, auxiliary = self.model.hidden_and_indexer_loss(decoded, return_indexer_loss)
         real = mask_of_new_tokens(attention_mask, hidden, past_tokens=0)
         if cu_seqlens is None:
             cu_seqlens = find_boundaries(hidden, real, position_ids, seq_idx)
@@ -79,7 +81,7 @@ class FLAForSequenceClassification(FLAPreTrainedModel):
         logits = self.score(_at_last_tokens(hidden, real, cu_seqlens))
         loss: Any = None if labels is None else self._loss(logits, labels)
         if teaches_indexers:
-            loss = loss + self.config.indexer_loss_weight * decoded.indexer_loss.to(loss)
+            loss = loss + auxiliary.to(loss)
         indexer_loss = decoded.indexer_loss if return_indexer_loss else None
         return FLAClassifierOutput(
             loss=loss, logits=logits, hidden_states=decoded.hidden_states, indexer_loss=indexer_loss

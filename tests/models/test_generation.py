@@ -123,10 +123,10 @@ def test_dropped_padding_is_no_longer_counted(mixers):
     model(tokens[:, 7:8], cache=cache)
     cache.batch_select_indices([1, 0])
     cache.drop(2)
-    assert cache.masked_tokens.tolist() == [1, 2]
+    assert cache.transcript.has_mask(mask.flip(0)) and cache.seen_tokens == 6
     cache.drop(1)
-    assert cache.masked_tokens.tolist() == [0, 2]
     mask[:, 5:] = 1
+    assert cache.transcript.has_mask(mask.flip(0)) and not cache.transcript.has_mask(mask)
     call = {"input_ids": tokens.flip(0), "attention_mask": mask.flip(0), "max_new_tokens": 3}
     assert torch.equal(model.generate(**call, cache=cache), model.generate(**call, use_cache=False))
 

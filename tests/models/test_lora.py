@@ -19,6 +19,16 @@ from tests.models.support import (
 )
 
 
+def test_a_convolution_is_refused_as_a_target_and_trains_as_a_saved_module():
+    with pytest.raises(ValueError, match=r"ShortConvolution.* is not supported"):
+        with_lora(make_model(), ["q_conv1d"])
+    model, tokens = make_model(), make_tokens(2, 7)
+    expected = gradients(model.model.layers[0].attn.q_conv1d, model(tokens, labels=tokens).loss)
+    model = get_peft_model(model, LoraConfig(target_modules=["q_proj"], modules_to_save=["q_conv1d"]))
+    actual = gradients(model.model.model.layers[0].attn.q_conv1d, model(tokens, labels=tokens).loss)
+    assert_close(actual, expected, LOSS)
+
+
 def with_lora(model, targets="all-linear", task_type="CAUSAL_LM"):
     """The adapters start at random, where PEFT's default would leave the output as it is."""
     return get_peft_model(

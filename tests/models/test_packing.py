@@ -3,7 +3,16 @@ import torch
 from transformers import DataCollatorWithFlattening
 
 from tests.helpers import DEVICE, TOLERANCE, assert_close
-from tests.models.support import EXACT, every_model, gradients, make_model, make_tokens, with_and_without_softmax
+from tests.models.support import (
+    EXACT,
+    LOSS,
+    every_model,
+    gradients,
+    make_model,
+    make_tokens,
+    separate_loss,
+    with_and_without_softmax,
+)
 
 LENGTHS = [5, 1, 1, 9]
 
@@ -84,3 +93,28 @@ def test_packing_with_a_cache_is_refused(mixers, name, marks):
     for call in ({"use_cache": True}, {"cache": model.new_cache()}):
         with pytest.raises(ValueError, match="packed documents came with a cache"):
             model(make_tokens(1, 4), **{name: marks}, **call)
+
+
+@pytest.mark.parametrize("return_logits", [True, False])
+@pytest.mark.parametrize("mark", ["position_ids", "seq_idx", "cu_seqlens", "cu_seq_lens_q"])
+def test_no_document_is_scored_on_the_next_ones_first_token(mark, return_logits):
+    model, tokens, lengths = make_model(), make_tokens(2, 8), [5, 3, 1, 7]
+    marks = {
+        "position_ids": torch.cat([torch.arange(length) for length in lengths]).view(2, 8),
+        "seq_idx": torch.arange(4).repeat_interleave(torch.tensor(lengths)).view(2, 8),
+    }.get(mark, torch.tensor([0, 5, 8, 9, 16]))
+    labels = tokens.clone()
+    loss = model(tokens, labels=labels, return_logits=return_logits, **{mark: marks.to(DEVICE)}).loss
+    expected = separate_loss(model, tokens.flatten().split(lengths))
+    assert_close(loss, expected, LOSS)
+    assert_close(gradients(model, loss), gradients(model, expected), LOSS)
+    assert torch.equal(labels, tokens)
+
+
+def test_positions_that_jump_forward_are_refused():
+    model, tokens = make_model(), make_tokens(1, 6)
+    positions = torch.tensor([[0, 1, 2, 8, 9, 10]], device=DEVICE)
+    with pytest.raises(ValueError, match="position_ids jump forward"):
+        model(tokens, position_ids=positions)
+    marked = model(tokens, position_ids=positions, seq_idx=(positions > 2).long()).logits
+    assert_close(marked, separate_logits(model, tokens, [3, 3]), EXACT)

@@ -1,7 +1,5 @@
 """`generate` with its steps replayed as a CUDA graph."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
@@ -64,7 +62,7 @@ def test_two_turns_of_a_padded_batch_match_one_pass(monkeypatch, replays, option
     assert_matches_one_pass(model, first)
 
     cache, text = first[CACHE_NAME], torch.cat([first.sequences, make_tokens(2, 2)], 1)
-    assert (cache.seen_tokens, cache.text.shape[1]) == (23, 23)
+    assert cache.seen_tokens == 23
     with model.model.embeddings.register_forward_pre_hook(lambda _, ids: replays.append(ids[0].shape[1])):
         generate(model, input_ids=text, attention_mask=text != 0, cache=cache.detach(), max_new_tokens=1)
     assert replays[-1] == 3, "only the new tokens are read"
@@ -140,11 +138,39 @@ def test_a_call_within_a_call_has_its_own_graph(replays):
         assert_matches_one_pass(model, output)
 
 
-def test_nothing_is_captured_for_few_steps_or_while_another_thread_generates(replays):
+def test_nothing_is_captured_for_few_steps(replays):
     model, tokens = make(), make_tokens(1, 5)
     generate(model, input_ids=tokens, max_new_tokens=replay.MIN_STEPS)
-    with replay.generating(), ThreadPoolExecutor(1) as thread:
-        thread.submit(generate, model, input_ids=tokens).result()
+    assert replays == []
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj"]])
+def test_adapters_that_are_switched_midway_take_effect(replays, targets):
+    lora = LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
+    model = get_peft_model(make(mixers=HYBRID), lora).eval()
+    model.add_adapter("other", lora)
+
+    def switch(ids, scores):
+        if ids.shape[1] in (5, 9):
+            model.set_adapter("default" if ids.shape[1] == 5 else "other")
+        return scores
+
+    model.set_adapter("other")
+    assert_same_as_without_graph(model.eval(), input_ids=make_tokens(2, 5), logits_processor=[switch])
+    assert (len(replays), len(set(replays))) == (7, 2)
+
+
+def test_a_module_that_differs_from_step_to_step_is_not_replayed(replays):
+    class Counting(type(make().model.norm)):
+        def forward(self, x):
+            self.steps = 1 if x.shape[1] > 1 else self.steps + 1
+            return super().forward(x) * self.steps
+
+    model, tokens = make(), make_tokens(2, 5)
+    model.model.norm.__class__ = Counting
+    assert_same_as_without_graph(model, input_ids=tokens)
+    with pytest.raises(ValueError, match="cuda_graph is True, but a module changes its attributes"):
+        generate(model, input_ids=tokens, cuda_graph=True)
     assert replays == []
 
 

@@ -1,5 +1,3 @@
-import warnings
-
 import pytest
 import torch
 from datasets import Dataset
@@ -59,18 +57,19 @@ def test_default_settings_train_a_saved_folder(tmp_path):
     assert loss_of_separate_texts(trainer) < before
 
 
-def test_its_own_loss_teaches_no_indexer_and_frozen_ones_do_not_warn(tmp_path):
+def test_its_own_loss_teaches_the_indexers_unless_they_are_frozen(tmp_path):
     folder = saved_model(tmp_path / "model", [{"type": "minimax_sparse", "block_size": 4, "top_k": 2}])
 
     def new_trainer():
         arguments = one_plain_step(tmp_path, SFTConfig, bf16=False, per_device_train_batch_size=5)
         return SFTTrainer(folder, arguments, train_dataset=Dataset.from_dict({"text": TEXTS}))
 
-    with pytest.warns(UserWarning, match="without its indexer loss"):
-        new_trainer().train()
+    trainer = new_trainer()
+    before = {name: weight.clone() for name, weight in trainer.model.named_parameters()}
+    assert_step_follows(trainer, loss_of_separate_texts(trainer))
+    assert [name for name, weight in trainer.model.named_parameters() if torch.equal(weight, before[name])] == []
+
     trainer = new_trainer()
     for name, weight in trainer.model.named_parameters():
         weight.requires_grad_(".indexer." not in name)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*without its indexer loss")
-        assert_step_follows(trainer, loss_of_separate_texts(trainer))
+    assert_step_follows(trainer, loss_of_separate_texts(trainer))

@@ -1,4 +1,4 @@
-"""What a layer remembers between calls."""
+"""The cache of a recurrence, and the checks that all caches share."""
 
 from collections.abc import Iterable, Sequence
 from typing import Protocol
@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from fla_layers.layers._common.layer_cache import LayerCache
 from fla_layers.ops._common.checks import INDEX_DTYPES, check_dtype, check_integers, check_shape
 from fla_layers.ops._common.sequences import to_device
 
@@ -22,41 +23,15 @@ class Recurrence(Protocol):
         """
 
 
-class LayerCache(Protocol):
-    """What `layer.new_cache(rollback)` returns."""
-
-    rollback: int
-
-    @property
-    def batch_size(self) -> int | None: ...
-
-    @property
-    def nbytes(self) -> int: ...
-
-    def fork(self, rows: Tensor | Sequence[int]) -> "LayerCache": ...
-
-    def drop(self, n: int) -> None: ...
-
-    def detach(self) -> "LayerCache": ...
-
-    def reset(self) -> None: ...
-
-    def reserve(self, tokens: int) -> None: ...
-
-
-class RecurrentCache:
+class RecurrentCache(LayerCache):
     """The cache of a layer that sums up its past in a state of fixed size.
 
     A recurrence cannot be undone, so the state lags up to `rollback` tokens behind. Their inputs wait beside it and
     run again in each call. Until `reserve`, no tensor is written in place: gradients flow from one call to the next.
     """
 
-    def __init__(self, rollback: int = 0) -> None:
-        check_integers(0, rollback=rollback)
-        self.rollback = rollback
-        self.reset()
-
     def reset(self) -> None:
+        super().reset()
         self._state: Tensors = ()
         self.waiting: Tensors = ()  # the mask of the droppable tokens, then their inputs
         self._reserved = False
@@ -65,11 +40,16 @@ class RecurrentCache:
     @property
     def state(self) -> Tensors:
         """Tensors that no later call changes."""
+        self.check_whole()
         return tuple(x.clone() for x in self._state) if self._sole_holder else self._state
 
     @state.setter
     def state(self, state: Tensors) -> None:
-        self._state, self._sole_holder = state, False
+        if not isinstance(state, tuple | list) or not all(isinstance(x, Tensor) for x in state):
+            raise TypeError(
+                f"state is a {type(state).__name__}, expected a tuple of tensors such as (matrix, *cache.state[1:])"
+            )
+        self._state, self._sole_holder = tuple(state), False
 
     @property
     def batch_size(self) -> int | None:
@@ -88,13 +68,14 @@ class RecurrentCache:
         return self._sole_holder and not self.rollback
 
     def __copy__(self) -> "RecurrentCache":
-        copied = RecurrentCache(self.rollback)
-        copied.state, copied.waiting = self.state, self.waiting
+        copied = super().__copy__()
+        copied.state = self.state
         return copied
 
     def fork(self, rows: Tensor | Sequence[int]) -> "RecurrentCache":
         """A new cache whose row i continues row `rows[i]` of this one."""
         rows = checked_rows(rows, self.batch_size)
+        self.check_whole()
         forked = RecurrentCache(self.rollback)
         forked.state = tuple(x.index_select(0, to_device(rows, x.device)) for x in self._state)
         forked.waiting = tuple(x.index_select(0, to_device(rows, x.device)) for x in self.waiting)
@@ -134,6 +115,7 @@ class RecurrentCache:
         return not self._state[0].is_inference() or torch.is_inference_mode_enabled()
 
     def _step_in_place(self, recurrence: Recurrence, inputs: Tensors, mask: Tensor | None) -> Tensor:
+        self._can_undo = False
         held = tuple(x.detach() if x.requires_grad else x for x in self._state)
         output, state = recurrence(inputs, mask, None, held, in_place=True)
         self._state = tuple(

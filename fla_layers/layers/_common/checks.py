@@ -1,10 +1,11 @@
-"""Checks of the arguments that all layers take. Only `check_mask_values` waits for the device."""
+"""Checks of the arguments that all layers take."""
 
 import math
 
 import torch
 from torch import Tensor
 
+from fla_layers.layers._common.cache import is_being_captured
 from fla_layers.ops._common.checks import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
@@ -55,14 +56,31 @@ def check_layer_call(x: Tensor, cu_seqlens: Tensor | None, hidden_size: int) -> 
         check_boundaries("cu_seqlens", cu_seqlens, x)
 
 
-def boolean_mask(attention_mask: Tensor, x: Tensor, name: str = "attention_mask") -> Tensor:
-    """Checks a [B, T] mask of zeros and ones against `x`. Values are checked only on the CPU."""
+def boolean_mask(attention_mask: Tensor, x: Tensor, name: str = "attention_mask", may_wait: bool = False) -> Tensor:
+    """Checks a [B, T] mask of zeros and ones against `x`. Unless it `may_wait`, a GPU checks the values by itself."""
     check_dtype(name, attention_mask, MASK_DTYPES)
     check_shape(name, attention_mask, batch=x.shape[0], time=x.shape[1])
     check_device(name, attention_mask, x.device)
-    if attention_mask.dtype != torch.bool and attention_mask.is_cpu and not torch.compiler.is_compiling():
+    mask = attention_mask.bool()
+    if attention_mask.dtype == torch.bool:
+        return mask
+    if (may_wait or mask.is_cpu) and _is_readable(mask):
         check_mask_values(attention_mask, name)
-    return attention_mask.bool()
+    else:
+        torch._assert_async((mask == attention_mask).all(), f"{name} holds other values, expected 0 or 1")
+    return mask
+
+
+def check_none(faults: Tensor, message: str) -> None:
+    """Waits for the device. A graph cannot, so there it asserts on the device, as an index out of range does."""
+    if not _is_readable(faults):
+        torch._assert_async(~faults.any(), message)
+    elif faults.any():
+        raise ValueError(message)
+
+
+def _is_readable(x: Tensor) -> bool:
+    return not (torch.compiler.is_compiling() or x.is_meta or is_being_captured(x))
 
 
 def check_mask_values(attention_mask: Tensor, name: str = "attention_mask") -> None:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -33,13 +34,27 @@ def plan_timeline(x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, wit
     return Timeline(cu_seqlens, with_histories, lengths, orders)
 
 
-class ShortConvolution(nn.Conv1d):
-    """Filters each channel of [B, T, C] along time, then applies SiLU."""
+class ShortConvolution(nn.Module):
+    """Filters each channel of [B, T, C] along time, then applies SiLU.
+
+    It has the weights of a depthwise `nn.Conv1d` but is none, since adapters would give it that layout.
+    """
 
     def __init__(self, channels: int, width: int, bias: bool) -> None:
-        super().__init__(channels, channels, width, groups=channels, bias=bias)
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(channels, 1, width))
+        self.bias = nn.Parameter(torch.empty(channels)) if bias else None
+        self.reset_parameters()
 
-    def forward(  # type: ignore[override]
+    def reset_parameters(self) -> None:
+        bound = self.weight.shape[2] ** -0.5
+        for weight in self.parameters():
+            nn.init.uniform_(weight, -bound, bound)
+
+    def extra_repr(self) -> str:
+        return f"{self.weight.shape[0]}, width={self.weight.shape[2]}, bias={self.bias is not None}"
+
+    def forward(
         self, x: Tensor, history: Tensor | None = None, timeline: Timeline | None = None, backend: Backend = "auto"
     ) -> tuple[Tensor, Tensor | None]:
         """`history` has each sequence's last `width - 1` real inputs. Returns the output and the next history."""

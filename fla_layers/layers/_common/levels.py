@@ -18,6 +18,7 @@ from fla_layers.layers._common.cache import (
 )
 from fla_layers.layers._common.checks import boolean_mask
 from fla_layers.layers._common.droppable import Droppable
+from fla_layers.layers._common.layer_cache import LayerCache, advancing
 from fla_layers.layers._common.level_storage import Level, Tail
 from fla_layers.layers._common.positions import inverse, token_positions
 from fla_layers.ops import cascade_attention
@@ -30,19 +31,15 @@ _FEW_LEVELS = 4
 _FIRST_TAIL = 64
 
 
-class LevelCache:
+class LevelCache(LayerCache):
     """Holds each key once, however many rows continue from it.
 
     A call of several tokens, or one that needs gradients, adds its keys as a level. Other calls write in place into a
     tail. Inside, rows are kept in tree order, in which the rows that share a group of keys are neighbours.
     """
 
-    def __init__(self, rollback: int = 0) -> None:
-        check_integers(0, rollback=rollback)
-        self.rollback = rollback
-        self.reset()
-
     def reset(self) -> None:
+        super().reset()
         # Caches share these values, so all but the tail are replaced and never changed.
         self.levels: Sequence[Level] = ()
         self._tail: Tail | None = None
@@ -82,10 +79,13 @@ class LevelCache:
         check_rows_continue(self, x, cu_seqlens)
         return token_positions(x, mask, cu_seqlens, self.lengths)
 
+    def __copy__(self) -> "LevelCache":
+        self._seal()
+        return super().__copy__()
+
     def fork(self, rows: Tensor | Sequence[int]) -> "LevelCache":
         """A new cache whose row i continues row `rows[i]` of this one. It copies no keys."""
         chosen = checked_rows(rows.cpu() if isinstance(rows, Tensor) else rows, self.batch_size).tolist()
-        self._seal()
         forked = copy(self)
         if self._lengths is None:
             return forked
@@ -121,7 +121,6 @@ class LevelCache:
 
     def detach(self) -> "LevelCache":
         """A cache with the same contents through which no gradient flows back."""
-        self._seal()
         detached = copy(self)
         detached.levels = [level.detached() for level in self.levels]
         return detached
@@ -182,8 +181,7 @@ class LevelCache:
         mask = None if mask is None else boolean_mask(mask, q)
         rows = check_rows_continue(self, q, cu_seqlens)
         options = {"scale": scale, "window": window, "backend": backend}
-        before = vars(self).copy()
-        try:
+        with advancing(self):
             self._adapt_to(k, rows, window)
             needs_gradients = torch.is_grad_enabled() and (
                 any(x.requires_grad for x in (q, k, v)) or any(level.requires_grad for level in self.levels)
@@ -192,9 +190,6 @@ class LevelCache:
                 output = self._step(q, k, v, mask, options)
             else:
                 output = self._add_level(q, k, v, mask, cu_seqlens, needs_gradients, options)
-        except BaseException:
-            vars(self).update(before)
-            raise
         return output if mask is None else torch.where(mask[..., None, None], output, 0)
 
     def _checked(
@@ -239,11 +234,17 @@ class LevelCache:
             q, k, v = q.index_select(0, order), k.index_select(0, order), v.index_select(0, order)
             mask = None if mask is None else mask.index_select(0, order)
         mask = None if mask is None else mask.squeeze(1)
-        tail.append(k.squeeze(1), v.squeeze(1), mask, options["backend"])
+        self._can_undo = False
+        try:
+            tail.append(k.squeeze(1), v.squeeze(1), mask, options["backend"])
+        except (TypeError, ValueError):  # its checks come before it writes
+            self._can_undo = True
+            raise
         try:
             output, _ = cascade_attention(q.squeeze(1), tail.step_levels, **options)
         except BaseException:
             tail.used.sub_(1 if mask is None else mask.long())
+            self._can_undo = True
             raise
         tail.free -= 1
         return self._in_row_order(output).unsqueeze(1)

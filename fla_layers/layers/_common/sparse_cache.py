@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fla_layers.layers._common.cache import check_drop, checked_rows, storage_bytes
 from fla_layers.layers._common.droppable import Droppable
+from fla_layers.layers._common.layer_cache import LayerCache
 from fla_layers.layers._common.row_layout import RowStore, Sizes, as_sizes, per_row, total
 from fla_layers.ops._common.checks import check_integers
 from fla_layers.ops._common.sequences import to_device
@@ -24,7 +25,7 @@ def length_bounds(lengths: Tensor, counted: Sizes, had_mask: bool) -> Sizes:
     return as_sizes(lengths.tolist()) if is_readable else counted
 
 
-class SparseCache:
+class SparseCache(LayerCache):
     """Named stores that a `Timeline` reads and extends, in which each row has room for its own length.
 
     A store holds either an item for every token or block so far, or the latest tokens in a ring. Where in its row an
@@ -32,11 +33,11 @@ class SparseCache:
     """
 
     def __init__(self, layout: str, rollback: int = 0) -> None:
-        check_integers(0, rollback=rollback)
-        self.layout, self.rollback = layout, rollback
-        self.reset()
+        super().__init__(rollback)
+        self.layout = layout
 
     def reset(self) -> None:
+        super().reset()
         self.stores: dict[str, RowStore] = {}
         self.rates: dict[str, int] = {}  # the tokens for each item, of all stores but the rings
         self.lengths: Tensor | None = None  # the number of unmasked tokens in each row
@@ -55,9 +56,13 @@ class SparseCache:
         """The bytes of storage that this cache keeps alive, spare room included."""
         return storage_bytes(x for store in self.stores.values() for x in store.tensors)
 
+    def __copy__(self) -> "SparseCache":
+        self.is_writable = False
+        return super().__copy__()
+
     def fork(self, rows: Tensor | Sequence[int]) -> "SparseCache":
         """A new cache whose row i is a copy of row `rows[i]` of this one."""
-        rows, forked = checked_rows(rows, self.batch_size), copy(self)
+        rows, forked = checked_rows(rows, self.batch_size), super().__copy__()
         if self.lengths is None:
             return forked
         held = [self.bounds, self.reserved, *(store.layout.sizes for store in self.stores.values())]
@@ -90,7 +95,6 @@ class SparseCache:
 
     def detach(self) -> "SparseCache":
         """A cache with the same contents through which no gradient flows back."""
-        self.is_writable = False
         detached = copy(self)
         detached.stores = {
             name: RowStore(tuple(x.detach() for x in tensors), layout)

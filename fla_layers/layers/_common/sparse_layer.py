@@ -1,18 +1,17 @@
 """The call that the sparse layers share."""
 
-import warnings
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
+from fla_layers.layers._common.auxiliary_loss import attach_loss
 from fla_layers.layers._common.checks import boolean_mask
+from fla_layers.layers._common.layer_cache import advancing
 from fla_layers.layers._common.sparse_cache import SparseCache
 from fla_layers.layers._common.timeline import Timeline, start_call
+from fla_layers.ops._common.backend import Backend
 from fla_layers.ops._common.checks import check_flags
-
-# From the mask of the tokens that count, if there is one, to the indexer's loss.
-IndexerLoss = Callable[[Tensor | None], Tensor]
+from fla_layers.ops.sparse.records import Scoring
+from fla_layers.ops.sparse.registered.loss import deferred_indexer_losses, indexer_loss
 
 
 def list_length(top_k: int, candidates: int) -> int:
@@ -22,6 +21,7 @@ def list_length(top_k: int, candidates: int) -> int:
 
 class SparseLayer(nn.Module):
     hidden_size: int
+    backend: Backend
 
     def new_cache(self, rollback: int = 0) -> SparseCache:
         """An empty cache that can forget up to `rollback` tokens."""
@@ -42,7 +42,8 @@ class SparseLayer(nn.Module):
             cache: From `new_cache`. The call continues from it and advances it; document n continues row n.
         """
         call = start_call(x, attention_mask, cu_seqlens, cache, self.hidden_size, self._cache_layout())
-        return call.finish(self._mix(call))
+        with advancing(cache):
+            return call.finish(self._mix(call))
 
     def _mix(self, call: Timeline) -> Tensor:
         raise NotImplementedError
@@ -56,7 +57,7 @@ class IndexedLayer(SparseLayer):
     """A layer whose indexer selects the keys. No gradient crosses a selection, so the indexer has a loss of its own."""
 
     dense_warmup = False  # attend to all keys in reach, and teach the indexer on all of them
-    _has_warned = False
+    indexer_loss_weight = 0.1  # where the caller does not take the loss
 
     @property
     def indexer_learns(self) -> bool:
@@ -76,7 +77,7 @@ class IndexedLayer(SparseLayer):
 
         Args:
             return_indexer_loss: Returns `(output, loss)`. The loss is a mean over the unmasked tokens, and only the
-                indexer's weights get its gradient.
+                indexer's weights get its gradient. Otherwise they get it in any backward pass through the output.
             indexer_loss_mask: [B, T], zero at more tokens to leave out of that mean.
         """
         check_flags(return_indexer_loss=return_indexer_loss, dense_warmup=self.dense_warmup)
@@ -85,25 +86,20 @@ class IndexedLayer(SparseLayer):
         if indexer_loss_mask is not None:
             scored = boolean_mask(indexer_loss_mask, x, "indexer_loss_mask")
             counted = scored if counted is None else counted & scored
-        output, loss_of = self._mix_and_index(call)
-        if not return_indexer_loss:
-            self._warn_if_untaught()
+        counted = None if counted is None else call.in_order(counted[..., None])[..., 0]
+        with advancing(cache):
+            output, index, attention = self._mix_and_index(call)
+            if return_indexer_loss:
+                return call.finish(output), indexer_loss(index, attention, counted, self.backend)
+            if torch.is_grad_enabled() and self.indexer_learns:
+                losses = deferred_indexer_losses(index, attention, self.backend)
+                output, _ = attach_loss(
+                    output, losses if counted is None else losses.where(counted, 0), self.indexer_loss_weight
+                )
             return call.finish(output)
-        loss = loss_of(None if counted is None else call.in_order(counted[..., None])[..., 0])
-        return call.finish(output), loss
 
-    def _warn_if_untaught(self) -> None:
-        if self._has_warned or torch.compiler.is_compiling() or not (self.training and torch.is_grad_enabled()):
-            return
-        if self.indexer_learns:
-            self._has_warned = True
-            warnings.warn(
-                f"{type(self).__name__} is training without its indexer loss, so the indexer does not learn. Pass "
-                "return_indexer_loss=True and add that loss to yours, or freeze the indexer's weights.",
-                stacklevel=1,
-            )
-
-    def _mix_and_index(self, call: Timeline) -> tuple[Tensor, IndexerLoss]:
+    def _mix_and_index(self, call: Timeline) -> tuple[Tensor, Scoring, Scoring]:
+        """The output, the indexer's scoring of the selected keys, and attention's."""
         raise NotImplementedError
 
     def _indexer(self) -> nn.Module:

@@ -1,6 +1,7 @@
 """The cache of a Llama-style model whose rows share prefixes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
@@ -38,6 +39,12 @@ class SharedPrefixCache(Cache):
         """Makes room for so many one-token steps, which then have static shapes."""
         for levels in self.levels:
             levels.reserve(tokens)
+
+    @contextmanager
+    def replaying(self, input_ids: Tensor) -> Iterator[None]:
+        """Around the replay of a step, which advances the levels but runs no Python."""
+        yield
+        self.seen_tokens += input_ids.shape[1]
 
     def attend(
         self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Any, scale: float | None, extras: dict[str, Any]

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fla_layers.models.compat import CACHE_NAME, TOKENIZER_ARGUMENTS
-from fla_layers.models.replay import StepReplay, generating, obstacle_in_model, wants_replay
+from fla_layers.models.inputs import IDLE_ARGUMENTS, check_other_arguments
+from fla_layers.models.replay import StepReplay, obstacle_in_model, wants_replay
 from fla_layers.models.rooms import Rooms
 from fla_layers.models.shared_prefix.refusals import check_batch, checked_options, language_model, refusal
 from fla_layers.models.shared_prefix.routes import route_for
@@ -43,18 +44,22 @@ def shared_prefix_generate(
     inner = language_model(model)
     if not hasattr(model, "generate"):
         raise TypeError(f"model is a {type(model).__name__}, which has no generate; pass the model inside it")
+    if _is_starting(inner):
+        # This function has been put in the place of the `generate` that it calls.
+        owner: Any = model if hasattr(type(model), "generate") else inner
+        return type(owner).generate(owner, input_ids=input_ids, attention_mask=attention_mask, **generate_kwargs)
     check_batch(input_ids, attention_mask)
+    check_other_arguments({name: generate_kwargs.pop(name, None) for name in IDLE_ARGUMENTS})
     options = checked_options(inner, generate_kwargs)
     new_tokens = _max_new_tokens(options, input_ids.shape[1])
     beams = "beam search changes the cache at every step" if options.num_beams > 1 else None
     replay = None  # of one step less than there are tokens, since the last is never fed back
     if wants_replay(cuda_graph, lambda: beams or obstacle_in_model(inner)):
-        replay = StepReplay(inner.device, new_tokens - 1, required=bool(cuda_graph))
+        replay = StepReplay(inner, new_tokens - 1, required=bool(cuda_graph))
     # Beams fork at every step, which would leave rooms unused.
     takeover = _Takeover(inner, new_tokens, None if beams else Rooms(new_tokens - 1), replayed=replay is not None)
     generate: Any = model.generate
     with ExitStack() as stack:
-        stack.enter_context(generating())
         stack.enter_context(takeover.route.installed())
         if replay is not None:
             stack.enter_context(closing(replay))
@@ -66,6 +71,12 @@ def shared_prefix_generate(
     if takeover.cache is None:
         raise refusal(model, f"its generate never called {type(inner).__name__}")
     return output
+
+
+def _is_starting(model: nn.Module) -> bool:
+    """Whether this thread has hooked `model` for a call that has not read its prompt yet."""
+    owners = (getattr(hook, "__self__", None) for hook in model._forward_pre_hooks.values())
+    return any(isinstance(owner, _Takeover) and owner.is_starting for owner in owners)
 
 
 def _check_rows_end_in_tokens(mask: Tensor) -> None:
@@ -85,7 +96,11 @@ class _Takeover:
         self.cache: Any = None
         self._new_tokens, self._rooms, self._replayed = new_tokens, rooms, replayed
         self._thread = get_ident()
-        self._prompt: tuple[TreeWalk, Tensor, Tensor] | None = None  # during the first call
+        self._prompt: tuple[TreeWalk, Tensor, Tensor, Tensor] | None = None  # during the first call
+
+    @property
+    def is_starting(self) -> bool:
+        return self.cache is None and get_ident() == self._thread
 
     def before_forward(self, model: Any, args: tuple, inputs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
         if get_ident() != self._thread:
@@ -102,9 +117,9 @@ class _Takeover:
     def after_forward(self, model: Any, args: tuple, output: Any) -> None:
         if self._prompt is None or get_ident() != self._thread:
             return
-        walk, mask, last_of_row = self._prompt
+        walk, input_ids, mask, last_of_row = self._prompt
         self._prompt = None
-        self.cache = output[CACHE_NAME] = self.route.cache_after(walk, mask)
+        self.cache = output[CACHE_NAME] = self.route.cache_after(walk, input_ids, mask)
         if self._rooms is not None:
             self._rooms.reserve_first(self.cache)
         output["logits"] = output.logits[0, last_of_row.to(output.logits.device), None]
@@ -127,7 +142,7 @@ class _Takeover:
         tree = find_tree(input_ids, mask)
         walk = TreeWalk(tree, input_ids.device, keep_caches=True)
         last_tokens, last_of_row = tree.places[:, -1].cpu().unique(return_inverse=True)
-        self._prompt = walk, mask, last_of_row
+        self._prompt = walk, input_ids, mask, last_of_row
         return {
             "input_ids": tree.tokens[None].to(input_ids.device),
             "logits_to_keep": last_tokens.to(input_ids.device),

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fla_layers.models.module_state import with_current_weights
 from fla_layers.models.shared_prefix.refusals import refusal
 from fla_layers.ops._common.backend import accumulator_dtype
 from fla_layers.ops._common.precision import autocast_is_on
@@ -85,7 +86,8 @@ class DeferredHead:
         self._is_done = True
         if self._hidden is None:
             raise refusal(self._inner, "it computes logits without calling its output layer, or is compiled")
-        project = partial(_project, self._head, self._what_became_of_probes(output.logits))
+        head = self._head if hasattr(self._head, "unshard") else with_current_weights(self._head)
+        project = partial(_project, head, self._what_became_of_probes(output.logits))
         with self._autocast:
             self._result = output["logits"] = self._reduce(project, self._hidden)
         if hasattr(self._head, "reshard"):

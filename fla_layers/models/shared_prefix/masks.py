@@ -9,6 +9,8 @@ from torch import Tensor
 
 from fla_layers.models.shared_prefix.refusals import CannotSharePrefixes
 
+_COMPUTES = "cannot share prefixes in a model that computes with its attention mask"
+
 
 class _NotATensor(CannotSharePrefixes, AttributeError):
     """Also an AttributeError, so that `hasattr` still answers."""
@@ -32,8 +34,19 @@ class MaskRule:
         first = keys.new_zeros(1, 1)
         return bool((self.sees(first, first, queries, keys[None]) == expected).all())
 
+    def __getitem__(self, index: Any) -> "MaskRule":
+        """Gemma 4 slices its masks to the tokens that get logits, which may be all."""
+        parts = index if isinstance(index, tuple) else (index,)
+        if all(isinstance(part, slice) and part in (slice(None), slice(0, None)) for part in parts):
+            return self
+        raise CannotSharePrefixes(f"{_COMPUTES} (it takes a part of it)")
+
     def __getattr__(self, name: str) -> NoReturn:
-        raise _NotATensor(f"cannot share prefixes in a model that computes with its attention mask (it reads .{name})")
+        raise _NotATensor(f"{_COMPUTES} (it reads .{name})")
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], *_: Any, **__: Any) -> NoReturn:
+        raise CannotSharePrefixes(f"{_COMPUTES} (it calls {function.__name__})")
 
 
 def make_mask_rule(

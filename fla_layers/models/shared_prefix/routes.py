@@ -36,9 +36,9 @@ class FLARoute:
     def prepare_backward(self) -> None:
         """The walk is among the arguments of a block that is run again."""
 
-    def cache_after(self, walk: TreeWalk, mask: Tensor) -> FLACache:
+    def cache_after(self, walk: TreeWalk, input_ids: Tensor, mask: Tensor) -> FLACache:
         cache = FLACache(walk.caches)
-        cache.count(mask.shape[1], mask)
+        cache.record(input_ids, mask)
         return cache
 
     def step_arguments(self) -> dict[str, Any]:
@@ -90,7 +90,7 @@ class LlamaRoute:
         self._check_all_layers_attended()
         switch_for_recomputation(self._attention)
 
-    def cache_after(self, walk: TreeWalk, mask: Tensor) -> SharedPrefixCache:
+    def cache_after(self, walk: TreeWalk, input_ids: Tensor, mask: Tensor) -> SharedPrefixCache:
         self._check_all_layers_attended()
         config = self._model.config.get_text_config(decoder=True)
         # Without layer types, transformers' own cache keeps only so many keys, whatever the masks say.

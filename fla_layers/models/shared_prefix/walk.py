@@ -1,6 +1,7 @@
 """Takes what looks back in time through a prefix tree. The rest of a model sees the tree's tokens as one row."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from fla_layers.layers import CascadeAttention, LayerCache, LevelCache, RecurrentCache
 from fla_layers.layers._common.cache import Recurrence, Tensors
+from fla_layers.layers._common.layer_cache import call_repeatably
 from fla_layers.layers._common.sdpa import causal_attention
 from fla_layers.models.shared_prefix.tree import Level, PrefixTree
 from fla_layers.ops._common.sequences import to_device
@@ -32,7 +34,11 @@ class TreeWalk:
             return layer(x, cache=_LevelWalk(self))
         if type(cache) is RecurrentCache:
             return layer(x, cache=_RecurrentWalk(self))
-        return self.mix(lambda cache, inputs, cu_seqlens: layer(*inputs, None, cu_seqlens, cache), cache, (x,))
+
+        def call_level(cache: LayerCache, inputs: Tensors, cu_seqlens: Tensor | None) -> Tensor:
+            return call_repeatably(partial(layer, *inputs, None, cu_seqlens), cache, len(self.tree.levels) > 1)
+
+        return self.mix(call_level, cache, (x,))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         """Causal attention over [1, tokens, heads, D]. `options` are `scale`, `window` and `backend`."""
@@ -65,7 +71,7 @@ class TreeWalk:
 class _RecurrentWalk(RecurrentCache):
     def __init__(self, walk: TreeWalk) -> None:
         super().__init__()
-        self._walk = walk
+        self._walk, self._is_snapshot = walk, True  # it holds nothing, so a checkpoint may run its call again
 
     def advance(
         self, recurrence: Recurrence, inputs: Tensors, mask: Tensor | None, cu_seqlens: Tensor | None = None

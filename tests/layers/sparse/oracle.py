@@ -153,7 +153,7 @@ def compressed(
     return linear(weights, "o_b_proj", torch.cat([group @ matrix.T for group, matrix in pairs], 1)), losses
 
 
-def mix_batch(define, x, attention_mask=None, cu_seqlens=None, indexer_loss_mask=None):
+def mix_batch(define, x, attention_mask=None, cu_seqlens=None, indexer_loss_mask=None, each_token=False):
     """Runs `define` on the real tokens of each sequence alone. Returns the output and the mean loss."""
     batch, time = x.shape[:2]
     real = torch.ones(batch * time, dtype=torch.bool) if attention_mask is None else attention_mask.flatten().bool()
@@ -162,4 +162,4 @@ def mix_batch(define, x, attention_mask=None, cu_seqlens=None, indexer_loss_mask
         if len(places := torch.arange(start, end)[real[start:end]]):
             output[places], losses[places] = define(x.flatten(0, 1)[places])
     counted = real if indexer_loss_mask is None else real & indexer_loss_mask.flatten().bool()
-    return output.view_as(x), losses[counted].mean()
+    return output.view_as(x), (losses * counted).view(batch, time) if each_token else losses[counted].mean()

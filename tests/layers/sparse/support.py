@@ -70,13 +70,21 @@ def assert_matches_oracle(layer, x, output, loss=None, tolerance=EXACT, places=s
     weights = {name: weight.detach().double().cpu().requires_grad_() for name, weight in layer.named_parameters()}
     exact_x = x.detach().double().cpu().requires_grad_()
     call = {name: value.cpu() for name, value in call.items()}
-    expected = oracle.mix_batch(partial(layer.definition, weights), exact_x[:, places], **call)
+    define = partial(layer.definition, weights)
+    expected = oracle.mix_batch(define, exact_x[:, places], **call, each_token=loss is None)
     for what, actual, wanted in zip(("output", "loss"), (output, loss), expected, strict=True):
         if actual is None:
             continue
         assert_close(actual, wanted, tolerance, what)
         cotangent = torch.randn(actual.shape).to(actual)
         found = gradients(actual, [x, *layer.parameters()], cotangent)
-        exact = gradients(wanted, [exact_x, *weights.values()], cotangent.double().cpu())
+        cotangent = cotangent.double().cpu()
+        total = (wanted * cotangent).sum()
+        if loss is None:  # then each token teaches the indexer by how much the result depends on it
+            index = torch.arange(x.shape[1])[places]  # a token that several sequences share counts once
+            summed = torch.zeros_like(exact_x).index_add(1, index, cotangent)
+            norms = summed.norm(dim=2) / index.bincount(minlength=x.shape[1])
+            total = total + 0.1 * (norms[:, index] * wanted.detach().square().mean(2).sqrt() * expected[1]).sum()
+        exact = gradients(total, [exact_x, *weights.values()])
         for name, gradient, exact_gradient in zip(["x", *weights], found, exact, strict=True):
             assert_close(gradient, exact_gradient, tolerance, f"gradient of the {what} for {name}")

@@ -1,5 +1,3 @@
-import warnings
-
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -206,25 +204,6 @@ def test_default_layers_stack_in_a_sequential():
     for layer in layers:
         expected = layer(expected)
     assert expected.shape == x.shape and expected.any() and torch.equal(stack(x), expected)
-
-
-@indexed_kinds
-def test_training_without_the_loss_warns_once(kind):
-    layer, x = make(kind), make_input(1, 5)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        layer(x)
-        layer.train()(x, return_indexer_loss=True)
-        with torch.no_grad():
-            layer(x)
-        for name, weight in layer.named_parameters():
-            weight.requires_grad_("indexer" not in name)
-        layer(x)
-        assert not caught
-        layer.requires_grad_()
-        layer(x)
-        layer(x)
-    assert len(caught) == 1 and "return_indexer_loss=True" in str(caught[0].message)
 
 
 @every_kind

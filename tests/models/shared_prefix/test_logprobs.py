@@ -314,3 +314,14 @@ def test_bad_arguments_are_named(input_ids, mask, options, words):
     batch = (None if x is None else torch.tensor(x, device=DEVICE) for x in (input_ids, mask))
     with pytest.raises(ValueError, match=words):
         shared_prefix_logprobs(ours(), *batch, **options)
+
+
+def test_gemma_4_with_layers_that_share_keys_and_values():
+    sizes = {"global_head_dim": 16, "vocab_size_per_layer_input": 50, "hidden_size_per_layer_input": 8}
+    layers = {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    }
+    model = llama_style("gemma4_text", sliding_window=5, **sizes, **layers)
+    assert_same_as_plain_batch(model, *BATCH)
