@@ -30,7 +30,7 @@ class ModuleState:
 
 def with_current_weights(module: nn.Module) -> Callable[[Tensor], Tensor]:
     """For a checkpoint, which may run `module` again after a `functional_call` has put its old weights back."""
-    weights = dict(module.named_parameters())
+    weights: dict[str, Tensor] = dict(module.named_parameters())
 
     def call(x: Tensor) -> Tensor:
         if all(map(is_, module.parameters(), weights.values())):

@@ -1,18 +1,28 @@
 """What programs written for Llama and its like take for granted."""
 
 import json
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch import nn
+from torch.func import functional_call
 from transformers import LlamaConfig
 
-from fla_layers import FLAConfig, FLAForCausalLM, FLAForSequenceClassification, FLAModel, shared_prefix_generate
+from fla_layers import (
+    FLAConfig,
+    FLAForCausalLM,
+    FLAForSequenceClassification,
+    FLAModel,
+    shared_prefix_generate,
+    shared_prefix_logprobs,
+)
 from tests.helpers import DEVICE, assert_close
 from tests.models.graphs import count_replays
-from tests.models.support import EXACT, HYBRID, make_model, make_tokens, run_python
+from tests.models.support import EXACT, HYBRID, LOSS, gradients, make_model, make_tokens, run_python
 
 FLA_FIXTURES = Path(__file__).parent / "fixtures" / "fla"
 
@@ -56,6 +66,27 @@ def test_shared_prefix_generate_can_take_the_place_of_generate(patched):
     assert torch.equal(outer.generate(input_ids=tokens, max_new_tokens=3), expected)
     assert torch.equal(shared_prefix_generate(outer, tokens, max_new_tokens=3), expected)
     assert lengths == [70, 3, 3] * 2
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        lambda model, tokens: shared_prefix_logprobs(model, tokens).mean(),
+        lambda model, tokens: model(tokens, labels=tokens, return_logits=False).loss,
+    ],
+    ids=["shared prefixes", "no logits"],
+)
+def test_a_head_that_runs_again_has_the_weights_of_a_functional_call(loss_of):
+    class Scorer(nn.Sequential):
+        def forward(self, tokens):
+            return loss_of(self[0], tokens)
+
+    scorer, tokens = Scorer(make_model()), make_tokens(2, 7)
+    scorer[0].lm_head.register_forward_hook(lambda *_: None)  # more than a matrix
+    other = deepcopy(scorer)
+    nn.init.normal_(other[0].lm_head.weight)
+    loss = functional_call(scorer, dict(other.named_parameters()), tokens)
+    assert_close(gradients(other, loss), gradients(other, other(tokens)), LOSS)
 
 
 @pytest.mark.parametrize("fixture", ["convolution", "hybrid"])
