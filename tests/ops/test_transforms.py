@@ -95,7 +95,7 @@ def test_a_traced_op_refuses_forward_mode_too(tracer):
         return func.jvp(mixer, (x,), (x,))[1]
 
     torch.compiler.reset()
-    with pytest.raises(RuntimeError, match="chunk_gla has no rule for forward-mode"):
+    with pytest.raises(RuntimeError, match="gla has no rule for forward-mode"):
         (tangent if tracer == "export" else torch.compile(tangent, backend="aot_eager"))(x)
 
 

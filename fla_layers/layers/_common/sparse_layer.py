@@ -10,6 +10,7 @@ from fla_layers.layers._common.sparse_cache import SparseCache
 from fla_layers.layers._common.timeline import Timeline, start_call
 from fla_layers.ops._common.backend import Backend
 from fla_layers.ops._common.checks import check_flags
+from fla_layers.ops._common.export import is_exporting
 from fla_layers.ops.sparse.records import Scoring
 from fla_layers.ops.sparse.registered.loss import deferred_indexer_losses, indexer_loss
 
@@ -91,7 +92,7 @@ class IndexedLayer(SparseLayer):
             output, index, attention = self._mix_and_index(call)
             if return_indexer_loss:
                 return call.finish(output), indexer_loss(index, attention, counted, self.backend)
-            if torch.is_grad_enabled() and self.indexer_learns:
+            if torch.is_grad_enabled() and self.indexer_learns and not is_exporting():  # export drops custom gradients
                 losses = deferred_indexer_losses(index, attention, self.backend)
                 output, _ = attach_loss(
                     output, losses if counted is None else losses.where(counted, 0), self.indexer_loss_weight

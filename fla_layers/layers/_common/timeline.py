@@ -12,6 +12,7 @@ from fla_layers.layers._common.positions import inverse, real_tokens_first, reor
 from fla_layers.layers._common.row_layout import RowLayout, RowStore, as_sizes, per_row
 from fla_layers.layers._common.sparse_cache import SparseCache, length_bounds
 from fla_layers.ops._common.checks import check_device
+from fla_layers.ops._common.export import unguarded
 from fla_layers.ops._common.precision import follow_autocast
 from fla_layers.ops._common.sequences import Sequences, boundaries_of, owners, sequence_lengths, to_device
 from fla_layers.ops.sparse.reach import Band, Part, Reach
@@ -177,4 +178,4 @@ def _entry_positions(x: Tensor, cu_seqlens: Tensor | None, size: int) -> Tensor:
     """[B, T // size]: the position of each entry's first token, and negative where there is no entry."""
     boundaries = None if cu_seqlens is None else to_device(cu_seqlens, x.device)
     number = locate_entries(Sequences(x.shape[0], x.shape[1], boundaries), size, x.device).number
-    return number.view(x.shape[0], x.shape[1] // size) * size
+    return number.view(x.shape[0], unguarded(x.shape[1] // size)) * size

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fla_layers.ops._common.backend import Backend, accumulator_dtype
 from fla_layers.ops._common.checks import check_shape
+from fla_layers.ops._common.export import is_exporting
 from fla_layers.ops._common.precision import autocast_is_on, follow_autocast
 from fla_layers.ops.fused import pytorch
 from fla_layers.ops.fused.route import (
@@ -30,7 +31,7 @@ def log_decay(
     if not normalizer > 0:
         raise ValueError(f"normalizer is {normalizer!r}, expected a positive number")
     if not runs_kernels(backend, logits):
-        if torch.compiler.is_compiling() and clamp_min is None and needs_gradient(logits):
+        if _is_compiled() and clamp_min is None and needs_gradient(logits):
             return _TracedLogDecay.apply(logits, normalizer)
         return pytorch.log_decay(logits, normalizer, clamp_min)
     arguments = logits.contiguous(), float(normalizer), None if clamp_min is None else float(clamp_min)
@@ -82,6 +83,11 @@ def rms_norm_linears(
     return _run("rms_norm", (x, None, weight), (_checked_head_size(x, weight, None), float(eps)), matrices, backend)
 
 
+def _is_compiled() -> bool:
+    """Export keeps no backward pass to save memory in, and its strict mode would lose our own."""
+    return torch.compiler.is_compiling() and not is_exporting()
+
+
 def _check_alike(name: str, x: Tensor, other: Tensor) -> None:
     if x.shape != other.shape:
         raise ValueError(f"{name} has shape {list(x.shape)}, expected {list(other.shape)}")
@@ -109,7 +115,7 @@ def _run(
     casts = len(matrices) > 0 and dtype != torch.float64 and autocast_is_on(x)
     options = *options, torch.get_autocast_dtype(x.device.type) if casts else dtype
 
-    if runs_kernels(backend, x):
+    if runs_kernels(backend, *inputs):
         if needs_gradient(*inputs, *matrices):
             matrices = [follow_autocast(matrix) for matrix in matrices] if casts else matrices
             return _Recomputed.apply(step, options, len(inputs), *contiguous(*inputs), *matrices)
@@ -119,7 +125,7 @@ def _run(
         return _through(matrices, y)
 
     expression = getattr(pytorch, step)
-    if not (torch.compiler.is_compiling() and needs_gradient(*matrices)):
+    if not (_is_compiled() and needs_gradient(*matrices)):
         return _through(matrices, expression(*inputs, *options))
     # Left alone, the compiler keeps whatever a matrix product reads, and so any view made outside the checkpoint.
     rows = checkpoint(

@@ -67,7 +67,7 @@ def short_convolution(
         check_index_table("lengths", lengths, x.device, sequences=count)
         lengths = to_device(lengths, x.device)
 
-    if not runs_kernels(backend, x):
+    if not runs_kernels(backend, x, weight, bias, history):
         output = pytorch.convolve(x, weight, bias, history, cu_seqlens)
     elif needs_gradient(x, weight, bias, history):
         output = _Convolution.apply(*contiguous(x, weight, bias, history), cu_seqlens)

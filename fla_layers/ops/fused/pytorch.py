@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fla_layers.ops._common.backend import accumulator_dtype
+from fla_layers.ops._common.export import is_exporting
 from fla_layers.ops._common.precision import autocast_is_on
 from fla_layers.ops._common.sequences import owners
 
@@ -72,7 +73,7 @@ def next_history(
     batch, time, channels = x.shape
     if history is None:
         history = x.new_zeros(batch if boundaries is None else boundaries.shape[0] - 1, reach, channels)
-    if boundaries is None and lengths is None:
+    if boundaries is None and lengths is None and not is_exporting():  # the slices would be guarded
         return torch.cat([history[:, time:], x[:, max(time - reach, 0) :]], 1)
     if time == 0:
         return history.clone()

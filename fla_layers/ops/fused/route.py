@@ -36,8 +36,13 @@ def is_ordinary(x: Tensor) -> bool:
     return type(x) is Tensor or type(x) is nn.Parameter
 
 
-def runs_kernels(backend: str, x: Tensor) -> bool:
-    return not _is_traced() and is_ordinary(x) and uses_triton(backend, x) and x.numel() > 0
+def runs_kernels(backend: str, x: Tensor, *others: Tensor | None) -> bool:
+    if _is_traced() or not is_ordinary(x):
+        return False
+    for other in others:
+        if other is not None and not is_ordinary(other):
+            return False
+    return uses_triton(backend, x) and x.numel() > 0
 
 
 def _is_traced() -> bool:

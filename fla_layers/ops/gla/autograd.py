@@ -15,6 +15,7 @@ from torch import Tensor
 from fla_layers.ops._common.backend import accumulator_dtype, check_interpretable, uses_triton
 from fla_layers.ops._common.device import on_device_of
 from fla_layers.ops._common.dispatch import needs_dispatcher
+from fla_layers.ops._common.export import is_exporting
 from fla_layers.ops._common.first_order import register_op
 from fla_layers.ops._common.sequences import Sequences
 from fla_layers.ops.gla import pytorch
@@ -75,10 +76,19 @@ def chunk_gla(*arguments: Any) -> tuple[Tensor, ...]:
 def run(arguments: tuple[Any, ...], keep_state: bool, *, recurrent: bool) -> tuple[Tensor, Tensor | None]:
     """Either form, past the dispatcher where that has nothing to do. `arguments` are those of `running`."""
     if needs_dispatcher(arguments):
-        return (recurrent_gla if recurrent else chunk_gla)(*arguments, keep_state)[:2]
+        op = recurrent_gla if recurrent else exported_gla if is_exporting() else chunk_gla
+        return op(*arguments, keep_state)[:2]
     with running(*arguments) as (path, inputs):
         output, state = (path.recurrent if recurrent else path.infer)(inputs, keep_state)
     return output.detach(), state
+
+
+@register_op("exported_gla", schema=f"({_ARGUMENTS}, bool keep_state) -> (Tensor, Tensor)")
+def exported_gla(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """`chunk_gla` without `Prepared`, whose number of chunks would tie an exported graph to some of the lengths."""
+    with running(*arguments[:-1]) as (path, inputs):
+        output, state = path.infer(inputs, arguments[-1])
+    return output.detach(), _or_empty(state, inputs.q)
 
 
 @register_op("recurrent_gla", schema=f"({_ARGUMENTS}, bool keep_state) -> (Tensor, Tensor)")
@@ -110,6 +120,7 @@ def _taken(saved: list[Tensor]) -> Prepared:
     return Prepared(*(saved.pop(0).contiguous() for _ in Prepared._fields))
 
 
+@exported_gla.register_fake
 @recurrent_gla.register_fake
 def _fake_results(*arguments: Any) -> tuple[Tensor, Tensor]:
     q, _, v, _, _, cu_seqlens, _, _, keep_state = arguments
@@ -152,4 +163,5 @@ def _backward(ctx: Any, d_output: Tensor | None, d_state: Tensor | None, *_: Non
 
 
 chunk_gla.register_autograd(_backward, setup_context=_save)
+exported_gla.register_autograd(_backward, setup_context=_save)
 recurrent_gla.register_autograd(_backward, setup_context=_save)

@@ -10,6 +10,7 @@ from fla_layers.ops._common.checks import (
     check_index_table,
     check_shape,
 )
+from fla_layers.ops._common.export import is_exporting
 from fla_layers.ops._common.precision import follow_autocast
 from fla_layers.ops._common.sequences import to_device
 from fla_layers.ops.attention.checks import MAX_HEADS
@@ -56,7 +57,8 @@ def check_packing(cu_seqlens: Tensor | None, q: Tensor, name: str, keys: Tensor,
     """Packed keys are laid out as the queries are, with one for every `rate` tokens."""
     if cu_seqlens is not None:
         check_boundaries("cu_seqlens", cu_seqlens, q)
-        if keys.shape[1] != q.shape[1] // rate:
+        # Export cannot compare a number of entries, which is `unguarded`.
+        if not (rate > 1 and is_exporting()) and keys.shape[1] != q.shape[1] // rate:
             raise ValueError(f"{name} has length {keys.shape[1]}, expected {q.shape[1] // rate} with cu_seqlens")
 
 

@@ -18,6 +18,7 @@ from fla_layers.ops._common.checks import (
     check_sizes,
     checked_scale,
 )
+from fla_layers.ops._common.export import unguarded
 from fla_layers.ops._common.sequences import to_device
 from fla_layers.ops.attention.checks import MAX_HEAD_SIZE, checked_keys, checked_queries
 from fla_layers.ops.sparse import registered
@@ -52,7 +53,8 @@ def minimax_sparse_attention_block_max(
     check_sizes(MAX_BLOCK_SIZE, block_size=block_size)
     ends = checked_positions("positions", positions, scores, scores.shape[3] - scores.shape[1]) + 1
     counts = _for_each_group(ends if causal else torch.full_like(ends, scores.shape[3]), scores)
-    best = registered.block_argmax(scores.detach().flatten(0, 2), counts, block_size, backend)
+    blocks = unguarded((scores.shape[3] + block_size - 1) // block_size)
+    best = registered.block_argmax(scores.detach().flatten(0, 2), counts, block_size, blocks, backend)
     best = best.unflatten(0, scores.shape[:3])
     return scores.gather(3, best.clamp_min(0)).masked_fill(best < 0, -torch.inf)
 

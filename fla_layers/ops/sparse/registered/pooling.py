@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops._common.backend import accumulator_dtype, chosen_path
+from fla_layers.ops._common.export import unguarded
 from fla_layers.ops._common.first_order import register_op
 from fla_layers.ops._common.sequences import Sequences, owners
 from fla_layers.ops.sparse.records import Entries
@@ -16,12 +17,13 @@ def compress(
 ) -> Tensor:
     """From [B, T, streams * D] to [B, T // m, D]. Packed sequence n has its first entry at `cu_seqlens[n] // m`."""
     bias = bias.to(accumulator_dtype(values.dtype))
-    return _forward(values, logits, bias, cu_seqlens, streams, backend)[0].to(values.dtype)
+    count = unguarded(values.shape[1] // bias.shape[0])
+    return _forward(values, logits, bias, cu_seqlens, count, streams, backend)[0].to(values.dtype)
 
 
 def locate_entries(sequences: Sequences, size: int, device: torch.device) -> Entries:
     """Whatever the boundaries hold, the tokens exist."""
-    count = sequences.length // size
+    count = unguarded(sequences.length // size)
     number = torch.arange(count, device=device)
     if sequences.boundaries is None:
         firsts = torch.arange(sequences.rows, device=device)[:, None] * sequences.length + number * size
@@ -38,15 +40,15 @@ def _inputs(values: Tensor, logits: Tensor, bias: Tensor, cu_seqlens: Tensor | N
     return values.contiguous(), logits.contiguous(), bias.contiguous(), entries
 
 
-def _result_shape(values: Tensor, bias: Tensor, streams: int) -> tuple[int, int, int]:
-    return values.shape[0], values.shape[1] // bias.shape[0], values.shape[2] // streams
+def _result_shape(values: Tensor, count: int, streams: int) -> tuple[int, int, int]:
+    return values.shape[0], count, values.shape[2] // streams
 
 
 @register_op("compress")
 def _forward(
-    values: Tensor, logits: Tensor, bias: Tensor, cu_seqlens: Tensor | None, streams: int, backend: str
+    values: Tensor, logits: Tensor, bias: Tensor, cu_seqlens: Tensor | None, count: int, streams: int, backend: str
 ) -> tuple[Tensor, Tensor]:
-    inputs, shape = _inputs(values, logits, bias, cu_seqlens), _result_shape(values, bias, streams)
+    inputs, shape = _inputs(values, logits, bias, cu_seqlens), _result_shape(values, count, streams)
     with chosen_path("sparse", backend, values, inputs[3].number) as path:
         pooled, lse = path.compress(*inputs, streams)
     return pooled.view(shape).detach(), lse.view(shape)
@@ -64,8 +66,10 @@ def _backward(
 
 
 @_forward.register_fake
-def _(values: Tensor, logits: Tensor, bias: Tensor, cu_seqlens: Tensor | None, streams: int, backend: str) -> Any:
-    return tuple(bias.new_empty(_result_shape(values, bias, streams)) for _ in range(2))
+def _(
+    values: Tensor, logits: Tensor, bias: Tensor, cu_seqlens: Tensor | None, count: int, streams: int, *_: Any
+) -> Any:
+    return tuple(bias.new_empty(_result_shape(values, count, streams)) for _ in range(2))
 
 
 @_backward.register_fake
@@ -75,11 +79,11 @@ def _(*arguments: Any) -> Any:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*output, *inputs[:4])
-    ctx.options = inputs[4:]
+    ctx.options = inputs[5:]
 
 
 def _differentiate(ctx: Any, d_pooled: Tensor, _: Tensor) -> tuple[Any, ...]:
-    return *_backward(d_pooled, *ctx.saved_tensors, *ctx.options), None, None, None
+    return *_backward(d_pooled, *ctx.saved_tensors, *ctx.options), None, None, None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

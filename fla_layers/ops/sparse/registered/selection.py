@@ -62,7 +62,7 @@ def top_k(scores: Tensor, counts: Tensor, k: int, backend: str) -> Tensor:
 
 
 @register_op("block_argmax")
-def block_argmax(scores: Tensor, counts: Tensor, size: int, backend: str) -> Tensor:
+def block_argmax(scores: Tensor, counts: Tensor, size: int, blocks: int, backend: str) -> Tensor:
     """[rows, blocks]: the best column of each block among the row's first `counts`, or -1."""
     with chosen_path("sparse", backend, scores) as path:
         return path.block_argmax(scores.contiguous(), counts.contiguous(), size)
@@ -91,8 +91,8 @@ def _(scores: Tensor, counts: Tensor, k: int, backend: str) -> Tensor:
 
 
 @block_argmax.register_fake
-def _(scores: Tensor, counts: Tensor, size: int, backend: str) -> Tensor:
-    return scores.new_empty(scores.shape[0], (scores.shape[1] + size - 1) // size, dtype=torch.int64)
+def _(scores: Tensor, counts: Tensor, size: int, blocks: int, backend: str) -> Tensor:
+    return scores.new_empty(scores.shape[0], blocks, dtype=torch.int64)
 
 
 @block_positions.register_fake
