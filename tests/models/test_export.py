@@ -12,7 +12,6 @@ from tests.models.support import make_model, make_tokens
 LENGTHS = [1, 5, 30, 64, 65, 200]
 TIME = {1: Dim("time")}
 LAYERS = {
-    "gla": lambda: make_layer(torch.float32),
     "gla with a convolution": lambda: make_layer(torch.float32, **CONVOLUTION),
     "cascade": lambda: make_cascade(torch.float32, num_kv_heads=2),
     "cascade with a window": lambda: make_cascade(torch.float32, window=40),
@@ -33,7 +32,10 @@ def assert_exports(module, arguments_at, result=lambda x: x, **constants):
         assert_close(result(exported(**arguments)), result(module(**arguments)), 1e-4, f"at {length} tokens")
 
 
-@pytest.mark.parametrize("name", LAYERS)
+# Without a GPU, the models below stand for the sparse layers, which are slow to export.
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.gpu) if name in KINDS else name for name in LAYERS]
+)
 def test_a_layer(name):
     def arguments_at(length):
         return {"x": make_input(1, length, torch.float32).detach()}

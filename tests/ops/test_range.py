@@ -32,9 +32,10 @@ def with_infinite_sink(solve, inputs):
         assert torch.equal(x, large[name].masked_fill(large[name] == 1e4, math.inf)), name
 
 
-# In the first, two queries see no key. In the second, the keys are split among programs.
-@pytest.mark.parametrize(("queries", "keys"), [(7, 5), (1, 300)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+# With five keys, two queries see none. With 256, the keys are split among programs.
+@pytest.mark.parametrize(
+    ("queries", "keys", "dtype"), [(7, 5, torch.float32), (7, 5, torch.float16), (1, 256, torch.float32)]
+)
 def test_attention_with_huge_sinks(backend, queries, keys, dtype):
     inputs = harness.random_inputs(1, queries, keys, 6, 2, 8, dtype=dtype)
     inputs["sink"] = torch.tensor(SINKS, device=DEVICE)

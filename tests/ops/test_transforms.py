@@ -56,7 +56,15 @@ def test_the_table_has_every_op():
     assert {getattr(ops, name) for name in ops.__all__} - {op for op, *_ in calls().values()} == wrapped
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in INTEGERS])
+def with_backends(name):
+    """The interpreter is slow, so it gets the ops that route by backend, and one of each other family."""
+    is_interpreted = name in [*FUSED, "cumsum", "fused_recurrent_gla", "attention", "merge_state", "hca_compress"]
+    return [(name, "torch"), pytest.param(name, "triton", marks=[] if is_interpreted else pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"), [x for name in NAMES if name not in INTEGERS for x in with_backends(name)]
+)
 def test_transforms_are_right_or_refused(name, backend):
     call = calls()[name]
     (op, inputs), (exact, _) = smooth(call, name, backend, torch.float32), smooth(call, name, "torch", torch.float64)
