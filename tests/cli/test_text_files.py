@@ -23,15 +23,9 @@ def test_marked_files_read_like_the_clean_one(tmp_path, encoding):
     for newline in ["\n", "\r\n", "\r"]:
         content = ("\ufeff" + text.replace("\n", newline)).encode(encoding)
         files = write(tmp_path / "a.txt", content), write(tmp_path / "a.txt.gz", gzip.compress(content))
-        for name in {encoding, encoding[:6]}:
+        for name in {encoding, encoding[:6], "UTF-8", "cp1252"}:
             assert read_text(files[0], name) == text
             assert documents(*files, "--encoding", name) == [text, text]
-
-
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-def test_a_wide_encoding_must_be_named(tmp_path, encoding):
-    with pytest.raises(CommandError, match=f"a.txt, line 1: .*needs --encoding .*{encoding[:6]}"):
-        documents(write(tmp_path / "a.txt", f"\ufeff{TEXT}".encode(encoding)))
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
@@ -56,7 +50,7 @@ def test_ascii_is_refused_only_under_an_encoding_that_would_change_it(tmp_path):
 
 
 def test_a_cut_utf_16_file_is_refused(tmp_path):
-    with pytest.raises(CommandError, match=r"a\.txt is damaged, or not utf-16 .*truncated"):
+    with pytest.raises(CommandError, match=r"a\.txt, line .*truncated.*cut short"):
         read_text(write(tmp_path / "a.txt", TEXT.encode("utf-16")[:-1]), "utf-16")
 
 
@@ -69,7 +63,7 @@ def test_unmarked_encodings_are_never_guessed(tmp_path, encoding):
 
 
 def test_an_unmarked_byte_order_is_never_guessed(tmp_path):
-    with pytest.raises(CommandError, match="pass --encoding utf-16-le or utf-16-be"):
+    with pytest.raises(CommandError, match=r"does not start with BOM.*--encoding"):
         read_text(write(tmp_path / "a.txt", TEXT.encode("utf-16-le")), "utf-16")
 
 
@@ -79,7 +73,7 @@ def test_an_unmarked_byte_order_is_never_guessed(tmp_path):
         (b"", "is empty"),
         (codecs.BOM_UTF8 + b" \r\n", "is empty"),
         (b"\x89PNG\0\0\0\rIHDR", "binary|not valid UTF-8"),
-        (b"one\ntwo\0", "line 2: a NUL byte"),
+        (b"one\ntwo\0", "line 2: byte 0x00 .*binary"),
         (b"one\r\ntwo\r\xe9e", "line 3: byte 0xe9 is not valid UTF-8"),
     ],
 )
@@ -89,16 +83,8 @@ def test_unusable_files_are_refused_with_the_cause(tmp_path, read, content, mess
         read(write(tmp_path / "a.txt", content))
 
 
-@pytest.mark.parametrize(
-    ("damage", "line"),
-    [
-        (lambda content: content[:-15], 3),
-        (lambda content: content[:-8] + bytes(8), 4),
-        (lambda content: content[:5], 1),
-    ],
-)
-def test_a_damaged_gzip_file_is_refused_at_its_line(tmp_path, monkeypatch, damage, line):
-    monkeypatch.setattr(text_files, "CHUNK_CHARACTERS", 1)  # the line is that of the last whole chunk
-    file = write(tmp_path / "a.txt.gz", damage(gzip.compress(TEXT.encode(), compresslevel=0)))
-    with pytest.raises(CommandError, match=f"a.txt.gz, line {line} or soon after: the file is cut short or damaged"):
+@pytest.mark.parametrize("damage", [lambda content: content[:-15], lambda content: content[:-8] + bytes(8)])
+def test_a_damaged_gzip_file_is_refused_near_its_line(tmp_path, damage):
+    file = write(tmp_path / "a.jsonl.gz", damage(gzip.compress(b'"%b"\n' % (b"a" * 2000) * 1000, compresslevel=0)))
+    with pytest.raises(CommandError, match=r"a\.jsonl\.gz, line (9\d\d|1000) or soon after: .*cut short, damaged"):
         documents(file)

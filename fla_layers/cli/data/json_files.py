@@ -2,75 +2,77 @@
 
 import json
 import re
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
 
-from fla_layers.cli.console import CommandError
-from fla_layers.cli.data import records
+from fla_layers.cli.data import records, text_files
 from fla_layers.cli.data.records import RecordError
 
-# Joining files with `cat` leaves their byte-order marks between records.
-BETWEEN_RECORDS = re.compile(r"[\s\ufeff]*([\[,]?)[\s\ufeff]*(\]?)[\s\ufeff]*")
 LAYOUTS = "a JSON file must hold one array of records, or one record after another"
 
 
-def json_texts(chunks: Iterator[str], name: str, wanted: str | None, cast_to_text: bool = False) -> Iterator[str]:
-    # Pairs keep a repeated field in sight, and floats take numbers of any length.
-    number = str if cast_to_text else float
-    decode = json.JSONDecoder(object_pairs_hook=tuple, parse_int=number, parse_float=number).raw_decode
-    text, end, first_line = "", 0, 1
-    separator = None  # a comma in an array, and else nothing; the first record tells
+class Fields(dict):
+    """An object that also lists its names, since a dict hides a repeated one."""
+
+    def __init__(self, pairs: Sequence[tuple[str, object]] = ()) -> None:
+        super().__init__(pairs)
+        self.names = [name for name, _ in pairs]
+
+    def __setitem__(self, name: str, value: object) -> None:
+        super().__setitem__(name, value)
+        self.names.append(name)
+
+
+def json_texts(text: text_files.Text, wanted: str) -> Iterator[str]:
+    in_array, number = text.start.startswith("["), 1
     try:
-        while between := BETWEEN_RECORDS.match(text, end):
-            start, marks = between.end(), between[1] + between[2]
-            try:
-                record, end = decode(text, start)
-            except json.JSONDecodeError as error:
-                # No token spans lines, so only a fault on the last line may come of a chunk's end.
-                if text.find("\n", error.pos) < 0:
-                    if len(text) - start > records.MAX_RECORD_CHARACTERS:
-                        raise records.too_long(f", or is not valid JSON; {LAYOUTS}") from None
-                    if more := "".join(islice(chunks, 1 + (len(text) - end) // 2**16)):
-                        text, end, first_line = text[end:] + more, 0, first_line + text.count("\n", 0, end)
-                        continue
-                if start < len(text):
-                    raise _invalid(error, first_line) from None
-                if marks in (("", "[]") if separator is None else ("]", ",]") if separator else ("",)):
-                    return
-                raise RecordError(
-                    "the file ends before its array is closed" if separator else f"a stray {marks!r}"
-                ) from None
-            if marks not in (("", "[") if separator is None else (separator,)):
-                fault = "more follows the end of the array" if "]" in marks else "not valid JSON: a comma is amiss"
-                raise RecordError(f"{fault}; {LAYOUTS}")
-            if end - start > records.MAX_RECORD_CHARACTERS:
-                raise records.too_long()
-            separator = "," if marks else ""
+        for record in _streamed(text, in_array) if in_array else _line_by_line(text):
             yield _text_of(record, wanted)
-    except (RecordError, RecursionError) as error:
-        line = first_line + text.count("\n", 0, start)
-        cause = error if isinstance(error, RecordError) else "the record is nested too deeply"
-        raise CommandError(f"{name}, line {line}: {cause}") from None
+            text.record_length, number = 0, number + 1
+    except RecordError as error:  # a whole array may be one line
+        raise RecordError(f"record {number:,}: {error}" if in_array else error) from None
 
 
-def _invalid(error: json.JSONDecodeError, first_line: int) -> RecordError:
-    excerpt = error.doc[error.pos : error.pos + 20]
-    reason = "a string is not closed" if excerpt.startswith("\n") else re.sub("( starting)? at$", "", error.msg)
-    return RecordError(f"not valid JSON: {reason} on line {first_line + error.lineno - 1}, at {excerpt!r}")
+def _line_by_line(text: text_files.Text) -> Iterator[object]:
+    decoder = json.JSONDecoder(object_pairs_hook=Fields)
+    for line in filter(str.strip, text.lines()):
+        try:
+            yield decoder.decode(line)
+        except json.JSONDecodeError:  # the records span or share lines, or this one is broken
+            yield from _streamed(text, in_array=False, start=line)
 
 
-def _text_of(record: object, wanted: str | None) -> str:
+def _streamed(text: text_files.Text, in_array: bool, start: str = "") -> Iterator[object]:
+    import ijson
+
+    found = ijson.sendable_list()
+    backend = ijson.get_backend("python")  # the one in C turns half a surrogate pair into "?"
+    parser = backend.items_coro(found, "item" if in_array else "", multiple_values=not in_array, map_type=Fields)
+    try:
+        for line in chain([start], text.lines(text_files.CHUNK_CHARACTERS)):
+            for part in filter(None, re.split('(")', line)):  # the parser frees its buffer only between strings
+                parser.send(part.encode())
+                yield from found
+                found.clear()
+        parser.close()
+        yield from found
+    except (ijson.JSONError, json.JSONDecodeError) as error:
+        yield from found
+        raise RecordError(f"not valid JSON ({error!s:.80}); {LAYOUTS}, with no NaN or trailing comma") from None
+    finally:
+        with suppress(ijson.JSONError):  # left to the collector, an abandoned parser would print this
+            parser.close()
+
+
+def _text_of(record: object, wanted: str) -> str:
     if isinstance(record, str):
         return records.checked_text(record, "the record")
-    if not isinstance(record, tuple):
+    if not isinstance(record, Fields):
         raise RecordError(f"a record must be an object or a string; {LAYOUTS}")
-    names = [name for name, _ in record]
-    if not records.matching_columns(names, wanted) and records.CHAT_COLUMNS.isdisjoint(names):
-        for name, value in record:
-            first = value[0] if isinstance(value, list) and value else None
-            if isinstance(first, tuple) and records.matching_columns(list(dict(first)), wanted):
-                raise RecordError(f"the records are nested in {name!r}; {LAYOUTS}")
-    column, value = record[names.index(records.choose_column(names, wanted))]
-    if isinstance(value, tuple):
-        raise RecordError(f"{column!r} holds an object, not text; {LAYOUTS}")
-    return records.checked_text(value, column)
+    try:
+        column = records.choose_column(record.names, wanted)
+        return records.checked_text(record[column], column)
+    except RecordError as error:
+        nested = any(isinstance(value, list | dict) for value in record.values())  # as pandas writes by default
+        raise RecordError(f"{error}; {LAYOUTS}, not nested in an object" if nested else error) from None

@@ -1,71 +1,100 @@
-"""Read a file as text, and name the line of anything in it that is not text."""
+"""Read a file as text, and name the line of anything that is wrong in it."""
 
 import codecs
 import io
 import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import BinaryIO
 
 from fla_layers.cli.console import CommandError
-from fla_layers.cli.data.formats import READ_ERRORS, decompressed
+from fla_layers.cli.data import records
+from fla_layers.cli.data.formats import unpacked
 
 CHUNK_CHARACTERS = 2**16
+# UTF-32 comes first, as its mark starts like UTF-16's.
+MARKS = {"\ufeff".encode(name): name for name in ["utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "UTF-8"]}
 NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # `surrogateescape` turns a byte that does not decode into one of the latter
 EVERY_FILE = "--encoding covers every file, so if they differ, convert the odd ones to UTF-8 and drop the flag"
+
+
+class Text:
+    """A file's text with LF line ends, and how far it has been read."""
+
+    def __init__(self, content: io.BufferedReader, encoding: str) -> None:
+        self.start = content.peek().decode(encoding, "ignore").lstrip("\ufeff \t\r\n")
+        self.line = self.record_line = 1
+        self.record_length = 0  # a reader of records resets it after each
+        self._stream = io.TextIOWrapper(content, encoding, errors="surrogateescape")
+
+    def chunks(self) -> Iterator[str]:
+        while chunk := self._stream.read(CHUNK_CHARACTERS):
+            self.record_line = self.line
+            yield self._checked(chunk)
+
+    def lines(self, limit: int | None = None) -> Iterator[str]:
+        """In parts, if longer than `limit`. Files joined with `cat` have byte-order marks at the start of a line."""
+        starts_line = True
+        while line := self._stream.readline(limit or records.MAX_RECORD_CHARACTERS + 1):
+            if starts_line and not self.record_length:
+                self.record_line, line = self.line, line.lstrip("\ufeff")
+            starts_line = line.endswith("\n")
+            if self.record_length or line.strip("[, \n"):  # what lies between records belongs to none
+                self.record_length += len(line)
+            records.check_length(self.record_length)
+            yield self._checked(line)
+
+    def _checked(self, text: str) -> str:
+        if ("\0" in text or not text.isascii()) and (fault := NOT_TEXT.search(text)):
+            self.record_line = self.line + text.count("\n", 0, fault.start())
+            raise records.RecordError(
+                f"byte 0x{ord(fault[0]) & 0xFF:02x} is not valid {self._stream.encoding} text; the file is binary,"
+                f" compressed under a plain name, or needs --encoding (cp1252, utf-16-le, utf-16-be...); {EVERY_FILE}"
+            )
+        self.line += text.count("\n")
+        return text
+
+
+@contextmanager
+def open_text(name: str, open_file: Callable[[], BinaryIO], encoding: str) -> Iterator[Text]:
+    text = None
+    with records.faults_at(lambda: f"{name}, line {text.record_line if text else 1}"), open_file() as stored:
+        content = io.BufferedReader(unpacked(stored, name))
+        marked = next((MARKS[mark] for mark in MARKS if content.peek().startswith(mark)), None)
+        if not marked and _would_garble(name, open_file, encoding):
+            raise CommandError(f"{name} is UTF-8, which {encoding} would garble; {EVERY_FILE}")
+        text = Text(content, marked or encoding)
+        yield text
+
+
+def _would_garble(name: str, open_file: Callable[[], BinaryIO], encoding: str) -> bool:
+    """Most encodings take any bytes, and so would misread UTF-8 silently."""
+    if codecs.lookup(encoding).name.startswith("utf-8"):
+        return False
+    try:
+        with open_text(name, open_file, "UTF-8") as text:
+            is_ascii = {chunk.isascii() for chunk in text.chunks()}
+    except CommandError:
+        return False
+    return False in is_ascii or (True in is_ascii and "a".encode(encoding) != b"a")
+
+
+def document_parts(text: Text) -> Iterator[tuple[str, bool]]:
+    """The file as one document, and whether each part is the last. Nothing, if it is blank."""
+    chunks, start = text.chunks(), ""
+    while not start.strip() and (chunk := next(chunks, None)):
+        start = (start + chunk).lstrip("\ufeff")
+    if start.strip():
+        yield from ((part, not following) for part, following in pairwise(chain([start], chunks, [""])))
 
 
 def read_text(file: Path, encoding: str = "UTF-8") -> str:
     """The whole of one text file, which must not be blank."""
     if not file.exists():
         raise CommandError(f"{file} does not exist")
-    check_encoding(lambda: file.open("rb"), str(file), encoding)
-    with file.open("rb") as stored:
-        text = "".join(decode(stored, str(file), encoding))
-    if not text.strip():
-        raise CommandError(f"{file} is empty")
-    return text
-
-
-def decode(stored: BinaryIO, name: str, encoding: str, max_line: int | None = None) -> Iterator[str]:
-    """The text in chunks, or with `max_line` in lines. Line ends are LF, and there is no byte-order mark."""
-    line, started = 1, False
-    try:
-        with io.TextIOWrapper(decompressed(stored, name), encoding, errors="surrogateescape") as text:
-            while chunk := text.readline(max_line) if max_line else text.read(CHUNK_CHARACTERS):
-                if ("\0" in chunk or not chunk.isascii()) and (fault := NOT_TEXT.search(chunk)):
-                    line += chunk.count("\n", 0, fault.start())
-                    raise CommandError(f"{name}, line {line}: {_not_text(fault, encoding)}; {EVERY_FILE}")
-                if started or (chunk := chunk.lstrip("\ufeff")):
-                    started = True
-                    yield chunk
-                    line += chunk.count("\n")
-    except UnicodeError as error:
-        unmarked = f"has no byte-order mark; pass --encoding {encoding}-le or {encoding}-be"
-        cause = unmarked if "BOM" in str(error) else f"is damaged, or not {encoding} ({error})"
-        raise CommandError(f"{name} {cause}; {EVERY_FILE}") from None
-    except ConnectionError:  # no fault of the file's
-        raise
-    except READ_ERRORS as error:
-        raise CommandError(f"{name}, line {line} or soon after: the file is cut short or damaged ({error})") from None
-
-
-def _not_text(fault: re.Match[str], encoding: str) -> str:
-    cause = "a NUL byte" if fault[0] == "\0" else f"byte 0x{ord(fault[0]) & 0xFF:02x} is not valid {encoding}"
-    if "\0" in fault.string or fault[0] in "\udcfe\udcff":
-        wide = "--encoding utf-16 (without a byte-order mark, utf-16-le or utf-16-be) or utf-32"
-        return f"{cause}; the file is binary, or needs {wide}"
-    return f"{cause}; if it is text, name its encoding, as in --encoding cp1252"
-
-
-def check_encoding(open_file: Callable[[], BinaryIO], name: str, encoding: str) -> None:
-    """Refuse UTF-8 under another encoding's name: most encodings take any bytes, and would garble it silently."""
-    if codecs.lookup(encoding).name.startswith("utf-8"):
-        return
-    with open_file() as stored:
-        try:
-            plain = {chunk.isascii() for chunk in decode(stored, name, "UTF-8")}
-        except CommandError:
-            return
-    if False in plain or (plain and "a".encode(encoding) != b"a"):
-        raise CommandError(f"{name} is UTF-8, which {encoding} would garble; {EVERY_FILE}")
+    with open_text(str(file), lambda: file.open("rb"), encoding) as text:
+        if whole := "".join(part for part, _ in document_parts(text)):
+            return whole
+    raise CommandError(f"{file} is empty")

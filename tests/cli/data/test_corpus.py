@@ -33,7 +33,7 @@ def test_folders_are_read_in_order_and_each_file_once(tmp_path, capsys):
     (tmp_path / "b" / "loop").symlink_to(tmp_path)
     (tmp_path / "link").symlink_to(tmp_path / "a")
     assert documents(".", "z.md") == ["README.md", "a", "b/inner.txt", "z.md"]
-    assert "Left out 1 empty file: blank.txt" in capsys.readouterr().err
+    assert "Empty files left out: 1, the first being blank.txt" in capsys.readouterr().err
 
 
 def test_globs_are_expanded_unless_a_file_has_that_name(tmp_path):
@@ -50,20 +50,20 @@ def test_strays_beside_shards_are_left_out_and_named(tmp_path, capsys, name):
         write(tmp_path / "d" / stray, "{}")
     write(tmp_path / "d/part.jsonl", '{"text": "a"}')
     assert documents(name) == ["a"]
-    assert f"Left out of {name}, as not data: LICENSE, README.md, _SUCCESS and 2 more" in capsys.readouterr().err
+    assert f"Left out of {name}, as not data: d/LICENSE, d/README.md, d/_SUCCESS and 2 more" in capsys.readouterr().err
 
 
 def test_a_mixture_of_formats_is_reported(tmp_path, capsys):
     for name in ["a.jsonl", "b.jsonl", "c.txt"]:
         write(tmp_path / name, '"a"')
     assert documents(".") == ["a", "a", '"a"']
-    assert capsys.readouterr().err == "Reading files of several formats (2 JSON, 1 text), among them c.txt\n"
+    assert capsys.readouterr().err == "Reading files of several formats (2 json, 1 text), among them c.txt\n"
 
 
 @pytest.mark.parametrize("content", ['{"text": "a"}', '{"body": "a"}\n{"body": "b"}', '[\n {\n  "text": "a"\n }\n]'])
-def test_records_are_not_read_as_plain_text(tmp_path, content):
-    with pytest.raises(CommandError, match=r"shard holds JSON records but is named as plain text; name it \.jsonl"):
-        documents(write(tmp_path / "shard", content))
+def test_records_that_are_named_as_plain_text_are_reported(tmp_path, capsys, content):
+    assert documents(write(tmp_path / "shard", content).name) == [content]
+    assert "as plain text, for want of the ending .jsonl: 1, the first being shard" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("text", ['{"a": 1} is an object.\n', '{\n "cells": []\n}\n', "{a}\n"])
@@ -74,10 +74,19 @@ def test_text_may_start_with_a_brace(tmp_path, text):
 @pytest.mark.parametrize("ending", COMPRESSORS)
 def test_every_frame_of_a_compressed_shard_is_read_and_a_cut_one_refused(tmp_path, ending):
     content = b"".join(COMPRESSORS[ending](b'{"text": "%d"}\n' % number) for number in range(3))
-    for name in [f"a.jsonl.{ending}", "b.jsonl"]:
+    for name in [f"a.jsonl.{ending}", f"a.jsonl.{ending.upper()}-00001-of-00002"]:
         assert documents(write(tmp_path / name, content)) == ["0", "1", "2"]
-    with pytest.raises(CommandError, match=f"a.jsonl.{ending}, line .*cut short or damaged"):
+    with pytest.raises(CommandError, match=f"a.jsonl.{ending}, line .*cut short"):
         documents(write(tmp_path / f"a.jsonl.{ending}", content[:-3]))
+
+
+@pytest.mark.parametrize("ending", COMPRESSORS)
+def test_a_file_that_is_not_packed_as_its_name_says_is_refused(tmp_path, ending):
+    content = b'{"text": "a"}\n'
+    with pytest.raises(CommandError, match=r"a\.txt, line 1: .*compressed under a plain name"):
+        documents(write(tmp_path / "a.txt", COMPRESSORS[ending](content)))
+    with pytest.raises(CommandError, match=f"a.jsonl.{ending}, line 1 .*not what its name"):
+        documents(write(tmp_path / f"a.jsonl.{ending}", content))
 
 
 def test_blank_records_are_reported_once_and_every_pass_is_the_same(tmp_path, capsys):
@@ -86,7 +95,7 @@ def test_blank_records_are_reported_once_and_every_pass_is_the_same(tmp_path, ca
     source.check()
     assert next(source.pieces("Abandoned")) == ("a", True)
     assert join(source.pieces("Once")) == join(source.pieces("Twice")) == ["a", "b"]
-    assert capsys.readouterr().err == "Left out 2 blank records, the first being record 2 of a.jsonl\n"
+    assert capsys.readouterr().err == "Blank records left out: 2, the first being record 2 of a.jsonl\n"
 
 
 def test_check_reaches_the_end_of_the_last_file(tmp_path):
@@ -111,13 +120,13 @@ def test_long_documents_come_in_pieces_and_lose_nothing(tmp_path, length):
         ("d/typo", "d/typo does not exist"),
         ("./e/typo", "e/typo does not exist"),
         ("e/train.jsonl.gz", "e/train.jsonl.gz does not exist"),
-        ("d/*.csv", r"no file matches d/\*.csv"),
+        ("d/*.csv", r"d/\*.csv holds no files"),
         ("bare", "bare holds no files"),
         ("blank", "every file in blank is empty"),
         ("d/a.txt blank/a.csv", "a.csv is empty"),
-        ("pipe", "neither a regular file nor a folder.*save a pipe to a file"),
-        ("d", r"d/b.zip: .zip files cannot be read; unpack it.*glob"),
-        ("a.XLSX", r"\.xlsx files cannot be read; save it as CSV in UTF-8$"),
+        ("pipe", "no regular file.*save a pipe to a file"),
+        ("d", r"d/b.zip: .zip files cannot be read; unpack it.*leave it out of --data"),
+        ("a.XLSX", r"\.xlsx files cannot be read; .*save it as text, CSV"),
         ("a.tar.gz", r"\.tar files cannot be read; unpack it"),
         ("d/a.txt --text-column body", "--text-column is given, but"),
         ("d/a.txt --split test", "--split are for a data set on the Hub"),
@@ -136,19 +145,25 @@ def test_unusable_data_is_refused_with_the_cause(tmp_path, arguments, message):
 
 @pytest.mark.parametrize(
     ("arguments", "library"),
-    [("owner/name", "datasets"), ("d/name --split train", "datasets"), ("d/a.parquet", "pyarrow")],
+    [
+        ("owner/name", "datasets"),
+        ("d/name --split train", "datasets"),
+        ("d/a.parquet", "pyarrow"),
+        ("d/a.zst", "pyarrow"),
+    ],
 )
 def test_a_missing_library_is_named_with_the_way_to_install_it(tmp_path, monkeypatch, arguments, library):
     write(tmp_path / "d/a.parquet", b"")
+    write(tmp_path / "d/a.zst", b"")
     monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(CommandError, match=rf"needs {library}; in your clone .* pip install '\.\[data\]'"):
-        corpus(*arguments.split())
+        documents(*arguments.split())
 
 
 def test_plain_files_need_no_optional_library(tmp_path, monkeypatch):
-    for library in ["datasets", "pyarrow"]:
+    for library in ["datasets", "pyarrow", "ijson"]:
         monkeypatch.setitem(sys.modules, library, None)
-    for name, content in {"a.txt": "a", "b.json": '["b"]', "train.csv": "text\nc", "test.csv": "text\nd"}.items():
+    for name, content in {"a.txt": "a", "b.jsonl": '"b"', "train.csv": "text\nc", "test.csv": "text\nd"}.items():
         write(tmp_path / name, content)
     assert documents(".") == ["a", "b", "c"]
 
@@ -164,7 +179,7 @@ def test_importing_the_readers_loads_no_large_library():
         "-c", "import sys, fla_layers.cli.data.corpus; print(*sys.modules)", cwd=CHECKOUT
     ).stdout.split()
     assert "fla_layers.cli.data.hub" in loaded
-    assert {"torch", "transformers", "datasets", "pyarrow"}.isdisjoint(loaded)
+    assert {"torch", "transformers", "datasets", "pyarrow", "ijson"}.isdisjoint(loaded)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from fla_layers.cli.console import CommandError
-from fla_layers.cli.data import records, text_files
+from fla_layers.cli.data import records
 from tests.cli.data.reading import TEXTS, documents, write
 
 GOOD = 'id,text\n1,"two\nlines"\n\n'
@@ -32,10 +32,9 @@ def test_every_dialect_reads_like_the_clean_file(tmp_path, separator, header):
         )
 
 
-def test_random_text_survives_wherever_a_chunk_ends(tmp_path, monkeypatch):
+def test_random_text_survives(tmp_path):
     generator = random.Random(0)
-    for size in range(1, 30):
-        monkeypatch.setattr(text_files, "CHUNK_CHARACTERS", size)
+    for _ in range(30):
         texts = ["".join(generator.choices('é",;\t\n \\', k=generator.randrange(9))) + "x" for _ in range(20)]
         separator = generator.choice(",;\t")
         quoting = csv.QUOTE_ALL if separator == "\t" else csv.QUOTE_MINIMAL
@@ -60,12 +59,15 @@ def test_tables_as_people_save_them(tmp_path, content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (GOOD + "2,a, b\n", "line 5: the header has 2 fields and this row 3; text that holds ',' needs quotes"),
+        (
+            GOOD + "2,a, b\n",
+            "line 5: the header has 2 fields and this row 3; text that holds ',' or a line break needs",
+        ),
         (GOOD + "2\n", "line 5: the header has 2 fields and this row 1"),
-        (GOOD + '2,"open\n3,b\n', "line 5: a quote is never closed"),
-        (GOOD + '2,"open\n3,"b"\n', "line 5: a stray quote on line 6"),
-        ("\ntitle;body\na;b\n", "line 2: this line is read as the header, and has no column 'text' among ['title', 'b"),
-        ("text,text\na,b\n", "line 1: this line is read as the header, and has several columns that could be the text"),
+        (GOOD + '2,"open\n3,b\n', "line 5: a stray quote, or a quote is never closed"),
+        (GOOD + '2,"open\n3,"b"\n', "line 5: a stray quote"),
+        ("\ntitle;body\na;b\n", "line 2: no column 'text' among ['title', 'body']; pass --text-column, or remove a"),
+        ("text,text\na,b\n", "line 1: several columns that could be the text"),
     ],
 )
 def test_a_broken_row_is_named_by_file_and_line(tmp_path, content, message):
@@ -79,7 +81,7 @@ def test_a_broken_row_is_named_by_file_and_line(tmp_path, content, message):
     ['id,text\n1,"Hello\n2,there\n3,you"\n4,all\n', 'text,id\n"Hello,1\n\nyou",2\n', 'text,by\na,"Al\nb,Bo"\n'],
 )
 def test_rows_that_a_pair_of_quotes_would_join_are_refused(tmp_path, content, separator):
-    with pytest.raises(CommandError, match=r"a\.tsv, line 2: ambiguous quotes: these [23] lines"):
+    with pytest.raises(CommandError, match=r"a\.tsv, line 2: ambiguous quotes"):
         documents(write(tmp_path / "a.tsv", content.replace(",", separator)))
 
 

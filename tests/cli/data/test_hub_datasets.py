@@ -33,6 +33,9 @@ OPTIONS = {
     "headless": "names: [id, text], quoting: 3",
     "titled": "skiprows: 1",
     "titled-commas": "skiprows: 1",
+    "typed-commas": "skiprows: 1, features: [{name: text, dtype: string}]",
+    "typed-table": "features: [{name: text, dtype: string}]",
+    "tabs": 'sep: "\\t"',
     "nested": "field: rows",
     "by-line": "sample_by: line",
     "western": "encoding: cp1252",
@@ -50,6 +53,9 @@ FILES = {
     "headless/a.tsv": '1\t"a\n2\tb"\n',
     "titled/a.csv": "A title\nid,text\n1,NA\n2,007\n",
     "titled-commas/a.csv": "A title\ntext\nHello, world\n",
+    "typed-commas/a.csv": "A title\ntext\nHello, world\n",
+    "typed-table/a.csv": "text\nHello, world\n",
+    "tabs/a.csv": 'id\ttext\n1\t"a\n2\tb"\n',
     "nested/a.json": '{"rows": [{"text": "inside"}]}',
     "by-line/a.txt": "one\ntwo\n",
     "western/a.csv": "text\ncafé\n".encode("cp1252"),
@@ -109,6 +115,7 @@ DOCUMENTS = {
     "me/forgiving": ["sound"],
     "me/headless": ['"a', 'b"'],
     "me/titled": ["NA", "007"],
+    "me/typed-table": ["Hello, world"],
     "me/nested": ["inside"],
     "me/by-line": ["one", "two"],
     "me/western": ["café"],
@@ -118,17 +125,19 @@ DOCUMENTS = {
     "me/shards": [f"row {row}" for row in range(20)],
 }
 REFUSALS = {
-    "me/typo": "me/typo is no file or folder here, and cannot be loaded from the Hub: .*doesn't exist",
+    "me/typo": "me/typo is not here, and cannot be loaded from the Hub: .*doesn't exist",
     "me/table": r"no column 'text' among \['id', 'content'\].*--text-column",
-    "me/table --text-column id": "me/table/a.parquet, row 1: 'id' holds a number",
+    "me/table --text-column id": "me/table/a.parquet, row 1: 'id' holds 1, not text",
     "me/languages": r"\['en', 'fr'\]; choose one with --dataset-config$",
     "me/languages --dataset-config de": r"'de' not found.*--dataset-config$",
     "me/languages --dataset-config en --split dev": r"no split 'dev' among \['train', 'test'\].*--split",
     "me/broken": "me/broken/b.jsonl, line 1: not valid JSON",
-    "me/uneven": "me/uneven/b.parquet: no column 'text' among",
+    "me/uneven": "me/uneven/b.parquet, row 1: no column 'text' among",
     "me/blank": "every file in me/blank is empty",
     "me/quotes": "me/quotes/train.tsv, line 2: ambiguous quotes",
-    "me/strict": "me/strict/a.parquet: cannot be read as Parquet",
+    "me/strict": "me/strict/a.parquet, row 1 or soon after: cannot be read .Parquet",
+    "me/tabs": "me/tabs/a.csv, line 2: ambiguous quotes",
+    "me/typed-commas": "me/typed-commas, row 1: more fields than the header has",
     "me/titled-commas": "me/titled-commas, row 1: more fields than the header has",
 }
 
@@ -208,8 +217,8 @@ def test_no_thread_could_outlive_an_abandoned_stream(hub):
 
 
 def test_blank_rows_are_reported_whether_or_not_the_stream_is_finished(hub):
-    assert "Left out 2 blank records, the first being record 1 of me/lines" in hub[0].stderr
-    assert "Left out 1 blank record: record 1 of me/shards" in hub[0].stderr
+    assert "Blank records left out: 2, the first being record 1 of me/lines" in hub[0].stderr
+    assert "Blank records left out: 1, the first being record 1 of me/shards" in hub[0].stderr
 
 
 def test_training_streams_only_what_it_needs_and_evaluating_too(tmp_path):

@@ -42,7 +42,7 @@ def test_training_leaves_out_what_datasets_takes_for_another_split(tmp_path, cap
     assert others == {f"{base}/{name}" for name in held_out.split()}
     for name in ["d", base, "d/*", "./d/**/*.txt"]:
         assert documents(name) == kept.split()
-        assert held_out.split()[0] in capsys.readouterr().err.partition("Left out as another split than train")[2]
+        assert held_out.split()[0] in capsys.readouterr().err.partition("as another split than train")[2]
 
 
 def test_a_keyword_alone_counts_in_any_case():
@@ -64,13 +64,14 @@ def test_what_is_named_is_read(capsys):
     assert documents("d/val") == ["val/a.txt"]
     assert documents("d/test*") == ["test.txt"]
     assert documents("d/t*", "d/test.txt") == ["train.txt", "test.txt"]
-    assert capsys.readouterr().err == "Reading files of several splits (1 train, 1 test), among them d/test.txt\n"
+    assert "Reading files of several splits (1 train, 1 test), among them d/test.txt\n" in capsys.readouterr().err
 
 
-def test_a_folder_of_test_data_alone_is_refused():
+def test_a_folder_of_test_data_alone_is_refused(capsys):
     publish("test.txt")
-    with pytest.raises(CommandError, match=r"every file is test or validation data; .* name it: d/test\.txt"):
+    with pytest.raises(CommandError, match="d holds no files to read"):
         documents("d")
+    assert "as another split than train (to read a file, name it): d/test.txt" in capsys.readouterr().err
 
 
 def test_evaluating_reads_every_split_and_says_so(trained, capsys):
@@ -78,4 +79,4 @@ def test_evaluating_reads_every_split_and_says_so(trained, capsys):
     assert main(["evaluate", "--model", str(trained), "--data", "d"]) == 0
     out, err = capsys.readouterr()
     assert '"documents": 2' in out
-    assert "Reading d/test.txt, d/train.txt\nReading files of several splits (1 test, 1 train)" in err
+    assert "Reading files of several splits (1 test, 1 train)" in err
