@@ -1,7 +1,7 @@
 """Sequence mixers. Each maps [B, T, D] to [B, T, D] as `layer(x, attention_mask=None, cu_seqlens=None, cache=None)`."""
 
 from fla_layers.layers._common.cache import RecurrentCache
-from fla_layers.layers._common.layer_cache import LayerCache
+from fla_layers.layers._common.layer_cache import LayerCache, advancing
 from fla_layers.layers._common.levels import LevelCache
 from fla_layers.layers._common.sparse_cache import SparseCache
 from fla_layers.layers.cascade_attention import CascadeAttention
@@ -24,4 +24,5 @@ __all__ = [
     "NeighborhoodAttention",
     "RecurrentCache",
     "SparseCache",
+    "advancing",
 ]

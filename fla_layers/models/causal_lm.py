@@ -18,6 +18,7 @@ from fla_layers.models.inputs import loss_mask
 from fla_layers.models.loss import averaged, shifted, summed_loss, summed_loss_in_chunks
 from fla_layers.models.outputs import FLACausalLMOutput
 from fla_layers.models.packing import later_starts
+from fla_layers.models.replay import StepReplay
 from fla_layers.ops._common.checks import check_shape
 
 
@@ -54,6 +55,7 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
         return_indexer_loss: bool = False,
         indexer_loss_mask: Tensor | None = None,
         return_logits: bool | None = None,
+        step_replay: StepReplay | None = None,
         **kwargs: Any,
     ) -> FLACausalLMOutput:
         """Takes the arguments of `FLAModel.forward`, and these.
@@ -65,10 +67,15 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
             logits_to_keep: How many final positions get logits (0 for all), or their indices.
             return_logits: False computes the loss without ever holding all logits. None means `config.return_logits`
                 in a call with labels.
+            step_replay: Set by `generate` for a call that feeds one unmasked token to each row of the cache.
 
         In training mode, the loss includes the indexers' at the scored positions, times `config.indexer_loss_weight`.
         In evaluation mode it has only their gradient.
         """
+        cache = either_cache(cache, past_key_values)
+        if step_replay is not None:
+            step = {"input_ids": input_ids, CACHE_NAME: cache, "output_hidden_states": False, "return_dict": True}
+            return step_replay.step(self.forward, step)
         # Not in the signature: Trainer reports no evaluation loss unless it gets every argument named *label*.
         shift_labels = kwargs.pop("shift_labels", None)
         if kwargs.get("process_group") is not None:
@@ -79,7 +86,7 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
             return_logits = self.config.return_logits
         elif not return_logits and targets is None:
             raise ValueError("return_logits is False, expected labels with it: there would be nothing to return")
-        cache, cu_seqlens = either_cache(cache, past_key_values), cu_seq_lens_q if cu_seqlens is None else cu_seqlens
+        cu_seqlens = cu_seq_lens_q if cu_seqlens is None else cu_seqlens
         tokens, scored = inputs_embeds if input_ids is None else input_ids, None
         if targets is not None and isinstance(tokens, Tensor) and tokens.ndim > 1:
             check_shape(name, targets, batch=tokens.shape[0], time=tokens[:, kept].shape[1])

@@ -27,7 +27,6 @@ from fla_layers.models.packing import boundaries_across_ranks, find_boundaries
 from fla_layers.ops._common.checks import INDEX_DTYPES, check_dtype, check_shape
 
 if TYPE_CHECKING:
-    from fla_layers.models.replay import StepReplay
     from fla_layers.models.shared_prefix.walk import TreeWalk
 
 
@@ -76,7 +75,6 @@ class FLAModel(FLAPreTrainedModel):
         return_indexer_loss: bool = False,
         indexer_loss_mask: Tensor | None = None,
         tree_walk: "TreeWalk | None" = None,
-        step_replay: "StepReplay | None" = None,
         **kwargs: Any,
     ) -> FLAModelOutput:
         """Takes `input_ids` [B, T] or `inputs_embeds` [B, T, D].
@@ -92,15 +90,11 @@ class FLAModel(FLAPreTrainedModel):
             return_indexer_loss: Sets the output's `indexer_loss` to the sum of the mixers', if any has an indexer.
             indexer_loss_mask: [B, T], zero at tokens to leave out of those losses.
             tree_walk: Set by the shared-prefix functions, whose one row holds a tree's tokens. It keeps the caches.
-            step_replay: Set by `generate` for a call that feeds one unmasked token to each row of the cache.
         """
         check_other_arguments(kwargs)
         cache = either_cache(cache, past_key_values)
         if cache is not None and not (isinstance(cache, FLACache) and len(cache) == len(self.layers)):
             raise TypeError(f"cache is a {type(cache).__name__} that does not fit, expected this model's new_cache()")
-        if step_replay is not None:
-            step = {"input_ids": input_ids, CACHE_NAME: cache, "output_hidden_states": False, "return_dict": True}
-            return step_replay.step(self.forward, step)
         hidden = self._embed(input_ids, inputs_embeds)
         shape = hidden.shape
         mask = mask_of_new_tokens(attention_mask, hidden, 0 if cache is None else cache.seen_tokens)

@@ -6,6 +6,7 @@ the capture fails, they fail for good, and the allocator frees nothing any more.
 
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from ctypes import byref, c_ulonglong, c_void_p
 from functools import cache
 from typing import Any
@@ -21,7 +22,8 @@ class DriverGraph:
     """Captures what `work` queues on the current stream, and holds its result. It keeps no other memory alive."""
 
     def __init__(self, work: Callable[[], Any]) -> None:
-        stream, graph, self._executable = _current_stream(), c_void_p(), c_void_p()
+        self._device = torch.cuda.current_device()
+        stream, graph, self._executable = self._current_stream(), c_void_p(), c_void_p()
         try:
             try:
                 _check_cuda(_driver("StreamBeginCapture")(stream, _RELAXED))
@@ -36,7 +38,12 @@ class DriverGraph:
         weakref.finalize(self, _driver("GraphExecDestroy"), self._executable).atexit = False
 
     def replay(self) -> None:
-        _check_cuda(_driver("GraphLaunch")(self._executable, _current_stream()))
+        """The GPU idles until the launch, so this takes the shortest ways."""
+        with nullcontext() if torch._C._cuda_getDevice() == self._device else torch.cuda.device(self._device):
+            _check_cuda(_driver("GraphLaunch")(self._executable, self._current_stream()))
+
+    def _current_stream(self) -> c_void_p:
+        return c_void_p(torch._C._cuda_getCurrentRawStream(self._device))
 
 
 def private_stream() -> torch.cuda.Stream:
@@ -45,10 +52,6 @@ def private_stream() -> torch.cuda.Stream:
     stream = c_void_p()
     _check_cuda(_driver("StreamCreateWithPriority")(byref(stream), _NON_BLOCKING, 0))
     return torch.cuda.ExternalStream(stream.value)
-
-
-def _current_stream() -> c_void_p:
-    return c_void_p(torch.cuda.current_stream().cuda_stream)
 
 
 @cache

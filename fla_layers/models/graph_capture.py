@@ -1,6 +1,5 @@
 """The stream and the memory on which a decoding step is captured."""
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,14 +13,18 @@ from fla_layers.models.driver_graph import DriverGraph, private_stream
 _capturing = Lock()  # freeing cached memory for one capture would spoil another
 
 
-def obstacle_in_allocator() -> str | None:
+def obstacle_in_allocator(device: torch.device) -> str | None:
     """A graph's memory must stay where it is, which only the pools of PyTorch's own allocator ensure."""
     if (backend := torch.cuda.get_allocator_backend()) != "native":
         return f"the GPU's allocator is {backend}, not PyTorch's native one"
-    is_enabled = getattr(torch._C, "_cuda_cudaCachingAllocator_is_enabled", lambda: True)
-    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0" or not is_enabled():
-        return "the GPU's caching allocator is turned off"
-    return None
+    # Not every release says whether caching is off. Then it counts no allocation.
+    before = _allocations(device)
+    torch.empty(1, device=device)
+    return "the GPU's caching allocator is turned off" if _allocations(device) == before else None
+
+
+def _allocations(device: torch.device) -> int:
+    return torch.cuda.memory_stats_as_nested_dict(device)["allocation"]["all"]["allocated"]
 
 
 class GraphCapture:
@@ -66,8 +69,7 @@ class GraphCapture:
         """Returns what the step returned. The next replay overwrites its tensors."""
         if self._graph is None:
             raise RuntimeError("replay came before capture")
-        with torch.cuda.device(self._device):
-            self._graph.replay()
+        self._graph.replay()
         return self._graph.result
 
     @contextmanager

@@ -55,7 +55,7 @@ def obstacle_in_model(model: Any) -> str | None:
             return f"{type(module).__name__} overrides forward"
         if isinstance(module, FLABlock) and not isinstance(module.mixer, GatedLinearAttention | CascadeAttention):
             return f"the steps of {type(module.mixer).__name__} change their shapes"
-    return obstacle_in_allocator()
+    return obstacle_in_allocator(device)
 
 
 def _has_foreign_forward(model: nn.Module) -> bool:

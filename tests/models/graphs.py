@@ -61,7 +61,7 @@ def count_replays(monkeypatch):
         monkeypatch.setattr(graph_capture, "torch", mock.Mock(wraps=torch, cuda=cuda))
         monkeypatch.setattr(graph_capture, "private_stream", mock.Mock)
         monkeypatch.setattr(graph_capture, "DriverGraph", SimulatedGraph)
-        monkeypatch.setattr(replay, "obstacle_in_allocator", lambda: None)
+        monkeypatch.setattr(replay, "obstacle_in_allocator", lambda _: None)
         monkeypatch.setattr(replay, "DEVICE_TYPE", "cpu")
         for module in (cache, levels, model_cache):
             monkeypatch.setattr(module, "is_being_captured", is_capturing)

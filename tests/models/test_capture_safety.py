@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from fla_layers import shared_prefix_generate
-from fla_layers.models import graph_capture
 from fla_layers.models.compat import CACHE_NAME
 from tests.models.graphs import count_replays, is_capturing, real_on_a_gpu
 from tests.models.shared_prefix.support import assert_same_as_generate, left_padded, llama_style, random_rows
@@ -168,10 +167,7 @@ def test_an_allocator_that_cannot_capture_still_generates(variables):
     run_python(GENERATES_WITHOUT_A_GRAPH, **variables)
 
 
-def test_such_an_allocator_is_named(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "native")
-    assert graph_capture.obstacle_in_allocator() is None
-    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
-    assert "turned off" in graph_capture.obstacle_in_allocator()
-    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")
-    assert "cudaMallocAsync" in graph_capture.obstacle_in_allocator()
+@pytest.mark.gpu
+def test_caching_that_is_turned_off_midway_is_noticed():
+    switch = "torch.cuda.init(); torch.cuda.memory.caching_allocator_enable(False); model, tokens ="
+    run_python(GENERATES_WITHOUT_A_GRAPH.replace("model, tokens =", switch))
