@@ -75,7 +75,7 @@ class CascadeAttention(ProjectedAttention):
             cache: From `new_cache`. The call continues from it and advances it; document n continues row n.
             process_group: Its ranks hold consecutive slices of `x` and the mask; `cu_seqlens` covers them all.
         """
-        check_layer_call(x, cu_seqlens, self.hidden_size)
+        check_layer_call(x, cu_seqlens, self.hidden_size, is_slice=process_group is not None)
         if cache is not None and not isinstance(cache, LevelCache):
             raise TypeError(f"cache is a {type(cache).__name__}, expected the result of this layer's new_cache()")
         mask = None if attention_mask is None else boolean_mask(attention_mask, x)

@@ -131,7 +131,7 @@ class GatedLinearAttention(nn.Module):
             process_group: Its ranks hold consecutive slices of `x` and the mask; `cu_seqlens` covers them all.
             norm: Applied to `x` first. Given a block's RMS norm, the layer need not keep that norm's output.
         """
-        check_layer_call(x, cu_seqlens, self.hidden_size)
+        check_layer_call(x, cu_seqlens, self.hidden_size, is_slice=process_group is not None)
         if cache is not None and not isinstance(cache, RecurrentCache):
             raise TypeError(f"cache is a {type(cache).__name__}, expected the result of this layer's new_cache()")
         mask = None if attention_mask is None else boolean_mask(attention_mask, x)

@@ -1,7 +1,5 @@
 import copy
 import pickle
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -194,19 +192,6 @@ def test_never_waits_for_the_gpu(case):
     layer(x, **call).sum().backward()
     with no_waiting_for_the_gpu():
         layer(x, **call).sum().backward()
-
-
-NUMBERED_MASK = """
-import torch, fla_layers
-layer = fla_layers.GatedLinearAttention(64, backend="torch").cuda()
-layer(torch.zeros(1, 4, 64).cuda(), torch.tensor([[1, 1, 2, 2]]).cuda()).sum().item()
-"""
-
-
-@pytest.mark.gpu
-def test_the_gpu_refuses_a_mask_that_numbers_documents():
-    result = subprocess.run([sys.executable, "-c", NUMBERED_MASK], capture_output=True, text=True)
-    assert result.returncode and "attention_mask holds other values" in result.stdout + result.stderr
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int32, torch.float32])

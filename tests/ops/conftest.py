@@ -17,6 +17,12 @@ def backend(request):
 
 
 @pytest.fixture
+def unchecked_tables(monkeypatch):
+    """As in a CUDA graph, whose tables may change after their check."""
+    monkeypatch.setattr(torch, "_assert_async", lambda *_: None)
+
+
+@pytest.fixture
 def accesses(monkeypatch):
     """For each load, store and atomic, whether it lay within one argument of its kernel."""
     if torch.cuda.is_available():

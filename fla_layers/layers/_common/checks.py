@@ -10,6 +10,7 @@ from fla_layers.ops._common.checks import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
     check_boundaries,
+    check_boundaries_layout,
     check_device,
     check_dtype,
     check_integers,
@@ -49,11 +50,12 @@ def checked_head_size(head_dim: int | None, hidden_size: int, num_heads: int, mo
     return head_dim
 
 
-def check_layer_call(x: Tensor, cu_seqlens: Tensor | None, hidden_size: int) -> None:
+def check_layer_call(x: Tensor, cu_seqlens: Tensor | None, hidden_size: int, is_slice: bool = False) -> None:
+    """If `x` is one rank's slice, `cu_seqlens` covers more."""
     check_dtype("x", x)
     check_shape("x", x, batch=None, time=None, hidden_size=hidden_size)
     if cu_seqlens is not None:
-        check_boundaries("cu_seqlens", cu_seqlens, x)
+        (check_boundaries_layout if is_slice else check_boundaries)("cu_seqlens", cu_seqlens, x)
 
 
 def boolean_mask(attention_mask: Tensor, x: Tensor, name: str = "attention_mask", may_wait: bool = False) -> Tensor:

@@ -180,7 +180,7 @@ class LevelCache(LayerCache):
         q, k, v = self._checked(q, k, v, cu_seqlens, window)
         mask = None if mask is None else boolean_mask(mask, q)
         rows = check_rows_continue(self, q, cu_seqlens)
-        options = {"scale": scale, "window": window, "backend": backend}
+        options = {"scale": scale, "window": window, "backend": backend, "check_tables": False}
         with advancing(self):
             self._adapt_to(k, rows, window)
             needs_gradients = torch.is_grad_enabled() and (

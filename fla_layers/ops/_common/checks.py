@@ -1,7 +1,9 @@
-"""Argument checks. They read shapes, dtypes and devices only, so torch.compile traces through them."""
+"""Argument checks. The host reads shapes, dtypes and devices only, so torch.compile traces through them."""
 
 import torch
 from torch import Tensor
+
+from fla_layers.ops._common.assertions import are_boundaries, assert_on_device
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -44,7 +46,14 @@ def check_index_table(name: str, table: Tensor, device: torch.device, **axes: in
 
 
 def check_boundaries(name: str, boundaries: Tensor, packed: Tensor) -> None:
-    """Checks all but the values of `boundaries`, which cut the [1, time, ...] tensor `packed` into sequences."""
+    """They cut the [1, time, ...] tensor `packed` into sequences. Values on the CPU are left to the op itself."""
+    check_boundaries_layout(name, boundaries, packed)
+    if boundaries.is_cuda:
+        message, time = f"{name} must rise from 0 to the number of tokens", packed.shape[1]
+        assert_on_device(lambda: are_boundaries(boundaries, time), message, [boundaries], time)
+
+
+def check_boundaries_layout(name: str, boundaries: Tensor, packed: Tensor) -> None:
     check_index_table(name, boundaries, packed.device, boundaries=None)
     if boundaries.shape[0] < 2:
         raise ValueError(f"{name} has {boundaries.shape[0]} entries, expected at least 2: [0, ..., total tokens]")

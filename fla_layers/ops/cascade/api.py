@@ -6,11 +6,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fla_layers.ops._common.backend import Backend, check_backend
-from fla_layers.ops._common.checks import check_boundaries, check_index_table, checked_scale
+from fla_layers.ops._common.checks import check_boundaries_layout, check_flags, check_index_table, checked_scale
 from fla_layers.ops.attention.autograd import attend
 from fla_layers.ops.attention.checks import check_causal, checked_keys, checked_queries, checked_window
 from fla_layers.ops.attention.records import Level
 from fla_layers.ops.cascade import repeats
+from fla_layers.ops.cascade.assertions import assert_tables
 
 
 class KVLevel(NamedTuple):
@@ -41,6 +42,7 @@ def cascade_attention(
     scale: float | None = None,
     window: int | None = None,
     backend: Backend = "auto",
+    check_tables: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """Equals attention of each query over its keys of all levels, joined in order. Both results have gradients.
 
@@ -50,16 +52,20 @@ def cascade_attention(
         scale: multiplies the scores; D ** -0.5 by default.
         window: a query keeps only the last so many of the keys that it would see, counted through the levels.
         backend: "auto" takes Triton on a GPU and PyTorch elsewhere.
+        check_tables: False spares the launches that check new or changed tables on a GPU.
 
     Returns:
         The output [tokens, H, D] in the dtype of q, and the natural log-sum-exp [tokens, H] in float32 (float64 if
         q is). A query that sees nothing gets 0 and -inf.
     """
-    key = repeats.key_of(q, levels, scale, window, backend)
+    key = repeats.key_of(q, levels, scale, window, backend, check_tables)
     if key is not None and (results := repeats.run(key, q, levels)):
+        if check_tables and q.is_cuda:
+            assert_tables(levels, q.shape[0])
         return results
 
     check_backend(backend)
+    check_flags(check_tables=check_tables)
     given_q, q = q, checked_queries(q, tokens=None)[None]
     if isinstance(levels, KVLevel) or not isinstance(levels, Sequence):
         raise TypeError(f"levels must be a list of KVLevel, got {type(levels).__name__}")
@@ -71,6 +77,8 @@ def cascade_attention(
             raise ValueError(
                 f"levels[{index}].v has head size {level.v.shape[3]}, expected {checked[0].v.shape[3]} like levels[0].v"
             )
+    if check_tables and q.is_cuda:
+        assert_tables(levels, q.shape[1])
     window, scale = checked_window(window), checked_scale(scale, q.shape[3])
     if key is None or q.dtype != given_q.dtype:
         output, lse = attend(q, checked, None, window, scale, backend)
@@ -83,7 +91,7 @@ def _checked_level(name: str, level: KVLevel, q: Tensor) -> Level:
     if not isinstance(level, KVLevel):
         raise TypeError(f"{name} must be a KVLevel, got {type(level).__name__}")
     check_causal(f"{name}.causal", level.causal)
-    check_boundaries(f"{name}.cu_seqlens_q", level.cu_seqlens_q, q)
+    check_boundaries_layout(f"{name}.cu_seqlens_q", level.cu_seqlens_q, q)
     groups = level.cu_seqlens_q.shape[0] - 1
     check_index_table(f"{name}.cu_seqlens_k", level.cu_seqlens_k, q.device, boundaries=groups + 1)
     if level.used_keys is not None:

@@ -109,6 +109,8 @@ def chunk_local_cumsum(
         if offsets is None:
             raise ValueError("indices lists the chunks of packed sequences, so it needs offsets, got None")
         check_index_table("indices", indices, g.device, chunks=None, columns=2)
+        if g.is_cuda and (indices.is_cuda or offsets.is_cuda):
+            checks.assert_indices(indices, offsets, chunk_size, g.device)
     axis = 2 if head_first else 1
     return scan(g, offsets, indices, axis, chunk_size, reverse, accumulator_dtype(g.dtype), False, backend)
 

@@ -6,10 +6,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from fla_layers.ops._common.assertions import assert_on_device
 from fla_layers.ops._common.backend import check_backend
 from fla_layers.ops._common.card import ceil_div
 from fla_layers.ops._common.checks import FLOAT_DTYPES, check_boundaries, check_device, check_dtype, check_tensor
 from fla_layers.ops._common.precision import autocast_is_on
+from fla_layers.ops._common.sequences import boundaries_of, to_device
 
 _INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 REAL_DTYPES = (torch.bool, *_INTEGER_DTYPES, *FLOAT_DTYPES)
@@ -76,6 +78,21 @@ def check_timed_input(name: str, x: Tensor, offsets: Tensor | None, head_first: 
         if head_first:
             raise ValueError("offsets needs head_first=False and input of shape [1, time, ...], got head_first=True")
         check_boundaries("offsets", offsets, x)
+
+
+def assert_indices(indices: Tensor, offsets: Tensor, chunk_size: int, device: torch.device) -> None:
+    """Has `device` do what `check_indices` does on the CPU."""
+
+    def is_valid() -> Tensor:
+        sequence, chunk = to_device(indices, device).long().unbind(1)
+        first = boundaries_of((to_device(offsets, device).diff() + chunk_size - 1) // chunk_size)
+        known = sequence.clamp(0, len(offsets) - 2)
+        number = first[known] + chunk
+        exists = (sequence == known) & (chunk >= 0) & (number < first[known + 1])
+        is_next = number.sort().values == torch.arange(len(indices), device=device)
+        return (exists & is_next).all() & (first[-1] == len(indices))
+
+    assert_on_device(is_valid, "indices must list each chunk of offsets once", [indices, offsets], chunk_size)
 
 
 def check_indices(indices: Tensor, offsets: Tensor, chunk_size: int) -> None:

@@ -1,4 +1,4 @@
-"""Tables on a GPU are never checked. Here the interpreter checks each address that the kernels make of bad ones."""
+"""A CUDA graph's tables may be unchecked. Here the interpreter checks each address that the kernels make of bad ones."""
 
 import random
 

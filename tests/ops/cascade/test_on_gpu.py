@@ -112,7 +112,7 @@ def test_no_host_sync(device):
 
 
 @pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k", "page_table", "used_keys"])
-def test_bad_tables_stay_inside_the_tensors(name):
+def test_bad_tables_stay_inside_the_tensors(unchecked_tables, name):
     cascade = windowed_cascade()
     before = cascade.solve()
     for layout in cascade.layouts:

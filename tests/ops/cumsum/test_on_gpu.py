@@ -129,7 +129,7 @@ def test_no_host_sync(backend):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-def test_bad_boundaries_do_not_hang(reverse):
+def test_bad_boundaries_do_not_hang(unchecked_tables, reverse):
     x = torch.randn(1, 2**18, 32, device="cuda")
     for _ in range(20):
         packed_sums(x, torch.randint(-(2**17), 2**19, (500,), device="cuda"), reverse=reverse)

@@ -56,7 +56,7 @@ def test_no_host_sync(backend, device):
 
 
 @pytest.mark.parametrize("boundaries", [[0, 10**12, 4000], [-(10**9), 3, 10**9], [4000, 2000, 0], [0, -5000, 9000]])
-def test_bad_boundaries_stay_inside_the_tensors(backend, boundaries):
+def test_bad_boundaries_stay_inside_the_tensors(unchecked_tables, backend, boundaries):
     problem = random_problem(boundaries=[0, 3, 4000])
     before = problem.solve(backend=backend)
     bad = replace(problem, cu_seqlens=torch.tensor(boundaries, device="cuda"))
