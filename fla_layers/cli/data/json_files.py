@@ -10,6 +10,8 @@ from fla_layers.cli.data import records, text_files
 from fla_layers.cli.data.records import RecordError
 
 LAYOUTS = "a JSON file must hold one array of records, or one record after another"
+# Where ijson's input is cut. It frees its buffer only when a part ends outside a string.
+STRING_END = re.compile(r'("\s*[],}])')
 
 
 class Fields(dict):
@@ -51,7 +53,7 @@ def _streamed(text: text_files.Text, in_array: bool, start: str = "") -> Iterato
     parser = backend.items_coro(found, "item" if in_array else "", multiple_values=not in_array, map_type=Fields)
     try:
         for line in chain([start], text.lines(text_files.CHUNK_CHARACTERS)):
-            for part in filter(None, re.split('(")', line)):  # the parser frees its buffer only between strings
+            for part in filter(None, STRING_END.split(line)):
                 parser.send(part.encode())
                 yield from found
                 found.clear()

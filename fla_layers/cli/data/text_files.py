@@ -51,7 +51,7 @@ class Text:
             self.record_line = self.line + text.count("\n", 0, fault.start())
             raise records.RecordError(
                 f"byte 0x{ord(fault[0]) & 0xFF:02x} is not valid {self._stream.encoding} text; the file is binary,"
-                f" compressed under a plain name, or needs --encoding (cp1252, utf-16-le, utf-16-be...); {EVERY_FILE}"
+                f" compressed under a plain name, or needs --encoding cp1252, utf-16-le, utf-16-be...; {EVERY_FILE}"
             )
         self.line += text.count("\n")
         return text
