@@ -1,4 +1,4 @@
-"""A CUDA graph's tables may be unchecked. Here the interpreter checks each address that the kernels make of bad ones."""
+"""A CUDA graph may not check its tables. The interpreter checks each address that the kernels make of bad ones."""
 
 import random
 
