@@ -31,6 +31,8 @@ def loss_of_slice(group, model, lengths, input_ids, mask, cu_seqlens, checkpoint
     if checkpointing:
         model.gradient_checkpointing_enable()
     context, targets = ContextGroup(group, lengths), F.pad(input_ids[:, 1:], (0, 1), value=-100)
+    if cu_seqlens is not None:
+        targets[0, cu_seqlens[1:] - 1] = -100
     loss = model(
         context.slice(input_ids),
         None if mask is None else context.slice(mask),

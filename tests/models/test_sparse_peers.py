@@ -7,7 +7,7 @@ from transformers.models.minimax_m3_vl import MiniMaxM3VLTextConfig, MiniMaxM3VL
 
 from fla_layers import CompressedSparseAttention, HeavilyCompressedAttention, MiniMaxSparseAttention
 from tests.helpers import DEVICE, TOLERANCE, assert_close
-from tests.layers.sparse.support import gradients, randomise
+from tests.layers.sparse.support import gradients, randomise, run
 from tests.layers.support import HIDDEN_SIZE, make_input
 
 SINGLE = TOLERANCE[torch.float32]
@@ -102,7 +102,7 @@ def test_outputs_and_gradients_equal_the_peers(build, arguments, backend):
     model.to(DEVICE).eval()
     layer.to(DEVICE).eval().backend = backend
     x = make_input(*(2, 43) if backend == "torch" else (1, 18), torch.float32)
-    output, expected = layer(x), call_attention_of(model, x)
+    output, expected = run(layer, x)[0], call_attention_of(model, x)
     assert_close(output, expected, SINGLE, "output")
 
     cotangent, names = torch.randn_like(output), [name for name, _ in peer.named_parameters()]

@@ -75,6 +75,7 @@ TRANSFORMS = {
 }
 # Ours, and torch's own where they say which op lacks which rule.
 REFUSALS = (
+    "forward AD with aten::_fused_rms_norm_backward",
     "has no rule for",
     "has only first-order gradients",
     "forward AD with aten::silu_backward",
