@@ -1,5 +1,8 @@
+import bz2
 import codecs
 import gzip
+import lzma
+import random
 
 import pytest
 
@@ -88,3 +91,22 @@ def test_a_damaged_gzip_file_is_refused_near_its_line(tmp_path, damage):
     file = write(tmp_path / "a.jsonl.gz", damage(gzip.compress(b'"%b"\n' % (b"a" * 2000) * 1000, compresslevel=0)))
     with pytest.raises(CommandError, match=r"a\.jsonl\.gz, line (9\d\d|1000) or soon after: .*cut short, damaged"):
         documents(file)
+
+
+@pytest.mark.parametrize("content", [b"\xe9\n" + TEXT.encode(), TEXT.encode()[:-2]], ids=["stray byte", "cut short"])
+def test_utf_8_with_a_fault_is_not_garbled_either(tmp_path, content):
+    with pytest.raises(CommandError, match="is UTF-8, which latin-1 would garble"):
+        documents(write(tmp_path / "a.txt", TEXT.encode() + content), "--encoding", "latin-1")
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "shift_jis", "euc_jp", "utf-16-le"])
+def test_bytes_that_are_utf_8_by_chance_do_not_count(tmp_path, encoding):
+    text = "日本の学生は、山の中で一人で本を見る。\n"
+    assert documents(write(tmp_path / "a.txt", text.encode(encoding)), "--encoding", encoding) == [text]
+
+
+@pytest.mark.parametrize(("ending", "compress"), [("bz2", bz2.compress), ("xz", lzma.compress)])
+def test_a_damaged_later_stream_is_not_taken_for_the_end(tmp_path, ending, compress):
+    later = compress(random.Random(0).randbytes(200_000).hex().encode())
+    with pytest.raises(CommandError, match="more follows the end"):
+        documents(write(tmp_path / f"a.txt.{ending}", compress(b"first") + b"??" + later[2:]))

@@ -44,9 +44,9 @@ def csv_texts(text: Text, wanted: str) -> Iterator[str]:
             if len(row) == len(header) and (row != header or len(row) == 1):
                 yield row[index]
             text.record_length = 0
-    except csv.Error as error:
+    except csv.Error:
         advice = 'a field that starts with " must end with one, and write one inside as ""'
-        raise RecordError(f"a stray quote, or a quote is never closed ({error}); {advice}") from None
+        raise RecordError(f"a stray quote, or a quote is never closed; {advice}") from None
 
 
 def _dialect(header: str, wanted: str) -> dict[str, Any]:

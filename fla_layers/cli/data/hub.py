@@ -14,7 +14,10 @@ from fla_layers.cli.data.csv_files import SEPARATORS
 from fla_layers.cli.data.formats import FORMATS, REFUSED, compression_of, ending
 from fla_layers.cli.data.parquet_files import parquet_texts
 from fla_layers.cli.data.readers import Sources, Texts, read_file
+from fla_layers.cli.data.records import matching_columns
 from fla_layers.cli.model_source import HUB_ID
+
+OBEYED = {"data_files", "data_dir", "default", "description", "version", "features", "encoding", "chunksize"}
 
 
 def is_hub_id(name: str, hub_flags_given: bool) -> bool:
@@ -34,44 +37,35 @@ def hub_sources(name: str, options: argparse.Namespace, column: str) -> Sources:
     report(f"Streaming the {split} split of {name} from the Hub, as it is no file or folder here")
     try:
         builder = datasets.load_dataset_builder(name, options.dataset_config)
-        ours = builder.name == "parquet" or (builder.name in FORMATS.values() and not _card_options(name, builder))
+        cards = datasets.load.dataset_module_factory(name).builder_configs_parameters.metadata_configs or {}
     except Exception as error:  # the libraries underneath share no narrower type
         reason = str(error).partition("Example of usage")[0].strip()  # that example is for Python programs
         advice = "; choose one with --dataset-config" if reason.startswith(("Config name", "BuilderConfig")) else ""
         raise CommandError(f"{name} is not here, and cannot be loaded from the Hub: {reason}{advice}") from error
     if split not in (splits := list(map(str, builder.config.data_files))):
         raise CommandError(f"{name} has no split {split!r} among {splits}; choose one with --split")
-    urls = builder.config.data_files[split]
+    urls, card = builder.config.data_files[split], cards.get(builder.config.name, {})
+    obeyed = OBEYED | ({"sep", "delimiter"} if getattr(builder.config, "sep", None) in list(SEPARATORS) else set())
+    ours = builder.name == "parquet" or (builder.name in FORMATS.values() and card.keys() <= obeyed)
     if not ours or any(ending(url) in REFUSED for url in urls):
         yield name, _library_texts(name, builder, split, column)
         return
+    features = builder.info.features or {}
+    cast = any("string" in getattr(features[match], "dtype", "") for match in matching_columns(list(features), column))
     for url in urls:
         file, open_file = re.sub(r"^hf://datasets/|@[0-9a-f]{40}", "", url), partial(xopen, url, "rb")
         if builder.name == "parquet":
-            yield file, _parquet_texts(file, open_file, builder, column)
+            yield file, _parquet_texts(file, open_file, builder, column, cast)
         else:
-            yield file, read_file(file, open_file, builder.name, options.encoding, column)
+            yield file, read_file(file, open_file, builder.name, card.get("encoding") or options.encoding, column, cast)
 
 
-def _card_options(name: str, builder: Any) -> set[str]:
-    """Those that bear on how the files are read."""
-    from datasets.load import dataset_module_factory
-
-    cards = dataset_module_factory(name).builder_configs_parameters.metadata_configs or {}
-    options = set(cards.get(builder.config.name, {})) - {"data_files", "data_dir", "default", "description", "version"}
-    if builder.name == "csv" and builder.config.sep in list(SEPARATORS):
-        options -= {"sep", "delimiter", "features"}  # the header shows the separator, and every field is text
-    return options
-
-
-def _parquet_texts(name: str, open_file: Callable[[], BinaryIO], builder: Any, column: str) -> Texts:
+def _parquet_texts(name: str, open_file: Callable[[], BinaryIO], builder: Any, column: str, cast: bool) -> Texts:
     """Never left to `datasets`, whose scan reads ahead in threads that abort the process at exit."""
     import pyarrow
 
-    features = builder.info.features or {}
-    types = [getattr(features[match], "dtype", "") for match in records.matching_columns(list(features), column)]
     try:
-        for text in parquet_texts(name, open_file, column, builder.config.filters, "string" in "".join(types)):
+        for text in parquet_texts(name, open_file, column, builder.config.filters, cast):
             yield text, True
     except CommandError as error:
         if builder.config.on_bad_files == "error" or not isinstance(error.__cause__, pyarrow.ArrowInvalid):

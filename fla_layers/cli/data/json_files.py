@@ -26,11 +26,11 @@ class Fields(dict):
         self.names.append(name)
 
 
-def json_texts(text: text_files.Text, wanted: str) -> Iterator[str]:
+def json_texts(text: text_files.Text, wanted: str, cast_to_text: bool) -> Iterator[str]:
     in_array, number = text.start.startswith("["), 1
     try:
         for record in _streamed(text, in_array) if in_array else _line_by_line(text):
-            yield _text_of(record, wanted)
+            yield _text_of(record, wanted, cast_to_text)
             text.record_length, number = 0, number + 1
     except RecordError as error:  # a whole array may be one line
         raise RecordError(f"record {number:,}: {error}" if in_array else error) from None
@@ -67,14 +67,14 @@ def _streamed(text: text_files.Text, in_array: bool, start: str = "") -> Iterato
             parser.close()
 
 
-def _text_of(record: object, wanted: str) -> str:
+def _text_of(record: object, wanted: str, cast_to_text: bool) -> str:
     if isinstance(record, str):
         return records.checked_text(record, "the record")
     if not isinstance(record, Fields):
         raise RecordError(f"a record must be an object or a string; {LAYOUTS}")
     try:
-        column = records.choose_column(record.names, wanted)
-        return records.checked_text(record[column], column)
+        value = record[column := records.choose_column(record.names, wanted)]
+        return records.checked_text(str(value) if cast_to_text and type(value) in (int, float) else value, column)
     except RecordError as error:
-        nested = any(isinstance(value, list | dict) for value in record.values())  # as pandas writes by default
+        nested = any(isinstance(each, list | dict) for each in record.values())  # as pandas writes by default
         raise RecordError(f"{error}; {LAYOUTS}, not nested in an object" if nested else error) from None

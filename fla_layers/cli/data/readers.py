@@ -13,12 +13,12 @@ Texts = Iterator[tuple[str, bool]]  # and whether each ends a document: records 
 Sources = Iterator[tuple[str, Texts]]  # each with its name
 
 
-def read_file(name: str, open_file: Callable[[], BinaryIO], kind: str, encoding: str, column: str) -> Texts:
+def read_file(
+    name: str, open_file: Callable[[], BinaryIO], kind: str, encoding: str, column: str, cast_to_text: bool = False
+) -> Texts:
     if kind == "parquet":
         yield from zip(parquet_texts(name, open_file, column), repeat(True))
         return
     with open_text(name, open_file, encoding) as text:
-        if kind == "text":
-            yield from document_parts(text)
-        else:
-            yield from zip(json_texts(text, column) if kind == "json" else csv_texts(text, column), repeat(True))
+        texts = json_texts(text, column, cast_to_text) if kind == "json" else csv_texts(text, column)
+        yield from document_parts(text) if kind == "text" else zip(texts, repeat(True))

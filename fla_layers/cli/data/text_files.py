@@ -65,20 +65,21 @@ def open_text(name: str, open_file: Callable[[], BinaryIO], encoding: str) -> It
         marked = next((MARKS[mark] for mark in MARKS if content.peek().startswith(mark)), None)
         if not marked and _would_garble(name, open_file, encoding):
             raise CommandError(f"{name} is UTF-8, which {encoding} would garble; {EVERY_FILE}")
-        text = Text(content, marked or encoding)
-        yield text
+        yield (text := Text(content, marked or encoding))
+        if stored.read(1):  # bz2 and lzma take a damaged later stream for the end
+            raise ValueError("more follows the end of the compressed data")
 
 
 def _would_garble(name: str, open_file: Callable[[], BinaryIO], encoding: str) -> bool:
-    """Most encodings take any bytes, and so would misread UTF-8 silently."""
+    """Most encodings take any bytes, and so would silently misread UTF-8, with or without a few stray bytes."""
     if codecs.lookup(encoding).name.startswith("utf-8"):
         return False
-    try:
-        with open_text(name, open_file, "UTF-8") as text:
-            is_ascii = {chunk.isascii() for chunk in text.chunks()}
-    except CommandError:
-        return False
-    return False in is_ascii or (True in is_ascii and "a".encode(encoding) != b"a")
+    plain = wide = stray = 0
+    with open_file() as stored, io.TextIOWrapper(unpacked(stored, name), "UTF-8", "surrogateescape") as stream:
+        while stray < wide + 1000 and (chunk := stream.read(CHUNK_CHARACTERS)):  # by then it is not UTF-8
+            in_ascii, faults = len(chunk.encode("ascii", "ignore")), len(NOT_TEXT.findall(chunk))
+            plain, wide, stray = plain + in_ascii, wide + len(chunk) - in_ascii - faults, stray + faults
+    return wide > stray or (plain > 0 and not stray and "a".encode(encoding) != b"a")
 
 
 def document_parts(text: Text) -> Iterator[tuple[str, bool]]:

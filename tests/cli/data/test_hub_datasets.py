@@ -39,6 +39,8 @@ OPTIONS = {
     "nested": "field: rows",
     "by-line": "sample_by: line",
     "western": "encoding: cp1252",
+    "western-commas": "encoding: cp1252",
+    "typed-dates": "features: [{name: text, dtype: string}]",
 }
 FILES = {
     "commas/train.csv": "text\nHello, world\nNA\nnull\n",
@@ -59,6 +61,8 @@ FILES = {
     "nested/a.json": '{"rows": [{"text": "inside"}]}',
     "by-line/a.txt": "one\ntwo\n",
     "western/a.csv": "text\ncafé\n".encode("cp1252"),
+    "western-commas/a.csv": "text\nOui, café\n".encode("cp1252"),
+    "typed-dates/a.jsonl.zst": pyarrow.compress(b'{"text": "2020-01-01"}', "zstd", asbytes=True),
     "unmarked/a.csv": "text\ncafé\n".encode("cp1252"),
 }
 READER = """
@@ -119,6 +123,8 @@ DOCUMENTS = {
     "me/nested": ["inside"],
     "me/by-line": ["one", "two"],
     "me/western": ["café"],
+    "me/western-commas": ["Oui, café"],
+    "me/typed-dates": ["2020-01-01"],
     "me/unmarked --encoding cp1252": ["café"],
     "me/languages --dataset-config fr": ["bonjour"],
     "me/languages --dataset-config en --split test": ["goodbye"],
