@@ -132,7 +132,7 @@ def _our_files(folder: Path) -> set[str]:
     if read_json(folder / CONFIG_NAME).get("model_type") != MODEL_TYPE:
         return set()
     names = {file.name for file in _model_files(folder, SAVED_FILES) if file.is_file()}
-    if (log := read_log(folder / LOG_NAME)) or not (folder / LOG_NAME).exists():
+    if log := read_log(folder / LOG_NAME):
         names |= {LOG_NAME, PLOT_NAME, *log.get("tokenizer_files", ())}
     return names
 

@@ -31,6 +31,7 @@ class Plan:
 
 def make_plan(options: argparse.Namespace, checkpoints: Checkpoints, ranks: Ranks) -> Plan | None:
     """None if the run is complete and its model in place."""
+    saved = checkpoints.complete()
     resumed = _checkpoint_to_resume(options, checkpoints)
     settings, folder = resolve_settings(options, resumed, ranks), options.output_dir
     steps_remain = resumed is None or resumed.step < settings.max_steps
@@ -43,7 +44,7 @@ def make_plan(options: argparse.Namespace, checkpoints: Checkpoints, ranks: Rank
             )
         if not steps_remain and holds_model_of(folder, resumed.folder):
             return None
-    _check_may_replace(options, resumed)
+    _check_may_replace(options, resumed, saved)
     replaces = stamps(folder)
     if resumed is not None:
         resumed.check_unchanged()
@@ -54,11 +55,11 @@ def make_plan(options: argparse.Namespace, checkpoints: Checkpoints, ranks: Rank
     return Plan(settings, resumed, steps_remain, corpus, replaces, sources)
 
 
-def _check_may_replace(options: argparse.Namespace, resumed: Checkpoint | None) -> None:
-    copies = [] if resumed is None else stamps(resumed.folder)
-    check_only_ours(options.output_dir, copies)
+def _check_may_replace(options: argparse.Namespace, resumed: Checkpoint | None, saved: list[Path]) -> None:
+    # A copy of a checkpoint's file is ours, even if the log is too old to list the tokenizer's files.
+    check_only_ours(options.output_dir, [stamp for folder in saved for stamp in stamps(folder)])
     if not options.overwrite:
-        allowed = [] if resumed is None else [*resumed.replaces, *copies]
+        allowed = [] if resumed is None else [*resumed.replaces, *stamps(resumed.folder)]
         check_replaceable(options.output_dir, allowed, "pass --overwrite or choose another --output-dir")
 
 

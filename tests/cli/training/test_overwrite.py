@@ -9,7 +9,7 @@ from transformers import ByT5Tokenizer, CTRLTokenizer
 
 from fla_layers import FLAConfig
 from fla_layers.cli import output_folder
-from tests.cli.support import QUICK, contents
+from tests.cli.support import QUICK, contents, read_log
 from tests.cli.training.support import train
 
 
@@ -19,6 +19,7 @@ from tests.cli.training.support import train
         *((name, False) for name in ("config.json", "tokenizer.json", "model.safetensors", "training_loss.png")),
         *((name, True) for name in ("adapter_model.safetensors", "tokenizer.model", "pytorch_model.bin")),
         ("training_log.json", True),
+        ("training_loss.png", True),
     ],
 )
 def test_a_file_of_the_users_is_kept(tmp_path, start, refusal, name, beside_a_model):
@@ -55,6 +56,16 @@ def test_all_files_of_an_earlier_runs_tokenizer_go_with_it(tmp_path, start):
     shutil.rmtree(tmp_path / "out/checkpoints")
     assert train(tmp_path / "out", *start, *QUICK, "--overwrite") == 0
     assert "added_tokens.json" not in contents(tmp_path / "out")
+
+
+def test_a_checkpoint_vouches_for_tokenizer_files_that_an_older_log_does_not_list(tmp_path, start):
+    ByT5Tokenizer().save_pretrained(tmp_path / "byt5")
+    out = tmp_path / "out"
+    assert train(out, "--tokenizer", tmp_path / "byt5", "--data", start[3], *QUICK) == 0
+    log = {name: value for name, value in read_log(out).items() if name != "tokenizer_files"}
+    (out / "training_log.json").write_text(json.dumps(log))
+    assert train(out, *start, *QUICK, "--overwrite") == 0
+    assert "added_tokens.json" not in contents(out)
 
 
 def test_a_swap_that_is_killed_at_any_point_leaves_only_files_known_as_ours(tmp_path, unbroken, monkeypatch):
