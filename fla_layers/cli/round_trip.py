@@ -27,6 +27,7 @@ class RoundTrip:
         self._added = {number: token.content for number, token in tokenizer.added_tokens_decoder.items()}
         self._lossless = ids_are_bytes(tokenizer)
         self._given, self._lost = np.zeros((2, 256), np.int64)
+        self._given_folded, self._lost_folded = np.zeros((2, 256), np.int64)
 
     @property
     def lost_share(self) -> float:
@@ -40,9 +41,11 @@ class RoundTrip:
         plain = [each for each in known if each not in self._added]
         decoded = cast(str, self._tokenizer.decode(plain, clean_up_tokenization_spaces=False))
         decoded += "".join(f" {self._added[each]}" for each in known if each in self._added)
-        given = _byte_counts(text.removeprefix(" "))  # SentencePiece takes that space for the one it adds itself
-        self._given += given
-        self._lost += (given - _byte_counts(decoded)).clip(min=0)
+        text = text.removeprefix(" ")  # SentencePiece takes that space for the one it adds itself
+        for fold, given, lost in (_composed, self._given, self._lost), (_folded, self._given_folded, self._lost_folded):
+            counts = _byte_counts(fold(text))
+            given += counts
+            lost += (counts - _byte_counts(fold(decoded))).clip(min=0)
 
     def measuring(self, pieces: Iterable[Piece], every: int = 1) -> Iterator[Piece]:
         """Passes the pieces on. After the first megabyte, measures one in `every`."""
@@ -53,7 +56,7 @@ class RoundTrip:
 
     def check_suits(self, what: str) -> None:
         """Unknown tokens are easy to predict, so a model would look perfect on text that it never saw."""
-        share = self._lost[NOT_SPACE].sum() / max(self._given[NOT_SPACE].sum(), 1)
+        share = self._lost_folded[NOT_SPACE].sum() / max(self._given_folded[NOT_SPACE].sum(), 1)
         if share > 0.5:
             raise CommandError(
                 f"the tokenizer does not suit {what}: {share:.0%} of it becomes unknown tokens or is lost in"
@@ -62,8 +65,17 @@ class RoundTrip:
 
 
 def _byte_counts(text: str) -> np.ndarray:
-    # Qwen's tokenizer and others compose accents, which leaves the text the same.
-    return np.bincount(np.frombuffer(unicodedata.normalize("NFC", text).encode(), np.uint8), minlength=256)
+    return np.bincount(np.frombuffer(text.encode(), np.uint8), minlength=256)
+
+
+def _composed(text: str) -> str:
+    """Qwen's tokenizer and others compose accents, which leaves the text the same."""
+    return unicodedata.normalize("NFC", text)
+
+
+def _folded(text: str) -> str:
+    """A tokenizer that drops case or width loses bits, but the model still sees the words."""
+    return unicodedata.normalize("NFKC", text).casefold()
 
 
 def _unknown_ids(tokenizer: PreTrainedTokenizerBase) -> set[int | None]:

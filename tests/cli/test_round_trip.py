@@ -59,3 +59,11 @@ def test_bits_per_byte_allows_only_a_normalizer_that_keeps_the_text(figures, nor
     tokenizer = byte_tokenizer()
     tokenizer.backend_tokenizer.normalizer = normalizer()
     assert (figures(tokenizer, " Cafe\u0301 <|endoftext|>\n")["bits_per_byte"] is not None) == kept
+
+
+@pytest.mark.parametrize(("normalizer", "text"), [(normalizers.Lowercase, "OK"), (normalizers.NFKC, "\uff2f\uff2b")])
+def test_a_tokenizer_that_drops_case_or_width_is_not_refused(figures, normalizer, text):
+    tokenizer = byte_tokenizer()
+    tokenizer.backend_tokenizer.normalizer = normalizer()
+    result = figures(tokenizer, text)
+    assert result["tokens"] == 2 and result["bits_per_byte"] is None
