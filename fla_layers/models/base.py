@@ -25,6 +25,11 @@ class FLAPreTrainedModel(InstalledCode, PreTrainedModel):
     _no_split_modules = ["FLABlock"]  # noqa: RUF012
     _skip_keys_device_placement = ["cache", "past_key_values"]  # noqa: RUF012
 
+    def __init__(self, config: FLAConfig) -> None:
+        if not isinstance(config, FLAConfig):
+            raise TypeError(f"config is a {type(config).__name__}, expected an FLAConfig")
+        super().__init__(config)
+
     def new_cache(self, rollback: int = 0) -> FLACache:
         """An empty cache that can forget up to `rollback` tokens."""
         return FLACache([mixer.new_cache(rollback) for mixer in self._mixers()])

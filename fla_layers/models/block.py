@@ -8,7 +8,6 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from fla_layers.layers import ContextGroup, GatedLinearAttention, LayerCache
 from fla_layers.layers._common.fusion import is_plain, is_plain_norm, plain_matrix, project
 from fla_layers.layers._common.precision import RMSNorm
-from fla_layers.layers._common.sparse_layer import IndexedLayer
 from fla_layers.models.config import FLAConfig
 from fla_layers.models.mixers import MixerEntry, build_mixer
 from fla_layers.ops import swiglu
@@ -16,6 +15,8 @@ from fla_layers.ops._common.backend import Backend
 
 if TYPE_CHECKING:
     from fla_layers.models.shared_prefix.walk import TreeWalk
+
+WRAPPED = "_checkpoint_wrapped_module"  # where torch's wrappers keep their module
 
 
 class SwiGLU(nn.Module):
@@ -41,8 +42,6 @@ class FLABlock(GradientCheckpointingLayer):
         super().__init__()
         self.attn_norm = RMSNorm(config.hidden_size, config.norm_eps)
         self.attn: Any = build_mixer(mixer, config)
-        if isinstance(self.attn, IndexedLayer):
-            self.attn.indexer_loss_weight = config.indexer_loss_weight
         self.mlp_norm = RMSNorm(config.hidden_size, config.norm_eps)
         self.mlp = SwiGLU(config)
 
@@ -50,8 +49,8 @@ class FLABlock(GradientCheckpointingLayer):
     def mixer(self) -> Any:
         """`attn` without the wrappers of activation checkpointing and offloading."""
         mixer = self.attn
-        while "_checkpoint_wrapped_module" in mixer._modules:
-            mixer = mixer._checkpoint_wrapped_module
+        while WRAPPED in mixer._modules:
+            mixer = getattr(mixer, WRAPPED)
         return mixer
 
     def forward(

@@ -10,7 +10,7 @@ from transformers import Cache
 
 from fla_layers.layers import LayerCache
 from fla_layers.layers._common.cache import checked_rows, is_being_captured
-from fla_layers.layers._common.layer_cache import FAILED_MIDWAY
+from fla_layers.layers._common.layer_cache import NEEDS_RESET
 from fla_layers.models.transcript import Transcript
 from fla_layers.ops._common.sequences import to_device
 
@@ -46,7 +46,7 @@ class FLACache(Cache):
 
     def check_may_advance(self, rows: int) -> None:
         if self.is_midway:
-            raise ValueError(f"cache cannot be continued: {FAILED_MIDWAY}. Call reset(), and feed the text again")
+            raise ValueError(NEEDS_RESET)
         self.layers[0].check_may_advance()
         if self.transcript is not None and self.batch_size != rows:
             raise ValueError(f"the input has batch size {rows}, expected the cache's {self.batch_size}; see fork(rows)")

@@ -15,11 +15,11 @@ from fla_layers.models.config import FLAConfig
 from fla_layers.models.decoder import FLAModel
 from fla_layers.models.generation import FLAGenerationMixin
 from fla_layers.models.inputs import loss_mask
-from fla_layers.models.loss import averaged, shifted, summed_loss, summed_loss_in_chunks
+from fla_layers.models.loss import averaged, shifted, summed_loss, summed_loss_in_chunks, within_documents
 from fla_layers.models.outputs import FLACausalLMOutput
 from fla_layers.models.packing import later_starts
 from fla_layers.models.replay import StepReplay
-from fla_layers.ops._common.checks import check_shape
+from fla_layers.ops._common.checks import check_shape, check_tensor
 
 
 class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
@@ -88,12 +88,15 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
             raise ValueError("return_logits is False, expected labels with it: there would be nothing to return")
         cu_seqlens = cu_seq_lens_q if cu_seqlens is None else cu_seqlens
         tokens, scored = inputs_embeds if input_ids is None else input_ids, None
+        count = kwargs.get("num_items_in_batch")
         if targets is not None and isinstance(tokens, Tensor) and tokens.ndim > 1:
+            check_tensor(name, targets)
             check_shape(name, targets, batch=tokens.shape[0], time=tokens[:, kept].shape[1])
             if shift_labels is None:
                 starts = later_starts(tokens, attention_mask, cu_seqlens, position_ids, seq_idx)
-                if starts is not None:  # a document is not scored on the next one's first token
-                    targets = labels = targets.masked_fill(starts[:, kept].to(targets.device), -100)
+                if starts is not None:
+                    labels, count = within_documents(targets, starts[:, kept], count)
+                    targets = labels
             if self.model.adds_indexer_loss(return_indexer_loss):
                 scored = _scored_positions(tokens, name, targets, kept)
                 counted = indexer_loss_mask
@@ -107,23 +110,22 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
             cu_seqlens=cu_seqlens,
             seq_idx=seq_idx,
             cache=cache,
-            return_indexer_loss=return_indexer_loss or scored is not None,
+            return_indexer_loss=return_indexer_loss,
+            head_takes_indexer_loss=scored is not None,
             indexer_loss_mask=indexer_loss_mask,
             return_dict=True,
             **kwargs,
         )
-        hidden, count, cache = decoded.last_hidden_state, kwargs.get("num_items_in_batch"), getattr(decoded, CACHE_NAME)
+        hidden, cache = decoded.last_hidden_state[:, kept], getattr(decoded, CACHE_NAME)
         if cache is not None:
             cache.is_midway = True  # the head may yet fail
         if targets is None:
-            loss, logits = None, self.lm_head(hidden[:, kept])
-        elif scored is None or indexer_loss_mask is None:
-            loss, logits = self._language_loss(hidden[:, kept], labels, shift_labels, count, return_logits)
+            loss, logits = None, self.lm_head(hidden)
         else:
-            hidden, auxiliary = self.model.hidden_and_indexer_loss(decoded, return_indexer_loss)
-            loss, logits = self._language_loss(hidden[:, kept], labels, shift_labels, count, return_logits)
-            share = _indexer_share(indexer_loss_mask, attention_mask, scored.sum() if count is None else count)
-            loss = loss + share.to(loss) * auxiliary.to(loss)
+            loss, logits = self._language_loss(hidden, labels, shift_labels, count, return_logits)
+            if scored is not None and indexer_loss_mask is not None:
+                share = _indexer_share(indexer_loss_mask, attention_mask, scored.sum() if count is None else count)
+                loss = loss + share.to(loss) * self.model.weighted_indexer_loss(decoded).to(loss)
         if cache is not None:
             cache.is_midway = False
         return FLACausalLMOutput(

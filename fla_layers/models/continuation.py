@@ -68,7 +68,7 @@ def _obstacle(cache: FLACache, prompt: Prompt, embed: Embed) -> str | None:
     if cache.is_midway:
         return FAILED_MIDWAY
     if cache.was_captured or cache.transcript is None:
-        return "a CUDA graph has advanced it, by tokens that it does not know"
+        return "it does not know its tokens, as after the replays of a CUDA graph of your own"
     if cache.holds_beams:
         return "it holds the running beams of a search, not the sequences returned"
     rows, seen = len(prompt.tokens), cache.seen_tokens

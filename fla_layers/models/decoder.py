@@ -1,6 +1,5 @@
 """The decoder: embeddings, blocks and a final norm."""
 
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,13 +8,13 @@ from torch.distributed import ProcessGroup
 from transformers.utils import can_return_tuple
 
 from fla_layers.layers._common.auxiliary_loss import attach_loss
-from fla_layers.layers._common.cache import is_being_captured
+from fla_layers.layers._common.checks import check_none, is_readable
 from fla_layers.layers._common.layer_cache import LayerCache, call_repeatably
 from fla_layers.layers._common.precision import RMSNorm
 from fla_layers.layers._common.sparse_layer import IndexedLayer
 from fla_layers.layers.context_group import ContextGroup, check_slice_call, with_lengths
 from fla_layers.models.base import FLAPreTrainedModel
-from fla_layers.models.block import FLABlock
+from fla_layers.models.block import WRAPPED, FLABlock
 from fla_layers.models.cache import FLACache
 from fla_layers.models.compat import CACHE_NAME, either_cache
 from fla_layers.models.config import FLAConfig
@@ -28,6 +27,9 @@ from fla_layers.ops._common.checks import INDEX_DTYPES, check_dtype, check_shape
 
 if TYPE_CHECKING:
     from fla_layers.models.shared_prefix.walk import TreeWalk
+
+# The compiler leaves a checkpoint that changes a cache to eager mode in any case.
+_call_eagerly = torch.compiler.disable(call_repeatably)
 
 
 class FLAModel(FLAPreTrainedModel):
@@ -49,12 +51,9 @@ class FLAModel(FLAPreTrainedModel):
         mixers: list[Any] = [block.mixer for block in self.layers]
         return any(isinstance(mixer, IndexedLayer) and mixer.indexer_learns for mixer in mixers)
 
-    def hidden_and_indexer_loss(self, output: Any, caller_takes_it: bool) -> tuple[Tensor, Tensor]:
-        """For a head, whose caller may still prefer a loss of its own on the logits."""
-        hidden, loss = output.last_hidden_state, self.config.indexer_loss_weight * output.indexer_loss
-        if not caller_takes_it:
-            hidden, loss = attach_loss(hidden, loss, 1.0)
-        return hidden, loss if self.training else loss - loss.detach()
+    def weighted_indexer_loss(self, output: Any) -> Tensor:
+        loss = self.config.indexer_loss_weight * output.indexer_loss
+        return loss if self.training else loss - loss.detach()
 
     @can_return_tuple
     def forward(
@@ -74,6 +73,7 @@ class FLAModel(FLAPreTrainedModel):
         process_group: ProcessGroup | ContextGroup | None = None,
         return_indexer_loss: bool = False,
         indexer_loss_mask: Tensor | None = None,
+        head_takes_indexer_loss: bool = False,
         tree_walk: "TreeWalk | None" = None,
         **kwargs: Any,
     ) -> FLAModelOutput:
@@ -89,6 +89,7 @@ class FLAModel(FLAPreTrainedModel):
                 `cu_seqlens` for all slices together.
             return_indexer_loss: Sets the output's `indexer_loss` to the sum of the mixers', if any has an indexer.
             indexer_loss_mask: [B, T], zero at tokens to leave out of those losses.
+            head_takes_indexer_loss: Set by a head, whose caller may still prefer a loss that leaves theirs out.
             tree_walk: Set by the shared-prefix functions, whose one row holds a tree's tokens. It keeps the caches.
         """
         check_other_arguments(kwargs)
@@ -100,7 +101,7 @@ class FLAModel(FLAPreTrainedModel):
         mask = mask_of_new_tokens(attention_mask, hidden, 0 if cache is None else cache.seen_tokens)
         if cache is not None:
             cache.check_may_advance(shape[0])
-            _check_past_of_mask(attention_mask, shape[1], cache)
+            _check_past(attention_mask, kwargs.get("cache_position"), shape[1], cache)
         if mask is not None and inputs_embeds is not None:
             # The mixers skip NaN in the padding, but the other weights would get it in their gradients.
             hidden = torch.where(mask[..., None] | hidden.isfinite(), hidden, 0)
@@ -124,18 +125,22 @@ class FLAModel(FLAPreTrainedModel):
 
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
-        block_inputs, losses = [], []
+        block_inputs, losses, weight = [], [], self.config.indexer_loss_weight
         if cache is not None:
             cache.is_midway = True
         for index, block in enumerate(self.layers):
             if output_hidden_states:
                 block_inputs.append(hidden if hidden.shape == shape else hidden.reshape(shape))
                 hidden = block_inputs[-1].reshape(hidden.shape)  # so that the gradient passes through what is returned
-            has_loss = return_indexer_loss and isinstance(block.mixer, IndexedLayer)
-            run = partial(_run_block, block, (hidden, mask, cu_seqlens), (tree_walk, context, has_loss, scored))
-            hidden = call_repeatably(run, None if cache is None else cache.layers[index], is_carried)
+            mixer: Any = block.mixer
+            is_indexed = isinstance(mixer, IndexedLayer)
+            if is_indexed and mixer.indexer_loss_weight != weight:
+                mixer.indexer_loss_weight = weight
+            has_loss = is_indexed and (return_indexer_loss or head_takes_indexer_loss)
+            inputs, options = (hidden, mask, cu_seqlens), (tree_walk, context, has_loss, scored)
+            hidden = _run_block(block, inputs, None if cache is None else cache.layers[index], options, is_carried)
             if has_loss:
-                hidden, loss = hidden
+                hidden, loss = hidden if return_indexer_loss else attach_loss(hidden[0], hidden[1], weight)
                 losses.append(loss)
 
         hidden = self.norm(hidden).reshape(shape)
@@ -174,16 +179,27 @@ class FLAModel(FLAPreTrainedModel):
         return self.new_cache() if cache is None else cache
 
 
-def _run_block(block: nn.Module, inputs: tuple, options: tuple, cache: LayerCache | None) -> Any:
-    """With no keywords, which reentrant checkpointing does not take."""
-    return block(*inputs, cache, *options)
+def _run_block(block: Any, inputs: tuple, cache: LayerCache | None, options: tuple, is_carried: bool) -> Any:
+    def run(cache: LayerCache | None) -> Any:
+        return block(*inputs, cache, *options)  # reentrant checkpointing takes no keywords
+
+    if cache is None or not torch.is_grad_enabled():
+        return run(cache)
+    if not (inputs[0].requires_grad or any(weight.requires_grad for weight in block.parameters())):
+        return run(cache)
+    is_wrapped = block.mixer is not block.attn or WRAPPED in block._modules
+    return (_call_eagerly if is_wrapped else call_repeatably)(run, cache, is_carried)
 
 
-def _check_past_of_mask(attention_mask: Tensor | None, new_tokens: int, cache: FLACache) -> None:
-    """Attention would obey other columns than those that the cache has read, and a state cannot."""
+def _check_past(attention_mask: Tensor | None, cache_position: Tensor | None, new_tokens: int, cache: FLACache) -> None:
+    """Other models would obey arguments that differ from what the cache has read, and a state cannot."""
+    if cache.was_captured:
+        return
+    if cache_position is not None:
+        check_dtype("cache_position", cache_position, INDEX_DTYPES)
+        message = "cache_position does not start at the end of the cache, expected it to; see cache.drop(n)"
+        check_none(cache_position.flatten()[:1] != cache.seen_tokens, message)
     if attention_mask is None or attention_mask.shape[1] == new_tokens or cache.transcript is None:
         return
-    if torch.compiler.is_compiling() or cache.was_captured or is_being_captured(attention_mask):
-        return
-    if not cache.transcript.has_mask(attention_mask):
+    if is_readable(attention_mask) and not cache.transcript.has_mask(attention_mask):
         raise ValueError(f"cache cannot be continued: {OTHER_MASK}")

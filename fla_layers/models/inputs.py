@@ -8,7 +8,7 @@ from transformers.utils import TransformersKwargs
 from fla_layers.layers._common.checks import MASK_DTYPES, boolean_mask, check_none
 from fla_layers.ops._common.checks import check_dtype, check_shape
 
-# Other models' training loops and tokenizers send these. A cache knows its own position.
+# Other models' training loops and tokenizers send these. They can be checked, but change nothing.
 IDLE_ARGUMENTS = ("cache_position", "token_type_ids")
 
 
@@ -35,6 +35,7 @@ def check_other_arguments(kwargs: dict[str, Any]) -> None:
         if value is not None and name not in TransformersKwargs.__optional_keys__ and name not in IDLE_ARGUMENTS:
             raise TypeError(f"forward got the unknown argument {name!r}")
     if (types := kwargs.get("token_type_ids")) is not None:
+        check_dtype("token_type_ids", types, MASK_DTYPES)
         check_none(types != 0, "token_type_ids is not all zeros, expected zeros or None: the model has no token types")
     if kwargs.get("output_attentions"):
         raise ValueError("output_attentions is True, expected False: the mixers never form an attention matrix")

@@ -9,15 +9,32 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from fla_layers.layers._common.checks import check_none
 from fla_layers.layers._common.fusion import plain_matrix
 from fla_layers.models.module_state import with_current_weights
 from fla_layers.ops._common.backend import Backend
+from fla_layers.ops._common.sequences import to_device
 from fla_layers.ops.fused import cross_entropy, linear_cross_entropy
 from fla_layers.ops.fused.pytorch import IGNORED
 
 
 def shifted(labels: Tensor) -> Tensor:
     return F.pad(labels, (0, 1), value=IGNORED)[:, 1:]
+
+
+def within_documents(labels: Tensor, starts: Tensor, count: Tensor | int | None) -> tuple[Tensor, Tensor | None]:
+    """Leaves out the labels at `starts`, on which the document before would be scored, also from their `count`."""
+    kept = labels.masked_fill(starts.to(labels.device), IGNORED)
+    if count is None:
+        return kept, None
+    count = to_device(torch.as_tensor(count), labels.device)
+    scored, is_changed = (kept[:, 1:] != IGNORED).sum(), (kept != labels)[:, 1:].any()
+    check_none(
+        is_changed & (count > (labels != IGNORED).sum()),
+        "labels has a packed document's first token, expected -100 there: it is not scored, but num_items_in_batch "
+        "covers other batches too and may count it",
+    )
+    return kept, torch.where(is_changed, count.clamp_max(scored), count)
 
 
 def summed_loss(logits: Tensor, targets: Tensor, backend: Backend) -> Tensor:

@@ -65,14 +65,13 @@ class FLAForSequenceClassification(FLAPreTrainedModel):
             use_cache=False,
             cu_seqlens=cu_seqlens,
             seq_idx=seq_idx,
-            return_indexer_loss=return_indexer_loss or teaches_indexers,
+            return_indexer_loss=return_indexer_loss,
+            head_takes_indexer_loss=teaches_indexers,
             indexer_loss_mask=indexer_loss_mask,
             return_dict=True,
             **kwargs,
         )
         hidden = decoded.last_hidden_state
-        if teaches_indexers:
-            hidden, auxiliary = self.model.hidden_and_indexer_loss(decoded, return_indexer_loss)
         real = mask_of_new_tokens(attention_mask, hidden, past_tokens=0)
         if cu_seqlens is None:
             cu_seqlens = find_boundaries(hidden, real, position_ids, seq_idx)
@@ -81,7 +80,7 @@ class FLAForSequenceClassification(FLAPreTrainedModel):
         logits = self.score(_at_last_tokens(hidden, real, cu_seqlens))
         loss: Any = None if labels is None else self._loss(logits, labels)
         if teaches_indexers:
-            loss = loss + auxiliary.to(loss)
+            loss = loss + self.model.weighted_indexer_loss(decoded).to(loss)
         indexer_loss = decoded.indexer_loss if return_indexer_loss else None
         return FLAClassifierOutput(
             loss=loss, logits=logits, hidden_states=decoded.hidden_states, indexer_loss=indexer_loss

@@ -85,6 +85,16 @@ def test_a_checkpoint_may_make_a_cache_but_not_advance_one_from_outside(kind, re
     assert_close(layer(x[:, 7:], cache=cache), layer(x)[:, 7:], EXACT)
 
 
+def test_a_compiled_layer_refuses_the_second_run_too():
+    layer, x = make_layer(), make_input(2, 5)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    with torch.no_grad():
+        layer(x, cache=(cache := layer.new_cache()))
+    output = checkpoint(compiled, x, None, None, cache, use_reentrant=False)
+    with pytest.raises(RuntimeError, match="activation checkpointing runs a call again"):
+        output.sum().backward()
+
+
 def test_a_state_is_a_tuple():
     layer, x = layer_of("gla"), make_input(2, 9)
     cache, other = layer.new_cache(), layer.new_cache()

@@ -107,6 +107,8 @@ def test_a_config_of_any_other_type_is_refused_and_a_subclass_opens_ours(tmp_pat
     LlamaConfig().save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"model_type is 'llama'.*Auto classes"):
         FLAConfig.from_pretrained(tmp_path)
+    with pytest.raises(TypeError, match="config is a LlamaConfig"):
+        FLAForCausalLM(LlamaConfig())
     for kind in (FLAConfig, OwnConfig):
         kind(hidden_size=96).save_pretrained(tmp_path)
         assert OwnConfig.from_pretrained(tmp_path).hidden_size == 96

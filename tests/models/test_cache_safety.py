@@ -1,7 +1,7 @@
 """A model's cache knows what it has read, and is never continued half advanced or advanced twice."""
 
 import random
-from copy import copy
+from copy import copy, deepcopy
 from functools import partial
 
 import pytest
@@ -113,10 +113,11 @@ def test_after_a_failed_call_the_cache_is_refused_until_reset(where, with_gradie
 def test_bad_arguments_leave_the_cache_whole():
     model, text = make_model(mixers=HYBRID), make_tokens(2, 9)
     cache, new = model(text[:, :4])["past_key_values"], text[:, 4:]
-    for call in ({"input_ids": new[:1]}, {"labels": text}, {"attention_mask": new + 1}, {"position_ids": new * 0}):
+    calls = {"input_ids": new[:1], "labels": text, "attention_mask": new + 1, "position_ids": new * 0}
+    for name, value in (calls | {"cache_position": torch.arange(2, 7)}).items():
         with pytest.raises(ValueError, match="expected"):
-            model(**{"input_ids": new} | call, cache=cache)
-    assert_close(model(new, cache=cache).logits, model(text).logits[:, 4:], EXACT)
+            model(**{"input_ids": new, name: value}, cache=cache)
+    assert_close(model(new, cache=cache, cache_position=torch.arange(4, 9)).logits, model(text).logits[:, 4:], EXACT)
 
 
 def wrapped(parts, implementation=CheckpointImpl.NO_REENTRANT):
@@ -156,6 +157,31 @@ def test_reentrant_wrappers_work_in_evaluation_mode_and_refuse_a_carried_cache()
     assert_close(actual, gradients(plain, plain(text).logits.square().mean()), LOSS)
     with pytest.raises(ValueError, match="reentrant checkpointing came with a cache"):
         model(text, cache=output["past_key_values"])
+
+
+@pytest.mark.parametrize("compiled", ["model", "blocks"])
+def test_wrappers_and_the_compiler_together_carry_a_cache(compiled):
+    plain, text, results = make_model(num_hidden_layers=1), make_tokens(2, 9), []
+    model = deepcopy(plain)
+    model.model.layers[0] = checkpoint_wrapper(block := model.model.layers[0])
+    torch.compiler.reset()
+    (model if compiled == "model" else block).compile(backend="eager")
+    for each in (plain, model):
+        cache = each(text[:, :5])["past_key_values"]
+        results.append(gradients(each, each(text[:, 5:], cache=cache).logits.square().mean()))
+    assert_close(*results, EXACT)
+
+
+def test_a_block_under_no_grad_is_no_checkpoint_and_a_frozen_model_keeps_its_room():
+    model, text = make_model(mixers=HYBRID), make_tokens(2, 9)
+    model.model.layers[0].forward = torch.no_grad()(model.model.layers[0].forward)
+    cache = model(text[:, :7])["past_key_values"]
+    assert_close(model(text[:, 7:8], cache=cache).logits, model(text).logits[:, 7:8], EXACT)
+    cache = cache.detach()
+    cache.reserve(500)
+    reserved = cache.nbytes
+    model.requires_grad_(False)(text[:, 8:], cache=cache)
+    assert cache.nbytes == reserved
 
 
 def test_a_checkpoint_around_the_model_refuses_a_cache_from_outside():

@@ -28,6 +28,9 @@ LOSSES = {
     "on logits": lambda model, tokens: language_loss(model(tokens).logits, tokens),
     "on logits, though labels came": lambda model, tokens: language_loss(model(tokens, labels=tokens).logits, tokens),
     "on hidden states": lambda model, tokens: (model.model(tokens)[0] @ model.lm_head.weight[0]).mean(),
+    "on hidden states, though labels came": lambda model, tokens: (
+        model(tokens, labels=tokens, output_hidden_states=True).hidden_states[-1] @ model.lm_head.weight[0]
+    ).mean(),
     "shared prefixes": lambda model, tokens: -shared_prefix_logprobs(model, tokens).mean(),
 }
 
@@ -44,7 +47,9 @@ def test_a_loss_of_the_callers_lowers_the_indexers_and_leaves_the_other_gradient
         assert_close(larger, 1024 * gradient, LOSS)
     assert torch.cosine_similarity(*(torch.cat([x.flatten() for x in part]) for part in (found, own)), 0) > 0.5
 
+    model.config.indexer_loss_weight *= 2
     loss = LOSSES[name](model, tokens)
+    assert_close(torch.autograd.grad(loss, indexers[0], retain_graph=True)[0], 2 * found[0], LOSS)
     for weight in indexers:
         weight.requires_grad_(False)
     assert_close(gradients(model, loss), gradients(model, LOSSES[name](model, tokens)), LOSS)

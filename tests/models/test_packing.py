@@ -111,6 +111,19 @@ def test_no_document_is_scored_on_the_next_ones_first_token(mark, return_logits)
     assert torch.equal(labels, tokens)
 
 
+def test_a_count_of_labels_loses_the_first_tokens_too_or_is_refused():
+    model, tokens = make_model(), make_tokens(1, 12)
+    call = {"labels": tokens, "position_ids": torch.arange(4, device=DEVICE).repeat(1, 3)}
+    expected = separate_loss(model, tokens.view(3, 4))
+    for count in (12, torch.tensor(11), 9):  # as Trainer's releases count, and the right one
+        assert_close(model(tokens, **call, num_items_in_batch=count).loss, expected, LOSS)
+    assert_close(model(tokens, **call, num_items_in_batch=1).loss, 9 * expected, LOSS)
+    with pytest.raises(ValueError, match="expected -100 there"):
+        model(tokens, **call, num_items_in_batch=22)
+    call["labels"] = tokens.masked_fill(call["position_ids"] == 0, -100)
+    assert_close(model(tokens, **call, num_items_in_batch=18).loss, expected / 2, LOSS)
+
+
 def test_positions_that_jump_forward_are_refused():
     model, tokens = make_model(), make_tokens(1, 6)
     positions = torch.tensor([[0, 1, 2, 8, 9, 10]], device=DEVICE)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,7 +51,7 @@ def add_data_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
 @dataclass
 class Corpus:
     names: Sequence[str]
-    sources: Callable[[str], Sources]  # given the label for a progress bar
+    sources: Callable[[str], Sources]  # given a progress bar's label; no closure, since ranks get it pickled
     files: Sequence[Path] = ()  # the local ones, in reading order
     streams_from_hub: bool = False  # then the text may be endless for our purposes
     _reported: bool = False
@@ -106,7 +106,7 @@ def open_corpus(options: argparse.Namespace, *, all_splits: bool = False) -> Cor
         if len(names) > 1:
             raise CommandError(f"{hub_id} does not exist here; if it is a Hub id, it must be the only --data")
         require("datasets", f"{hub_id} is no file or folder here, and reading it from the Hub")
-        return Corpus(names, lambda _: hub_sources(hub_id, options, column), streams_from_hub=True)
+        return Corpus(names, partial(_streamed_sources, hub_id, options, column), streams_from_hub=True)
 
     files = list_files(names, all_splits)
     if hub_flags_given:
@@ -114,11 +114,18 @@ def open_corpus(options: argparse.Namespace, *, all_splits: bool = False) -> Cor
     if options.text_column is not None and all(format_of(file) == "text" for file in files):
         raise CommandError("--text-column is given, but --data has no file named as JSON, CSV or Parquet")
     if not files:
-        docstrings = cache(read_docstrings)
-        return Corpus(names, lambda _: iter([("docstrings", ((text, True) for text in docstrings()))]))
+        return Corpus(names, partial(_docstring_sources, read_docstrings()))
+    return Corpus(names, partial(_local_sources, files, options.encoding, column), files)
 
-    def local_sources(description: str) -> Sources:
-        for file in with_progress(files, description, "file"):
-            yield str(file), read_file(str(file), partial(io.FileIO, file), format_of(file), options.encoding, column)
 
-    return Corpus(names, local_sources, files)
+def _streamed_sources(hub_id: str, options: argparse.Namespace, column: str, description: str) -> Sources:
+    return hub_sources(hub_id, options, column)
+
+
+def _docstring_sources(docstrings: list[str], description: str) -> Sources:
+    yield "docstrings", ((text, True) for text in docstrings)
+
+
+def _local_sources(files: list[Path], encoding: str, column: str, description: str) -> Sources:
+    for file in with_progress(files, description, "file"):
+        yield str(file), read_file(str(file), partial(io.FileIO, file), format_of(file), encoding, column)

@@ -41,6 +41,8 @@ def csv_texts(text: Text, wanted: str) -> Iterator[str]:
                 advice = f"text that holds {separator!r} or a line break needs quotes"
                 raise RecordError(f"the header has {len(header)} fields and this row {len(row)}; {advice}")
             # Files joined with `cat` repeat their header. With one column, there is no telling that from text.
+            if row != header and sorted(row) == sorted(header):
+                raise RecordError("the header comes again with its columns in another order; keep the tables apart")
             if len(row) == len(header) and (row != header or len(row) == 1):
                 yield row[index]
             text.record_length = 0

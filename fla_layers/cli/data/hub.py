@@ -1,6 +1,7 @@
 """A data set on the Hugging Face Hub. `datasets` finds its files, and they are read as local ones are."""
 
 import argparse
+import io
 import os
 import re
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from typing import Any, BinaryIO
 from fla_layers.cli.console import CommandError, report
 from fla_layers.cli.data import records
 from fla_layers.cli.data.csv_files import SEPARATORS
-from fla_layers.cli.data.formats import FORMATS, REFUSED, compression_of, ending
+from fla_layers.cli.data.formats import FORMATS, REFUSED, compression_of, ending, unpacked
 from fla_layers.cli.data.parquet_files import parquet_texts
 from fla_layers.cli.data.readers import Sources, Texts, read_file
 from fla_layers.cli.data.records import matching_columns
@@ -74,6 +75,9 @@ def _parquet_texts(name: str, open_file: Callable[[], BinaryIO], builder: Any, c
 
 
 def _library_texts(name: str, builder: Any, split: str, wanted: str) -> Texts:
+    from fsspec.compression import compr
+
+    compr.setdefault("zstd", lambda stored, **_: io.BufferedReader(unpacked(stored, ".zst")))  # without `zstandard`
     number = 1
     with records.faults_at(lambda: f"{name}, row {number}"):
         if builder.name == "csv":

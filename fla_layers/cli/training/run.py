@@ -155,7 +155,7 @@ class Run:
     def _after_divergence(self) -> str:
         if saved := self.checkpoints.complete():
             return f"the last good checkpoint is {saved[-1]}; try --resume with a lower --learning-rate"
-        return "nothing was saved; try a lower --learning-rate"
+        return "nothing was saved; try a lower --learning-rate, or check the weights of --model"
 
 
 def _copy_out_of_files(model: FLAForCausalLM) -> None:

@@ -66,7 +66,7 @@ def boolean_mask(attention_mask: Tensor, x: Tensor, name: str = "attention_mask"
     mask = attention_mask.bool()
     if attention_mask.dtype == torch.bool:
         return mask
-    if (may_wait or mask.is_cpu) and _is_readable(mask):
+    if (may_wait or mask.is_cpu) and is_readable(mask):
         check_mask_values(attention_mask, name)
     else:
         torch._assert_async((mask == attention_mask).all(), f"{name} holds other values, expected 0 or 1")
@@ -75,13 +75,14 @@ def boolean_mask(attention_mask: Tensor, x: Tensor, name: str = "attention_mask"
 
 def check_none(faults: Tensor, message: str) -> None:
     """Waits for the device. A graph cannot, so there it asserts on the device, as an index out of range does."""
-    if not _is_readable(faults):
+    if not is_readable(faults):
         torch._assert_async(~faults.any(), message)
     elif faults.any():
         raise ValueError(message)
 
 
-def _is_readable(x: Tensor) -> bool:
+def is_readable(x: Tensor) -> bool:
+    """Whether the host can get at its values."""
     return not (torch.compiler.is_compiling() or x.is_meta or is_being_captured(x))
 
 

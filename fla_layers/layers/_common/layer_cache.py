@@ -14,6 +14,8 @@ _Cache = TypeVar("_Cache", bound="LayerCache")
 _Result = TypeVar("_Result")
 
 FAILED_MIDWAY = "a call failed after it had begun to advance the cache"
+NEEDS_RESET = f"cache cannot be continued: {FAILED_MIDWAY}. Call reset(), and feed the text again"
+_NO_PASS, _UNKNOWN_PASS = -1, -2
 
 
 class LayerCache:
@@ -28,7 +30,7 @@ class LayerCache:
         self._made_in = _backward_pass()
         self._is_snapshot = False  # then each call on it is undone
         self._can_undo = True
-        self._ran_with_gradients = True  # in the latest call
+        self._ran_reentrant = False  # whether the latest call was the first run of a reentrant checkpoint
         self.reset()
 
     def reset(self) -> None:
@@ -58,20 +60,21 @@ class LayerCache:
     def __copy__(self: _Cache) -> _Cache:
         """Shares all values. A subclass sees to it that neither cache overwrites what the other reads."""
         copied = object.__new__(type(self))
-        vars(copied).update(vars(self), _made_in=_backward_pass(), _is_snapshot=False)
+        vars(copied).update(vars(self), _made_in=_backward_pass(), _is_snapshot=False, _ran_reentrant=False)
         return copied
 
     def check_whole(self) -> None:
         if self._has_failed:
-            raise ValueError(f"cache cannot be continued: {FAILED_MIDWAY}. Call reset(), and feed the text again")
+            raise ValueError(NEEDS_RESET)
 
     def check_may_advance(self) -> None:
         self.check_whole()
-        if not torch.compiler.is_compiling() and not self._is_snapshot and _backward_pass() not in (-1, self._made_in):
-            raise RuntimeError(
-                "activation checkpointing runs a call again that has already advanced its cache. "
-                "Pass no cache, or make one inside the checkpointed function"
-            )
+        if self._is_snapshot:
+            return
+        if not torch.compiler.is_compiling():
+            _refuse_second_run(self._made_in)
+        elif torch.is_grad_enabled() and self._made_in == _NO_PASS:
+            torch._assert_async(_is_first_run(), "a second run")  # this keeps the op in the graph
 
 
 def advancing(cache: LayerCache | None) -> AbstractContextManager[None]:
@@ -79,13 +82,19 @@ def advancing(cache: LayerCache | None) -> AbstractContextManager[None]:
     if cache is None:
         return nullcontext()
     cache.check_may_advance()
-    # A compiled graph changes the cache only once it has run.
-    return nullcontext() if torch.compiler.is_compiling() else _undone_on_failure(cache)
+    cache._ran_reentrant = not torch.is_grad_enabled()
+    if torch.compiler.is_compiling():
+        # A graph changes the cache only once it has run. It cannot undo that, so a snapshot serves once.
+        cache._is_snapshot = False
+        return nullcontext()
+    # Unlike `no_grad`, an `autograd.Function` turns forward mode off too.
+    cache._ran_reentrant &= not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return _undone_on_failure(cache)
 
 
 @contextmanager
 def _undone_on_failure(cache: LayerCache) -> Iterator[None]:
-    cache._can_undo, cache._ran_with_gradients = True, torch.is_grad_enabled()
+    cache._can_undo = True
     before = vars(cache).copy()
     try:
         yield
@@ -105,7 +114,7 @@ def call_repeatably(call: Callable[[Any], _Result], cache: LayerCache | None, ca
     if cache is None or not torch.is_grad_enabled() or torch.compiler.is_compiling():
         return call(cache)
     result = call(copied := copy(cache))
-    if carries_gradients and not copied._ran_with_gradients:
+    if carries_gradients and copied._ran_reentrant:
         raise ValueError("reentrant checkpointing came with a cache, whose gradients it loses; use the other kind")
     before = vars(cache).copy()
     vars(cache).update(vars(copied))
@@ -114,5 +123,22 @@ def call_repeatably(call: Callable[[Any], _Result], cache: LayerCache | None, ca
 
 
 def _backward_pass() -> int:
-    """Its number, or -1 outside one."""
-    return -1 if torch.compiler.is_compiling() else torch._C._current_graph_task_id()
+    """The number of the one that is running."""
+    return _UNKNOWN_PASS if torch.compiler.is_compiling() else torch._C._current_graph_task_id()
+
+
+def _refuse_second_run(cache_made_in: int) -> None:
+    if torch._C._current_graph_task_id() not in (_NO_PASS, cache_made_in):
+        raise RuntimeError(
+            "activation checkpointing runs a call again that has already advanced its cache. "
+            "Pass no cache, or make one inside the checkpointed function"
+        )
+
+
+@torch.library.custom_op("fla_layers::is_first_run", mutates_args=())
+def _is_first_run() -> Tensor:
+    _refuse_second_run(_NO_PASS)
+    return torch.ones((), dtype=torch.bool, device="cpu")
+
+
+_is_first_run.register_fake(lambda: torch.ones((), dtype=torch.bool, device="cpu"))

@@ -112,3 +112,8 @@ def test_the_limit_is_for_one_row_and_not_for_the_file(tmp_path, monkeypatch):
     for row in ["2," + "a" * 99, '2,"' + "a\n" * 99]:
         with pytest.raises(CommandError, match="line 5: the record is longer than the limit of 100 characters"):
             documents(write(tmp_path / "a.csv", GOOD + row))
+
+
+def test_joined_tables_with_their_columns_in_different_orders_are_refused(tmp_path):
+    with pytest.raises(CommandError, match="line 3: the header comes again"):
+        documents(write(tmp_path / "a.csv", "id,text\n1,one\ntext,id\ntwo,2\n"))
