@@ -100,8 +100,8 @@ def test_a_working_toolchain_is_used(gpu):
 @pytest.mark.parametrize(
     ("spoil", "advice"),
     [
-        (absent, r"not installed.*fla-layers\[triton\]"),
-        (too_old, r"3\.5\.1\S* is older than 3\.6.*fla-layers\[triton\]"),
+        (absent, r"not installed.*\.\[triton\]"),
+        (too_old, r"3\.5\.1\S* is older than 3\.6.*\.\[triton\]"),
         (broken, "does not import.*undefined symbol"),
         (unwritable_cache, "TRITON_CACHE_DIR"),
         (no_compiler, "install gcc or clang"),

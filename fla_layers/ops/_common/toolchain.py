@@ -13,7 +13,9 @@ from pathlib import Path
 import torch
 
 _OLDEST_TRITON = (3, 6)
-_INSTALL = "install the Triton that your build of torch asks for, or run pip install 'fla-layers[triton]'"
+_INSTALL = (
+    "install the Triton that your build of torch asks for, or in your clone of fla-layers, pip install '.[triton]'"
+)
 
 
 @cache
