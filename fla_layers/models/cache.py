@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import Cache
 
 from fla_layers.layers import LayerCache
-from fla_layers.layers._common.cache import checked_rows, is_being_captured
+from fla_layers.layers._common.cache import check_rows_continue, checked_rows, is_being_captured
 from fla_layers.layers._common.layer_cache import NEEDS_RESET
 from fla_layers.models.transcript import Transcript
 from fla_layers.ops._common.sequences import to_device
@@ -44,12 +44,11 @@ class FLACache(Cache):
     def layer_caches(self) -> list[Any]:
         return self.layers
 
-    def check_may_advance(self, rows: int) -> None:
+    def check_may_advance(self, x: Tensor) -> None:
         if self.is_midway:
             raise ValueError(NEEDS_RESET)
         self.layers[0].check_may_advance()
-        if self.transcript is not None and self.batch_size != rows:
-            raise ValueError(f"the input has batch size {rows}, expected the cache's {self.batch_size}; see fork(rows)")
+        check_rows_continue(self.layers[0], x, None)
 
     def record(self, tokens: Tensor, mask: Tensor | None) -> None:
         """Notes that all layers have advanced by `tokens`: ids [B, T] or embeddings [B, T, D]."""

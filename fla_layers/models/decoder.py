@@ -100,7 +100,7 @@ class FLAModel(FLAPreTrainedModel):
         shape = hidden.shape
         mask = mask_of_new_tokens(attention_mask, hidden, 0 if cache is None else cache.seen_tokens)
         if cache is not None:
-            cache.check_may_advance(shape[0])
+            cache.check_may_advance(hidden)
             _check_past(attention_mask, kwargs.get("cache_position"), shape[1], cache)
         if mask is not None and inputs_embeds is not None:
             # The mixers skip NaN in the padding, but the other weights would get it in their gradients.

@@ -6,7 +6,8 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
-_CAPACITY = 1024
+from fla_layers.ops._common.relaunch import remember
+
 # By the tables' ids and versions. Their references tell whether an id has gone to another tensor.
 _passed: dict[Hashable, list[weakref.ref]] = {}
 
@@ -23,9 +24,7 @@ def assert_on_device(is_valid: Callable[[], Tensor], message: str, tables: Seque
     if (known := _passed.get(key)) is not None and all(table() is not None for table in known):
         return
     torch._assert_async(is_valid(), message)
-    if len(_passed) >= _CAPACITY:
-        _passed.clear()
-    _passed[key] = [weakref.ref(x) for x in tables]
+    remember(_passed, key, [weakref.ref(x) for x in tables])
 
 
 def are_boundaries(boundaries: Tensor, total: int | None) -> Tensor:
