@@ -77,6 +77,8 @@ class FLABlock(GradientCheckpointingLayer):
             mixed = tree_walk.through(self.attn, normed)
         elif context is not None:
             mixed = self.attn(normed, attention_mask, cu_seqlens, process_group=context)
+        elif indexer_loss_mask is not None:
+            mixed = self.attn(normed, attention_mask, cu_seqlens, cache, indexer_loss_mask=indexer_loss_mask)
         else:
             mixed = self.attn(normed, attention_mask, cu_seqlens, cache)
         hidden = hidden + mixed

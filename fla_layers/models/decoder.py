@@ -137,7 +137,7 @@ class FLAModel(FLAPreTrainedModel):
             if is_indexed and mixer.indexer_loss_weight != weight:
                 mixer.indexer_loss_weight = weight
             has_loss = is_indexed and (return_indexer_loss or head_takes_indexer_loss)
-            inputs, options = (hidden, mask, cu_seqlens), (tree_walk, context, has_loss, scored)
+            inputs, options = (hidden, mask, cu_seqlens), (tree_walk, context, has_loss, scored if is_indexed else None)
             hidden = _run_block(block, inputs, None if cache is None else cache.layers[index], options, is_carried)
             if has_loss:
                 hidden, loss = hidden if return_indexer_loss else attach_loss(hidden[0], hidden[1], weight)

@@ -53,3 +53,14 @@ def test_a_loss_of_the_callers_lowers_the_indexers_and_leaves_the_other_gradient
     for weight in indexers:
         weight.requires_grad_(False)
     assert_close(gradients(model, loss), gradients(model, LOSSES[name](model, tokens)), LOSS)
+
+
+def test_the_mask_of_the_indexers_loss_holds_under_a_loss_of_the_callers():
+    model, tokens = make_model(mixers=["gla", *INDEXED["mixers"]], num_hidden_layers=3), make_tokens(2, 21)
+    early = (torch.arange(21, device=tokens.device) < 15).expand(2, 21)
+
+    def taught(mask):
+        loss = language_loss(model(tokens, indexer_loss_mask=mask).logits, tokens)
+        return torch.cat([x.flatten() for x in torch.autograd.grad(loss, indexer_weights(model))])
+
+    assert_close(taught(early) + taught(~early), taught(None), LOSS)
