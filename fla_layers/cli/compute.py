@@ -6,7 +6,7 @@ import torch
 
 from fla_layers.cli.console import CommandError
 from fla_layers.models import FLAForCausalLM
-from fla_layers.ops._common.backend import Backend, uses_triton
+from fla_layers.runtime.backend import Backend, uses_triton
 
 
 def best_device() -> torch.device:

@@ -3,19 +3,17 @@
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from fla_layers.layers._common.checks import boolean_mask, check_layer_call
-from fla_layers.layers._common.layer_cache import advancing
-from fla_layers.layers._common.levels import LevelCache
-from fla_layers.layers._common.positions import inverse, real_tokens_first, reorder, token_positions, zero_masked
-from fla_layers.layers._common.projections import ProjectedAttention
-from fla_layers.layers._common.sdpa import causal_attention
-from fla_layers.layers._common.slices import token_counts
-from fla_layers.layers.context_group import ContextGroup, bare_group, check_slice_call
-from fla_layers.ops._common.backend import Backend
-from fla_layers.ops._common.checks import check_integers
-from fla_layers.ops._common.precision import follow_autocast
-from fla_layers.ops._common.sequences import boundaries_of, to_device
+from fla_layers.layers.caches.base import advancing
+from fla_layers.layers.caches.levels import LevelCache
+from fla_layers.layers.checks import boolean_mask, check_layer_call
+from fla_layers.layers.context_group import ContextGroup, bare_group, check_slice_call, token_counts
+from fla_layers.layers.parts.positions import inverse, real_tokens_first, reorder, token_positions, zero_masked
+from fla_layers.layers.parts.projections import ProjectedAttention
+from fla_layers.layers.parts.sdpa import causal_attention
 from fla_layers.ops.attention.across_ranks import attention_across_ranks
+from fla_layers.runtime.backend import Backend, follow_autocast
+from fla_layers.runtime.checks import check_integers
+from fla_layers.runtime.sequences import boundaries_of, to_device
 
 
 class CascadeAttention(ProjectedAttention):

@@ -8,22 +8,26 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn import functional as F
 
-from fla_layers.layers._common.cache import RecurrentCache, Tensors
-from fla_layers.layers._common.checks import boolean_mask, check_layer_call, check_positive, checked_kv_heads
-from fla_layers.layers._common.convolution import ShortConvolution, plan_timeline
-from fla_layers.layers._common.feature_maps import FEATURE_MAPS
-from fla_layers.layers._common.fusion import is_plain, is_plain_norm, plain_matrix, project
-from fla_layers.layers._common.layer_cache import advancing
-from fla_layers.layers._common.positions import zero_masked
-from fla_layers.layers._common.precision import RMSNorm
-from fla_layers.layers._common.slices import histories_from_earlier_ranks, own_boundaries
-from fla_layers.layers.context_group import ContextGroup, bare_group, check_slice_call
+from fla_layers.layers.caches.base import advancing
+from fla_layers.layers.caches.recurrent import RecurrentCache, Tensors
+from fla_layers.layers.checks import boolean_mask, check_layer_call, check_positive, checked_kv_heads
+from fla_layers.layers.context_group import (
+    ContextGroup,
+    bare_group,
+    check_slice_call,
+    histories_from_earlier_ranks,
+    own_boundaries,
+)
+from fla_layers.layers.parts.convolution import ShortConvolution, convolution_layout
+from fla_layers.layers.parts.feature_maps import FEATURE_MAPS
+from fla_layers.layers.parts.fusion import is_plain, is_plain_norm, plain_matrix, project
+from fla_layers.layers.parts.norms import RMSNorm
+from fla_layers.layers.parts.positions import zero_masked
 from fla_layers.ops import chunk_gla, fused_recurrent_gla, gated_rms_norm, log_decay
-from fla_layers.ops._common.backend import Backend, accumulator_dtype, check_backend
-from fla_layers.ops._common.checks import check_flags, check_integers
-from fla_layers.ops._common.precision import follow_autocast
 from fla_layers.ops.gla import MAX_HEAD_SIZE
 from fla_layers.ops.gla.across_ranks import gla_across_ranks
+from fla_layers.runtime.backend import Backend, accumulator_dtype, check_backend, follow_autocast
+from fla_layers.runtime.checks import check_flags, check_integers
 
 
 class GatedLinearAttention(nn.Module):
@@ -255,9 +259,9 @@ class GatedLinearAttention(nn.Module):
         reach = self.conv_size - 1
         if group is not None and reach:
             histories = histories_from_earlier_ranks(inputs, mask, cu_seqlens, reach, group)
-        timeline = plan_timeline(inputs[0], mask, cu_seqlens, with_histories=keep_state)
+        layout = convolution_layout(inputs[0], mask, cu_seqlens, with_histories=keep_state)
         results = [
-            convolve(x, histories[index] if histories else None, timeline, self.backend)
+            convolve(x, histories[index] if histories else None, layout, self.backend)
             for index, (convolve, x) in enumerate(zip(convolutions, inputs, strict=True))
         ]
         return tuple(output for output, _ in results), tuple(history for _, history in results if history is not None)

@@ -5,16 +5,16 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from fla_layers.layers._common.compressed import CompressedAttention, Compressor, GroupedProjection
-from fla_layers.layers._common.convolution import ShortConvolution
-from fla_layers.layers._common.precision import OffsetRMSNorm
-from fla_layers.layers._common.sparse_layer import IndexedLayer
+from fla_layers.layers.parts.convolution import ShortConvolution
+from fla_layers.layers.parts.norms import OffsetRMSNorm
+from fla_layers.layers.sparse.base import IndexedLayer
+from fla_layers.layers.sparse.compressed import CompressedAttention, Compressor, GroupedProjection
 from fla_layers.models.block import FLABlock, SwiGLU
 from fla_layers.models.cache import FLACache
 from fla_layers.models.config import FLAConfig
 from fla_layers.models.remote_code import InstalledCode
-from fla_layers.ops._common.backend import Backend, check_backend
-from fla_layers.ops._common.checks import check_flags
+from fla_layers.runtime.backend import Backend, check_backend
+from fla_layers.runtime.checks import check_flags
 
 
 class FLAPreTrainedModel(InstalledCode, PreTrainedModel):

@@ -6,12 +6,12 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from fla_layers.layers import ContextGroup, GatedLinearAttention, LayerCache
-from fla_layers.layers._common.fusion import is_plain, is_plain_norm, plain_matrix, project
-from fla_layers.layers._common.precision import RMSNorm
+from fla_layers.layers.parts.fusion import is_plain, is_plain_norm, plain_matrix, project
+from fla_layers.layers.parts.norms import RMSNorm
 from fla_layers.models.config import FLAConfig
 from fla_layers.models.mixers import MixerEntry, build_mixer
 from fla_layers.ops import swiglu
-from fla_layers.ops._common.backend import Backend
+from fla_layers.runtime.backend import Backend
 
 if TYPE_CHECKING:
     from fla_layers.models.shared_prefix.walk import TreeWalk

@@ -9,10 +9,10 @@ from torch import Tensor
 from transformers import Cache
 
 from fla_layers.layers import LayerCache
-from fla_layers.layers._common.cache import check_rows_continue, checked_rows, is_being_captured
-from fla_layers.layers._common.layer_cache import NEEDS_RESET
+from fla_layers.layers.caches.base import NEEDS_RESET
+from fla_layers.layers.caches.recurrent import check_rows_continue, checked_rows, is_being_captured
 from fla_layers.models.transcript import Transcript
-from fla_layers.ops._common.sequences import to_device
+from fla_layers.runtime.sequences import to_device
 
 # An assistant with another tokenizer also takes back tokens from before its latest guesses.
 _GUESSED_TOKENS = 64

@@ -13,13 +13,13 @@ from fla_layers.models.cache import FLACache
 from fla_layers.models.compat import CACHE_NAME, either_cache
 from fla_layers.models.config import FLAConfig
 from fla_layers.models.decoder import FLAModel
-from fla_layers.models.generation import FLAGenerationMixin
+from fla_layers.models.generation.mixin import FLAGenerationMixin
+from fla_layers.models.generation.replay import StepReplay
 from fla_layers.models.inputs import loss_mask
 from fla_layers.models.loss import averaged, shifted, summed_loss, summed_loss_in_chunks, within_documents
 from fla_layers.models.outputs import FLACausalLMOutput
 from fla_layers.models.packing import later_starts
-from fla_layers.models.replay import StepReplay
-from fla_layers.ops._common.checks import check_shape, check_tensor
+from fla_layers.runtime.checks import check_shape, check_tensor
 
 
 class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):

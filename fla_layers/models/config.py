@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
-from fla_layers.layers._common.checks import check_positive
+from fla_layers.layers.checks import check_positive
 from fla_layers.models.mixers import MixerEntry, layer_type, with_defaults
 from fla_layers.models.remote_code import AUTO_MAP, InstalledCode, write_stub
-from fla_layers.ops._common.backend import Backend, check_backend
-from fla_layers.ops._common.checks import check_flags, check_integers
+from fla_layers.runtime.backend import Backend, check_backend
+from fla_layers.runtime.checks import check_flags, check_integers
 
 # Raise it when an earlier release would misread a config that this one saves.
 FORMAT_VERSION = 1

@@ -7,23 +7,23 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from transformers.utils import can_return_tuple
 
-from fla_layers.layers._common.auxiliary_loss import attach_loss
-from fla_layers.layers._common.checks import check_none, is_readable
-from fla_layers.layers._common.layer_cache import LayerCache, call_repeatably
-from fla_layers.layers._common.precision import RMSNorm
-from fla_layers.layers._common.sparse_layer import IndexedLayer
+from fla_layers.layers.caches.base import LayerCache, call_repeatably
+from fla_layers.layers.checks import check_none, is_readable
 from fla_layers.layers.context_group import ContextGroup, check_slice_call, with_lengths
+from fla_layers.layers.parts.auxiliary_loss import attach_loss
+from fla_layers.layers.parts.norms import RMSNorm
+from fla_layers.layers.sparse.base import IndexedLayer
 from fla_layers.models.base import FLAPreTrainedModel
 from fla_layers.models.block import WRAPPED, FLABlock
 from fla_layers.models.cache import FLACache
 from fla_layers.models.compat import CACHE_NAME, either_cache
 from fla_layers.models.config import FLAConfig
-from fla_layers.models.continuation import OTHER_MASK
 from fla_layers.models.inputs import check_other_arguments, loss_mask, mask_of_new_tokens
 from fla_layers.models.mixers import check_runs_across_ranks, looks_ahead
 from fla_layers.models.outputs import FLAModelOutput
 from fla_layers.models.packing import boundaries_across_ranks, find_boundaries
-from fla_layers.ops._common.checks import INDEX_DTYPES, check_dtype, check_shape
+from fla_layers.models.transcript import OTHER_MASK
+from fla_layers.runtime.checks import INDEX_DTYPES, check_dtype, check_shape
 
 if TYPE_CHECKING:
     from fla_layers.models.shared_prefix.walk import TreeWalk

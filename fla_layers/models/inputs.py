@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 from transformers.utils import TransformersKwargs
 
-from fla_layers.layers._common.checks import MASK_DTYPES, boolean_mask, check_none
-from fla_layers.ops._common.checks import check_dtype, check_shape
+from fla_layers.layers.checks import MASK_DTYPES, boolean_mask, check_none
+from fla_layers.runtime.checks import check_dtype, check_shape
 
 # Other models' training loops and tokenizers send these. They can be checked, but change nothing.
 IDLE_ARGUMENTS = ("cache_position", "token_type_ids")

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fla_layers.layers._common.checks import check_none
+from fla_layers.layers.checks import check_none
 from fla_layers.models.inputs import mask_of_new_tokens
-from fla_layers.ops._common.checks import INDEX_DTYPES, check_dtype, check_shape
-from fla_layers.ops._common.sequences import to_device
+from fla_layers.runtime.checks import INDEX_DTYPES, check_dtype, check_shape
+from fla_layers.runtime.sequences import to_device
 
 _JUMP = (
     "position_ids jump forward, expected them to count up by one or start again: the mixers count positions "

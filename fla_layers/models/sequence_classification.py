@@ -13,7 +13,7 @@ from fla_layers.models.decoder import FLAModel
 from fla_layers.models.inputs import check_other_arguments, mask_of_new_tokens
 from fla_layers.models.outputs import FLAClassifierOutput
 from fla_layers.models.packing import find_boundaries
-from fla_layers.ops._common.checks import check_shape
+from fla_layers.runtime.checks import check_shape
 
 
 class FLAForSequenceClassification(FLAPreTrainedModel):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+OTHER_MASK = "attention_mask differs from the one it was made with, and a state cannot forget what it has read"
 MASKED = -1
 KEPT_TOKENS = 32768  # of each row; checksums stand for older ones, which bounds the memory of an endless stream
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fla_layers import ops
-from fla_layers.ops._common.backend import Backend
+from fla_layers.runtime.backend import Backend
 from scripts.benchmark_cases.case import Case, Contest, shape_name
 
 BATCH, TIME, HIDDEN, MLP, VOCABULARY = 8, 2048, 1024, 2816, 32000

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fla_layers import CascadeAttention
 from fla_layers.layers import RecurrentCache
-from fla_layers.layers._common.rotary import Rotation
+from fla_layers.layers.parts.rotary import Rotation
 from tests.helpers import DEVICE, TOLERANCE, assert_close, no_waiting_for_the_gpu
 from tests.layers.oracle import rotate
 from tests.layers.support import (
@@ -98,7 +98,7 @@ def test_plain_attention_needs_no_score_matrix(head_dim, dtype, monkeypatch):
     options = {"num_kv_heads": 2, "head_dim": head_dim}
     layer, x = make_cascade(dtype, **options), make_input(2, 20, dtype)
     if head_dim % 8 == 0:
-        monkeypatch.delattr("fla_layers.layers._common.sdpa.attention")
+        monkeypatch.delattr("fla_layers.layers.parts.sdpa.attention")
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]):
         output = layer(x)
     assert_matches_oracle(layer, x, output, options, layer_tolerance(dtype))

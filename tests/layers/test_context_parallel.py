@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from fla_layers import ContextGroup
-from fla_layers.ops._common import card
-from fla_layers.ops._common.collectives import all_gather, start_all_to_all
+from fla_layers.runtime import gpu
+from fla_layers.runtime.collectives import all_gather, start_all_to_all
 from tests.helpers import DEVICE, assert_close
 from tests.layers.oracle import float64_weights, mix_batch
 from tests.layers.support import CONVOLUTION, layer_tolerance, make_cascade, make_case, make_input, make_layer
@@ -87,7 +87,7 @@ def test_the_kernels_give_the_same(pool, name, case, dtype):
 
 
 def run_slice_on_a_small_card(*arguments):
-    with mock.patch.object(card, "_query", lambda _: SMALL_CARD):
+    with mock.patch.object(gpu, "_query", lambda _: SMALL_CARD):
         return run_slice(*arguments)
 
 

@@ -93,8 +93,8 @@ def test_any_history_equals_recomputing_each_row(seed, monkeypatch):
     torch.manual_seed(seed)
     choose = random.Random(seed)
     if seed % 4:  # so that short histories fill tails, and hold levels too long to join
-        monkeypatch.setattr("fla_layers.layers._common.levels._FIRST_TAIL", 2)
-        monkeypatch.setattr("fla_layers.layers._common.level_upkeep.SHORT", 2)
+        monkeypatch.setattr("fla_layers.layers.caches.levels._FIRST_TAIL", 2)
+        monkeypatch.setattr("fla_layers.layers.caches.level_upkeep.SHORT", 2)
     rollback, window = choose.choice([0, 6]), choose.choice([None, None, 1, 3, 9])
     mirrors = [Mirror(choose.randint(1, 3), rollback, window=window, scale=choose.choice([None, 0.4]))]
     mirrors[0].feed(4, gradients=True)
@@ -191,7 +191,7 @@ def test_a_window_bounds_the_memory(time, masked):
 
 
 def test_reserved_steps_keep_their_tensors_and_a_short_level_joins_the_tail(monkeypatch):
-    from fla_layers.layers._common import levels
+    from fla_layers.layers.caches import levels
 
     mirror, seen, op = Mirror(1), [], levels.cascade_attention
     mirror.feed(40)

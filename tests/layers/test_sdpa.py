@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fla_layers.layers._common import sdpa
+from fla_layers.layers.parts import sdpa
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.oracles import softmax_attention
 

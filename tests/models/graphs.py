@@ -8,9 +8,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
-from fla_layers.layers._common import cache, levels
+from fla_layers.layers.caches import levels
+from fla_layers.layers.caches import recurrent as cache
 from fla_layers.models import cache as model_cache
-from fla_layers.models import graph_capture, replay
+from fla_layers.models.generation import graph_capture, replay
 
 # For tests that run everywhere, and on real graphs where they can.
 real_on_a_gpu = [pytest.mark.gpu] if torch.cuda.is_available() else []

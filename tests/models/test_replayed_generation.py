@@ -5,8 +5,8 @@ import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
 from fla_layers import FLAForCausalLM
-from fla_layers.models import replay, rooms
 from fla_layers.models.compat import CACHE_NAME
+from fla_layers.models.generation import cache_growth, replay
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.models.graphs import count_replays, real_on_a_gpu
 from tests.models.support import HYBRID, SOFTMAX, left_padded, make_model, make_tokens
@@ -55,7 +55,7 @@ def assert_matches_one_pass(model, output):
     ids=["gla", "shared convolution", "hybrid", "softmax"],
 )
 def test_two_turns_of_a_padded_batch_match_one_pass(monkeypatch, replays, options, graphs):
-    monkeypatch.setattr(rooms, "FIRST_ROOM", 8)
+    monkeypatch.setattr(cache_growth, "FIRST_ROOM", 8)
     model = make(**options)
     first = generate(model, **left_padded(2, 7), max_new_tokens=17, suppress_tokens=[0])
     assert (len(replays), len(set(replays))) == (16 - graphs, graphs)

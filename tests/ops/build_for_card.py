@@ -19,8 +19,6 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fla_layers.ops._common import card
-from fla_layers.ops._common.sequences import Sequences
 from fla_layers.ops.attention import kernels as attention_kernels
 from fla_layers.ops.attention import records
 from fla_layers.ops.cumsum import kernels as scan_kernels
@@ -29,18 +27,20 @@ from fla_layers.ops.gla import kernels
 from fla_layers.ops.gla.records import Inputs
 from fla_layers.ops.merge import kernels as merge_kernels
 from fla_layers.ops.sparse import kernels as sparse_kernels
-from fla_layers.ops.sparse.reach import Band, Part, Reach
+from fla_layers.ops.sparse.pattern import Band, Part, SparsePattern
 from fla_layers.ops.sparse.records import Entries, QueryGradients, Scoring
+from fla_layers.runtime import gpu
+from fla_layers.runtime.sequences import Sequences
 from tests.ops.cumsum.tilings import every_tiling
 from tests.ops.fused.launches import launch_fused
 from tests.ops.shared_memory import LIMITS
 
 CARDS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), card.Card(108, LIMITS["sm_80"])),
-    "sm_86": (GPUTarget("cuda", 86, 32), card.Card(84, LIMITS["sm_86"])),
-    "sm_90": (GPUTarget("cuda", 90, 32), card.H100),
-    "sm_100": (GPUTarget("cuda", 100, 32), card.Card(148, LIMITS["sm_100"], tensor_memory=True)),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), card.Card(304, LIMITS["gfx942"], nvidia=False)),
+    "sm_80": (GPUTarget("cuda", 80, 32), gpu.GpuInfo(108, LIMITS["sm_80"])),
+    "sm_86": (GPUTarget("cuda", 86, 32), gpu.GpuInfo(84, LIMITS["sm_86"])),
+    "sm_90": (GPUTarget("cuda", 90, 32), gpu.H100),
+    "sm_100": (GPUTarget("cuda", 100, 32), gpu.GpuInfo(148, LIMITS["sm_100"], tensor_memory=True)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), gpu.GpuInfo(304, LIMITS["gfx942"], nvidia=False)),
 }
 
 
@@ -64,7 +64,7 @@ def launch_attention(dtype, key_size, value_size):
     levels = []
     for groups in (1, 8, 256):
         boundaries = torch.arange(groups + 1)
-        level = records.Level(k, v, boundaries, boundaries, None, boundaries, True, boundaries)
+        level = records.AttentionLevel(k, v, boundaries, boundaries, None, boundaries, True, boundaries)
         levels += [level, level._replace(k=k[:, :16], v=v[:, :16], page_table=torch.zeros(groups, 4).int())]
     inputs = records.Inputs(q, levels, torch.empty(2), 100, 1.0)
     output, lse = attention_kernels.forward(inputs)
@@ -91,7 +91,7 @@ def launch_scans(dtype, inner):
 
 
 def launch_every_scan(dtype):
-    for example in every_tiling(["nvidia" if card.card_of(torch.device("cpu")).nvidia else "other"]).values():
+    for example in every_tiling(["nvidia" if gpu.gpu_info(torch.device("cpu")).nvidia else "other"]).values():
         if example.dtype == dtype:
             task = example.task("cpu")
             scan_kernels.scan(task, torch.empty_like(task.x))
@@ -101,19 +101,22 @@ def launch_sparse(dtype, size):
     """Over a band, and over lists of keys and of blocks for many heads and few. Past 256, keys are their own values."""
     k = torch.empty(1, 16, 1, size, dtype=dtype)
     blocks = torch.zeros(1, 16, 1, 16, dtype=torch.int32)
-    forms = [(64, Reach(Band(rate=4))), *((h, Reach(blocks=blocks, block_size=b)) for h in (64, 16) for b in (1, 128))]
-    for heads, reach in forms:
+    forms = [
+        (64, SparsePattern(Band(rate=4))),
+        *((h, SparsePattern(blocks=blocks, block_size=b)) for h in (64, 16) for b in (1, 128)),
+    ]
+    for heads, pattern in forms:
         q, lse = torch.empty(1, 16, heads, size, dtype=dtype), torch.empty(1, 16, heads)
-        parts = [Part(k, None, reach)] * (reach.block_size == 1) + [Part(k, k, reach)] * (size <= 256)
+        parts = [Part(k, None, pattern)] * (pattern.block_size == 1) + [Part(k, k, pattern)] * (size <= 256)
         for part in parts:
             sparse_kernels.attend(q, part, lse[0, 0], 1.0)
             sparse_kernels.attend_backward(q, part, records.Results(q, lse, q, lse), 1.0, QueryGradients(q, lse), True)
-        sums = sparse_kernels.head_sums(Scoring("softmax", q, lse, Part(k, None, reach), 1.0), 0.0)
+        sums = sparse_kernels.head_sums(Scoring("softmax", q, lse, Part(k, None, pattern), 1.0), 0.0)
         if size <= 256:
-            scoring = Scoring("relu", q, lse, Part(k, None, reach), 1.0)
+            scoring = Scoring("relu", q, lse, Part(k, None, pattern), 1.0)
             sparse_kernels.head_sums_backward(scoring, sums, QueryGradients(q, lse), k.float())
     if size <= 256:
-        sparse_kernels.block_peaks(q, Part(k, None, Reach()), 8)
+        sparse_kernels.block_peaks(q, Part(k, None, SparsePattern()), 8)
 
 
 def launch_sparse_stages(dtype):
@@ -156,7 +159,7 @@ def build(card_name, launch, only=None, report=lambda name, kernel: None):
             built[name] = run(kernel, *args, warmup=True, **kwargs)
             report(name, built[name])
 
-    with mock.patch.object(triton.JITFunction, "run", compile_only), mock.patch.object(card, "_query", lambda _: facts):
+    with mock.patch.object(triton.JITFunction, "run", compile_only), mock.patch.object(gpu, "_query", lambda _: facts):
         launch()
     return built
 

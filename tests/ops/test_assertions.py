@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from fla_layers.ops import KVLevel, cascade_attention, chunk_local_cumsum
-from fla_layers.ops._common.assertions import assert_on_device
 from fla_layers.ops.cascade.assertions import _is_valid
 from fla_layers.ops.cumsum.checks import assert_indices
+from fla_layers.runtime.checks import assert_on_device
 
 
 def is_accepted(call, error):

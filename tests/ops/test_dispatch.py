@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from fla_layers.ops import cumsum
-from fla_layers.ops._common.dispatch import needs_dispatcher
+from fla_layers.runtime.dispatch import needs_dispatcher
 from tests.helpers import DEVICE
 
 

@@ -5,7 +5,7 @@ import torch
 from torch.export import Dim, export
 
 from fla_layers import ops
-from fla_layers.ops._common.export import is_exporting
+from fla_layers.runtime.export import is_exporting
 from tests.ops.calls import NAMES, as_tuple, calls
 from tests.ops.sparse.harness import draw, solve, table
 

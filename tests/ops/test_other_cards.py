@@ -5,13 +5,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fla_layers.ops._common.card import H100, Card
 from fla_layers.ops.attention import tiles as attention_tiles
 from fla_layers.ops.gla import tiles as gla_tiles
 from fla_layers.ops.sparse import tiles as sparse_tiles
+from fla_layers.runtime.gpu import H100, GpuInfo
 
-GFX942 = Card(256, 64 * 1024, nvidia=False)
-GFX1250 = Card(256, 320 * 1024, nvidia=False)
+GFX942 = GpuInfo(256, 64 * 1024, nvidia=False)
+GFX1250 = GpuInfo(256, 320 * 1024, nvidia=False)
 
 
 @pytest.mark.parametrize("size", [64, 128, 256])

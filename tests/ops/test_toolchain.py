@@ -13,7 +13,7 @@ import pytest
 import torch
 import triton
 
-from fla_layers.ops._common import backend, toolchain, trial
+from fla_layers.runtime import backend, toolchain, trial
 
 ON_A_GPU = SimpleNamespace(is_cuda=True, device=torch.device("cuda", 0), dtype=torch.float32)
 

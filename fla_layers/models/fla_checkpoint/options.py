@@ -7,7 +7,7 @@ from typing import Any
 from transformers import GenerationConfig, PreTrainedConfig
 
 from fla_layers.models.mixers import MixerEntry
-from fla_layers.ops._common.checks import check_integers
+from fla_layers.runtime.checks import check_integers
 
 MODEL_TYPE = "gla"
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 from transformers import Cache
 
-from fla_layers.layers._common.levels import LevelCache
+from fla_layers.layers.caches.levels import LevelCache
 from fla_layers.models.shared_prefix.refusals import CannotSharePrefixes
 
 

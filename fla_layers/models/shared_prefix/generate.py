@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from fla_layers.models.compat import CACHE_NAME, TOKENIZER_ARGUMENTS
+from fla_layers.models.generation.cache_growth import CacheGrowth
+from fla_layers.models.generation.replay import StepReplay, obstacle_in_model, wants_replay
 from fla_layers.models.inputs import IDLE_ARGUMENTS, check_other_arguments
-from fla_layers.models.replay import StepReplay, obstacle_in_model, wants_replay
-from fla_layers.models.rooms import Rooms
 from fla_layers.models.shared_prefix.refusals import check_batch, checked_options, language_model, refusal
 from fla_layers.models.shared_prefix.routes import route_for
 from fla_layers.models.shared_prefix.tree import find_tree
@@ -57,7 +57,7 @@ def shared_prefix_generate(
     if wants_replay(cuda_graph, lambda: beams or obstacle_in_model(inner)):
         replay = StepReplay(inner, new_tokens - 1, required=bool(cuda_graph))
     # Beams fork at every step, which would leave rooms unused.
-    takeover = _Takeover(inner, new_tokens, None if beams else Rooms(new_tokens - 1), replayed=replay is not None)
+    takeover = _Takeover(inner, new_tokens, None if beams else CacheGrowth(new_tokens - 1), replayed=replay is not None)
     generate: Any = model.generate
     with ExitStack() as stack:
         stack.enter_context(takeover.route.installed())
@@ -91,10 +91,10 @@ def _check_rows_end_in_tokens(mask: Tensor) -> None:
 class _Takeover:
     """Hooks around the model's forward. The first call comes with the rows repeated for beams and for samples."""
 
-    def __init__(self, model: Any, new_tokens: int, rooms: Rooms | None, replayed: bool) -> None:
+    def __init__(self, model: Any, new_tokens: int, rooms: CacheGrowth | None, replayed: bool) -> None:
         self.route = route_for(model)
         self.cache: Any = None
-        self._new_tokens, self._rooms, self._replayed = new_tokens, rooms, replayed
+        self._new_tokens, self._growth, self._replayed = new_tokens, rooms, replayed
         self._thread = get_ident()
         self._prompt: tuple[TreeWalk, Tensor, Tensor, Tensor] | None = None  # during the first call
 
@@ -110,8 +110,8 @@ class _Takeover:
             return args, self._tree_inputs(model, inputs)
         if inputs.get(CACHE_NAME) is not self.cache:
             raise refusal(model, "it was called without its cache, by a logits processor or as longrope text grew long")
-        if self._rooms is not None and not self._replayed:  # a replay reserves its own
-            self._rooms.before_step(self.cache)
+        if self._growth is not None and not self._replayed:  # a replay reserves its own
+            self._growth.before_step(self.cache)
         return args, inputs | self.route.step_arguments()
 
     def after_forward(self, model: Any, args: tuple, output: Any) -> None:
@@ -120,8 +120,8 @@ class _Takeover:
         walk, input_ids, mask, last_of_row = self._prompt
         self._prompt = None
         self.cache = output[CACHE_NAME] = self.route.cache_after(walk, input_ids, mask)
-        if self._rooms is not None:
-            self._rooms.reserve_first(self.cache)
+        if self._growth is not None:
+            self._growth.reserve_first(self.cache)
         output["logits"] = output.logits[0, last_of_row.to(output.logits.device), None]
 
     def _tree_inputs(self, model: Any, inputs: dict[str, Any]) -> dict[str, Any]:

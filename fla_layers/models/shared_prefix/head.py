@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from fla_layers.models.module_state import with_current_weights
 from fla_layers.models.shared_prefix.refusals import refusal
-from fla_layers.ops._common.backend import accumulator_dtype
-from fla_layers.ops._common.precision import autocast_is_on
-from fla_layers.ops._common.sequences import to_device
+from fla_layers.runtime.backend import accumulator_dtype, autocast_is_on
+from fla_layers.runtime.sequences import to_device
 
 # Some models scale or soft-cap their logits, each under its own names. What becomes of these logits tells how.
 _TINY, _HUGE = 2.0**-20, 2.0**40

@@ -7,17 +7,17 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from fla_layers.layers._common.checks import check_positive
-from fla_layers.layers._common.positions import inverse
+from fla_layers.layers.checks import check_positive
+from fla_layers.layers.parts.positions import inverse
 from fla_layers.models.shared_prefix.head import DeferredHead, Project
 from fla_layers.models.shared_prefix.refusals import check_batch, language_model, refusal
 from fla_layers.models.shared_prefix.routes import route_for
 from fla_layers.models.shared_prefix.tree import PrefixTree, find_tree
 from fla_layers.models.shared_prefix.walk import TreeWalk
-from fla_layers.ops._common.backend import accumulator_dtype
-from fla_layers.ops._common.card import ceil_div
-from fla_layers.ops._common.checks import check_integers
-from fla_layers.ops._common.sequences import to_device
+from fla_layers.runtime.backend import accumulator_dtype
+from fla_layers.runtime.checks import check_integers
+from fla_layers.runtime.gpu import ceil_div
+from fla_layers.runtime.sequences import to_device
 
 
 def shared_prefix_logprobs(

@@ -7,8 +7,8 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.generation import GenerationMode
 
-from fla_layers.layers._common.checks import MASK_DTYPES, check_mask_values
-from fla_layers.ops._common.checks import INDEX_DTYPES, check_dtype, check_shape
+from fla_layers.layers.checks import MASK_DTYPES, check_mask_values
+from fla_layers.runtime.checks import INDEX_DTYPES, check_dtype, check_shape
 
 _MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
 # The arguments of `generate` that change nothing in how the prompt is read.

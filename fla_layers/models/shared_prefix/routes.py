@@ -11,7 +11,7 @@ from torch import Tensor
 from fla_layers.models.cache import FLACache
 from fla_layers.models.causal_lm import FLAForCausalLM
 from fla_layers.models.compat import CACHE_NAME
-from fla_layers.models.replay import StepReplay
+from fla_layers.models.generation.replay import StepReplay
 from fla_layers.models.shared_prefix.attention import TreeAttention, cascade_attention_in, switch_for_recomputation
 from fla_layers.models.shared_prefix.cache import SharedPrefixCache
 from fla_layers.models.shared_prefix.refusals import check_llama_style, refusal

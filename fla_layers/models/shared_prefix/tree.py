@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fla_layers.layers._common.positions import inverse
-from fla_layers.ops._common.sequences import boundaries_of, ranges
+from fla_layers.layers.parts.positions import inverse
+from fla_layers.runtime.sequences import boundaries_of, ranges
 
 # Each level is one more call of every mixer, and one more part of every later attention step. So a prefix gets its
 # own place only if that spares the mixers enough tokens, and only so many of them lie on top of one another.
@@ -15,7 +15,7 @@ MIN_SAVED_TOKENS = 64
 MAX_SHARED_LEVELS = 4
 
 
-class Level(NamedTuple):
+class TreeLevel(NamedTuple):
     """Packed sequences that a mixer takes in one call. An empty one carries its parent on to the next level."""
 
     parents: Tensor  # [sequences] the sequence of the level before that each one continues
@@ -29,7 +29,7 @@ class PrefixTree(NamedTuple):
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens] how many tokens come before each in its rows
     places: Tensor  # [B, T] where each token of the batch is in `tokens`; -1 at padding
-    levels: list[Level]
+    levels: list[TreeLevel]
     leaves: Tensor  # [B] the sequence of the last level that each row ends in
     # If a prefix has no place of its own, the levels repeat it for each branch. Otherwise these two are None.
     spread: Tensor | None  # [tokens of the levels] index into `tokens`
@@ -136,7 +136,7 @@ def _level_ends(common: Tensor, lengths: Tensor) -> Tensor:
     return torch.cat([ends, lengths[None]])
 
 
-def _pack(trunk: int, numbers: Tensor, common: Tensor, level_ends: Tensor) -> tuple[list[Level], Tensor]:
+def _pack(trunk: int, numbers: Tensor, common: Tensor, level_ends: Tensor) -> tuple[list[TreeLevel], Tensor]:
     """The levels, and the numbers of their tokens end to end. `numbers` begins after the `trunk` tokens."""
     levels, packed = [], []
     starts = sequence_of_row = torch.zeros_like(common)
@@ -146,6 +146,6 @@ def _pack(trunk: int, numbers: Tensor, common: Tensor, level_ends: Tensor) -> tu
         row = leads.nonzero()[:, 0].repeat_interleave(sizes)
         column = ranges(starts[leads], sizes)
         packed.append(torch.where(column < trunk, column, numbers[row, (column - trunk).clamp_min(0)]))
-        levels.append(Level(sequence_of_row[leads], boundaries_of(sizes), len(row)))
+        levels.append(TreeLevel(sequence_of_row[leads], boundaries_of(sizes), len(row)))
         starts, sequence_of_row = ends, leads.cumsum(0) - 1
     return levels, torch.cat(packed)

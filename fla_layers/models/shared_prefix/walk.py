@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from fla_layers.layers import CascadeAttention, LayerCache, LevelCache, RecurrentCache
-from fla_layers.layers._common.cache import Recurrence, Tensors
-from fla_layers.layers._common.layer_cache import call_repeatably
-from fla_layers.layers._common.sdpa import causal_attention
-from fla_layers.models.shared_prefix.tree import Level, PrefixTree
-from fla_layers.ops._common.sequences import to_device
+from fla_layers.layers.caches.base import call_repeatably
+from fla_layers.layers.caches.recurrent import Recurrence, Tensors
+from fla_layers.layers.parts.sdpa import causal_attention
+from fla_layers.models.shared_prefix.tree import PrefixTree, TreeLevel
+from fla_layers.runtime.sequences import to_device
 
 
 class TreeWalk:
@@ -102,7 +102,7 @@ class _LevelWalk(LevelCache):
         return self._walk.attend(q, k, v, **options)
 
 
-def _layout(level: Level) -> tuple[tuple[int, int], Tensor | None]:
+def _layout(level: TreeLevel) -> tuple[tuple[int, int], Tensor | None]:
     """The batch size and length to give a level, and its boundaries. Rows of one length are faster than packing."""
     lengths = level.cu_seqlens.diff()
     # A cache would take single tokens for decoding, and reserve room for more.

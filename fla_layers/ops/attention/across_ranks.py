@@ -13,15 +13,15 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import functional as F
 
-from fla_layers.ops._common.backend import Backend, accumulator_dtype
-from fla_layers.ops._common.checks import checked_scale
-from fla_layers.ops._common.collectives import not_compiled, start_all_to_all
-from fla_layers.ops._common.first_order import first_order_only, refuse_transforms
-from fla_layers.ops._common.sequences import boundaries_of, ranges, to_device
 from fla_layers.ops.attention.autograd import running
 from fla_layers.ops.attention.checks import checked_keys, checked_queries, checked_window
-from fla_layers.ops.attention.records import Level, Results
+from fla_layers.ops.attention.records import AttentionLevel, Results
 from fla_layers.ops.merge import merge_state
+from fla_layers.runtime.backend import Backend, accumulator_dtype
+from fla_layers.runtime.checks import checked_scale
+from fla_layers.runtime.collectives import not_compiled, start_all_to_all
+from fla_layers.runtime.derivatives import first_order_only, refuse_transforms
+from fla_layers.runtime.sequences import boundaries_of, ranges, to_device
 
 
 class _Round(NamedTuple):
@@ -76,21 +76,21 @@ def _plan_rounds(counts: Tensor, rank: int, window: int | None, device: torch.de
         )
 
 
-def _levels(k: Tensor, v: Tensor, plan: _Plan) -> Iterator[Level]:
+def _levels(k: Tensor, v: Tensor, plan: _Plan) -> Iterator[AttentionLevel]:
     """This rank's own keys, then those of each round. The next are on their way while the caller works on these."""
-    level = Level(k, v, plan.cu_seqlens, plan.cu_seqlens, causal=True)
+    level = AttentionLevel(k, v, plan.cu_seqlens, plan.cu_seqlens, causal=True)
     for tokens, sent, received, cu_seqlens_k, later_keys in plan.rounds:
         arrival = start_all_to_all(torch.stack([k[0, tokens], v[0, tokens]], 1), sent, received, plan.group)
         yield level
         keys, values = arrival()[None].unbind(2)
-        level = Level(keys, values, plan.cu_seqlens, cu_seqlens_k, later_keys=later_keys)
+        level = AttentionLevel(keys, values, plan.cu_seqlens, cu_seqlens_k, later_keys=later_keys)
     yield level
 
 
 class _AcrossRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: _Plan) -> Tensor:
-        def attend(level: Level) -> tuple[Tensor, Tensor]:
+        def attend(level: AttentionLevel) -> tuple[Tensor, Tensor]:
             with running(q, [level], None, *plan.options) as (path, inputs):
                 output, lse = path.forward(inputs)
             return output.to(lse.dtype), lse
@@ -112,7 +112,7 @@ class _AcrossRanks(torch.autograd.Function):
 
 
 def _gradients(q: Tensor, k: Tensor, v: Tensor, results: Results, plan: _Plan) -> tuple[Tensor, ...]:
-    def differentiate(level: Level) -> tuple[Tensor, Tensor]:
+    def differentiate(level: AttentionLevel) -> tuple[Tensor, Tensor]:
         """The gradient of q, and those of k and v as they travel."""
         with running(q, [level], None, *plan.options) as (path, inputs):
             dq, dk, dv = path.backward(inputs, inputs.levels[0], results)

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from fla_layers.ops._common.backend import Backend, accumulator_dtype, check_backend
-from fla_layers.ops._common.checks import check_boundaries, check_device, check_dtype, check_shape, checked_scale
 from fla_layers.ops.attention.autograd import attend
 from fla_layers.ops.attention.checks import check_causal, checked_keys, checked_queries, checked_window
-from fla_layers.ops.attention.records import Level
+from fla_layers.ops.attention.records import AttentionLevel
+from fla_layers.runtime.backend import Backend, accumulator_dtype, check_backend
+from fla_layers.runtime.checks import check_boundaries, check_device, check_dtype, check_shape, checked_scale
 
 
 def attention(
@@ -57,5 +57,5 @@ def attention(
         check_shape("cu_seqlens_k", cu_seqlens_k, boundaries=cu_seqlens_q.shape[0])
     elif cu_seqlens_q is not None or cu_seqlens_k is not None:
         raise ValueError("got one of cu_seqlens_q and cu_seqlens_k, expected both or neither; they may be one tensor")
-    level = Level(k, v, cu_seqlens_q, cu_seqlens_k, causal=causal)
+    level = AttentionLevel(k, v, cu_seqlens_q, cu_seqlens_k, causal=causal)
     return attend(q, [level], sink, window, checked_scale(scale, q.shape[3]), backend)

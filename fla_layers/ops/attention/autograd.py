@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.backend import accumulator_dtype, check_interpretable, uses_triton
-from fla_layers.ops._common.device import on_device_of
-from fla_layers.ops._common.dispatch import needs_dispatcher
-from fla_layers.ops._common.first_order import register_op
 from fla_layers.ops.attention import pytorch
 from fla_layers.ops.attention.checks import check_lengths
 from fla_layers.ops.attention.pages import Slots
-from fla_layers.ops.attention.records import Gradients, Inputs, Level, Results
+from fla_layers.ops.attention.records import AttentionLevel, Gradients, Inputs, Results
 from fla_layers.ops.attention.tables import place_tables
+from fla_layers.runtime.backend import accumulator_dtype, check_interpretable, uses_triton
+from fla_layers.runtime.derivatives import register_op
+from fla_layers.runtime.dispatch import needs_dispatcher
+from fla_layers.runtime.launch import on_device_of
 
 # `keys` holds each level's k and v. `tables` holds the tables that it has, and `kinds` says which, one bit for each.
 _ARGUMENTS = (
@@ -30,7 +30,7 @@ _CAUSAL = 1 << len(_TABLES)
 
 
 def attend(
-    q: Tensor, levels: list[Level], sink: Tensor | None, window: int | None, scale: float, backend: str
+    q: Tensor, levels: list[AttentionLevel], sink: Tensor | None, window: int | None, scale: float, backend: str
 ) -> tuple[Tensor, Tensor]:
     """Takes checked arguments. Where there are several levels, all are packed."""
     keys, tables, kinds = [], [], []
@@ -48,11 +48,11 @@ def attend(
         return path.forward(inputs)
 
 
-def _levels(keys: list[Tensor], tables: list[Tensor], kinds: list[int]) -> list[Level]:
+def _levels(keys: list[Tensor], tables: list[Tensor], kinds: list[int]) -> list[AttentionLevel]:
     remaining, levels = iter(tables), []
     for k, v, kind in zip(keys[::2], keys[1::2], kinds, strict=True):
         present: dict[str, Any] = {name: next(remaining) for bit, name in enumerate(_TABLES) if kind >> bit & 1}
-        levels.append(Level(k, v, causal=kind >= _CAUSAL, **present))
+        levels.append(AttentionLevel(k, v, causal=kind >= _CAUSAL, **present))
     return levels
 
 
@@ -71,7 +71,7 @@ def _running(
 
 @contextmanager
 def running(
-    q: Tensor, levels: list[Level], sink: Tensor | None, window: int | None, scale: float, backend: str
+    q: Tensor, levels: list[AttentionLevel], sink: Tensor | None, window: int | None, scale: float, backend: str
 ) -> Iterator[tuple[ModuleType, Inputs]]:
     """Yields the backend's module and its inputs, in the context that it needs."""
     # Empty input leaves a kernel nothing to compute.
@@ -115,7 +115,7 @@ def _backward(output: Tensor, lse: Tensor, d_output: Tensor, d_lse: Tensor | Non
     return dq.to(inputs.q.dtype), d_keys
 
 
-def _level_gradients(path: ModuleType, inputs: Inputs, level: Level, results: Results) -> Gradients:
+def _level_gradients(path: ModuleType, inputs: Inputs, level: AttentionLevel, results: Results) -> Gradients:
     if level.page_table is None:
         return path.backward(inputs, level, results)
     slots = Slots.of(level, level.page_table)

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.sequences import to_device
-from fla_layers.ops.attention.records import Inputs, Level
+from fla_layers.ops.attention.records import AttentionLevel, Inputs
 from fla_layers.ops.attention.spans import Span, Tokens, column
+from fla_layers.runtime.sequences import to_device
 
 
 class Limits(NamedTuple):
@@ -60,7 +60,7 @@ class _Batch:
         self.pairs += queries.size * keys.size
 
 
-def blocks(inputs: Inputs, level: Level) -> Iterator[Block]:
+def blocks(inputs: Inputs, level: AttentionLevel) -> Iterator[Block]:
     """Leaves out the blocks that the causal mask or the window hides."""
     limits, heads = choose_limits(inputs.q.device), inputs.q.shape[2]
     key_elements = level.k.shape[2] * max(level.k.shape[3], level.v.shape[3])
@@ -74,7 +74,7 @@ def blocks(inputs: Inputs, level: Level) -> Iterator[Block]:
         yield from _cut(batch, limits.queries, max(limits.elements // per_key, limits.queries), level, inputs.window)
 
 
-def _groups(inputs: Inputs, level: Level) -> Iterator[tuple[Span, Span]]:
+def _groups(inputs: Inputs, level: AttentionLevel) -> Iterator[tuple[Span, Span]]:
     """The queries of each group, and the keys that any of them sees. Tokens count through the whole batch."""
     all_queries = _spans(level.cu_seqlens_q, level.groups, inputs.q.shape[1])
     all_keys = _spans(level.cu_seqlens_k, level.groups, level.k.shape[1])
@@ -95,7 +95,9 @@ def _spans(boundaries: Tensor | None, rows: int, length: int) -> list[Span]:
     return [Span(start, end - start) for start, end in pairwise(boundaries.tolist())]
 
 
-def _cut(batch: _Batch, block_queries: int, block_keys: int, level: Level, window: int | None) -> Iterator[Block]:
+def _cut(
+    batch: _Batch, block_queries: int, block_keys: int, level: AttentionLevel, window: int | None
+) -> Iterator[Block]:
     device, slope = level.k.device, int(level.causal)
     # A query's keys end at `ends`, plus its position if the level is causal.
     ends = [keys.size - slope * (queries.size - 1) for queries, keys in zip(batch.queries, batch.keys, strict=True)]

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from fla_layers.ops._common.checks import check_device, check_dtype, check_shape
-from fla_layers.ops._common.precision import follow_autocast
-from fla_layers.ops.attention.records import Level
+from fla_layers.ops.attention.records import AttentionLevel
+from fla_layers.runtime.backend import follow_autocast
+from fla_layers.runtime.checks import check_device, check_dtype, check_shape
 
 MAX_HEAD_SIZE = 256
 MAX_HEADS = 4096  # keeps the offsets within one tile in 32 bits
@@ -45,7 +45,7 @@ def checked_keys(prefix: str, k: Tensor, v: Tensor, q: Tensor, **leading: int | 
     return k, v
 
 
-def check_lengths(q: Tensor, level: Level) -> None:
+def check_lengths(q: Tensor, level: AttentionLevel) -> None:
     """For use inside the op: while tracing, a limit on a length would become a constraint on dynamic shapes."""
     if level.max_keys > MAX_LENGTH:
         raise ValueError(f"k has room for {level.max_keys} keys in a sequence, expected at most {MAX_LENGTH}")

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.backend import accumulator_dtype
-from fla_layers.ops._common.sequences import owners, to_device
-from fla_layers.ops.attention.records import Level
+from fla_layers.ops.attention.records import AttentionLevel
 from fla_layers.ops.attention.tables import packed_boundaries
+from fla_layers.runtime.backend import accumulator_dtype
+from fla_layers.runtime.sequences import owners, to_device
 
 
 class Slots(NamedTuple):
@@ -18,7 +18,7 @@ class Slots(NamedTuple):
     offset: Tensor
 
     @classmethod
-    def of(cls, level: Level, page_table: Tensor) -> "Slots":
+    def of(cls, level: AttentionLevel, page_table: Tensor) -> "Slots":
         _, boundaries = packed_boundaries(level)
         pages, page_size = level.k.shape[:2]
         # Without a sync, only the table's size bounds the number of keys.
@@ -28,7 +28,7 @@ class Slots(NamedTuple):
         page = page_table[group, position // page_size].long().clamp(0, pages - 1)
         return cls(to_device(page, level.k.device), to_device(position % page_size, level.k.device))
 
-    def gather(self, level: Level) -> Level:
+    def gather(self, level: AttentionLevel) -> AttentionLevel:
         """The level without pages. Slots to spare form one more group, which no query sees."""
         boundaries_q, boundaries_k = packed_boundaries(level)
         used_keys = boundaries_k.diff() if level.used_keys is None else level.used_keys

@@ -8,11 +8,11 @@ import math
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.backend import accumulator_dtype
 from fla_layers.ops.attention.blocks import Block, blocks
-from fla_layers.ops.attention.records import Gradients, Inputs, Level, Results
+from fla_layers.ops.attention.records import AttentionLevel, Gradients, Inputs, Results
 from fla_layers.ops.attention.spans import Tokens
 from fla_layers.ops.merge.pytorch import merge_pair
+from fla_layers.runtime.backend import accumulator_dtype
 
 LN_2 = math.log(2)
 
@@ -42,7 +42,7 @@ def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
     return output.to(inputs.q.dtype), lse
 
 
-def backward(inputs: Inputs, level: Level, results: Results) -> Gradients:
+def backward(inputs: Inputs, level: AttentionLevel, results: Results) -> Gradients:
     """For a level without pages."""
     gradients = [x.new_zeros(x.shape, dtype=results.lse.dtype) for x in (inputs.q, level.k, level.v)]
     dq, dk, dv = (x.flatten(0, 1) for x in gradients)

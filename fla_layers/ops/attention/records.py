@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 
-class Level(NamedTuple):
+class AttentionLevel(NamedTuple):
     """Keys in groups, and the queries that see each group. Without boundaries, each row of the batch is a group."""
 
     k: Tensor  # [batch, keys, kv_heads, K], or [pages, page_size, kv_heads, K]
@@ -30,7 +30,7 @@ class Level(NamedTuple):
 
 class Inputs(NamedTuple):
     q: Tensor  # [batch, time, heads, K], contiguous
-    levels: list[Level]
+    levels: list[AttentionLevel]
     sink: Tensor | None
     window: int | None
     scale: float

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.sequences import index_table, to_device
+from fla_layers.runtime.sequences import index_table, to_device
 
 
 class Span(NamedTuple):

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.sequences import check_boundary_values, owners, to_device
-from fla_layers.ops.attention.records import Level
+from fla_layers.ops.attention.records import AttentionLevel
+from fla_layers.runtime.sequences import check_boundary_values, owners, to_device
 
 
-def place_tables(levels: list[Level], queries: int, windowed: bool, device: torch.device) -> list[Level]:
+def place_tables(
+    levels: list[AttentionLevel], queries: int, windowed: bool, device: torch.device
+) -> list[AttentionLevel]:
     """Moves the tables to `device`, and checks the values of those that pass through the CPU."""
     placed = []
     for index, level in enumerate(levels):
@@ -23,7 +25,7 @@ def place_tables(levels: list[Level], queries: int, windowed: bool, device: torc
     return placed
 
 
-def is_ready(level: Level, device: torch.device) -> bool:
+def is_ready(level: AttentionLevel, device: torch.device) -> bool:
     """The usual case in decoding, where host time counts: no table is on the CPU, or has to be."""
     for table in (level.cu_seqlens_q, level.cu_seqlens_k, level.page_table, level.used_keys):
         if table is not None and (table.is_cpu or table.device != device or not table.is_contiguous()):
@@ -31,17 +33,19 @@ def is_ready(level: Level, device: torch.device) -> bool:
     return True
 
 
-def _with_tables_on(level: Level, device: torch.device) -> Level:
+def _with_tables_on(level: AttentionLevel, device: torch.device) -> AttentionLevel:
     tables = (level.cu_seqlens_q, level.cu_seqlens_k, level.page_table, level.used_keys, level.later_keys)
     boundaries_q, boundaries_k, page_table, used_keys, later = (
         x if x is None else to_device(x, device) for x in tables
     )
     on_host = (int(x[-1]) for x in (level.cu_seqlens_k, boundaries_k) if x is not None and x.is_cpu)
     total_keys = None if page_table is None else next(on_host, None)
-    return Level(level.k, level.v, boundaries_q, boundaries_k, page_table, used_keys, level.causal, later, total_keys)
+    return AttentionLevel(
+        level.k, level.v, boundaries_q, boundaries_k, page_table, used_keys, level.causal, later, total_keys
+    )
 
 
-def _keys_from(level: Level, queries: int) -> Tensor:
+def _keys_from(level: AttentionLevel, queries: int) -> Tensor:
     """How many keys each query sees in this packed level and the later ones, before any window."""
     boundaries_q, boundaries_k = packed_boundaries(level)
     group = owners(boundaries_q, queries)
@@ -52,13 +56,13 @@ def _keys_from(level: Level, queries: int) -> Tensor:
     return seen if level.later_keys is None else seen + level.later_keys
 
 
-def packed_boundaries(level: Level) -> tuple[Tensor, Tensor]:
+def packed_boundaries(level: AttentionLevel) -> tuple[Tensor, Tensor]:
     if level.cu_seqlens_q is None or level.cu_seqlens_k is None:
         raise ValueError("the level has no boundaries, expected packed queries and keys")
     return level.cu_seqlens_q, level.cu_seqlens_k
 
 
-def _check_values(prefix: str, level: Level, queries: int) -> None:
+def _check_values(prefix: str, level: AttentionLevel, queries: int) -> None:
     boundaries_q, boundaries_k = packed_boundaries(level)
     if boundaries_q.is_cpu:
         check_boundary_values(prefix + "cu_seqlens_q", boundaries_q.tolist(), queries)

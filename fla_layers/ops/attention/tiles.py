@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from fla_layers.ops._common.card import Card, ceil_div, next_power_of_2
+from fla_layers.runtime.gpu import GpuInfo, ceil_div, next_power_of_2
 
 MIN_SPLIT_KEYS = 128
 
@@ -61,17 +61,17 @@ def choose_channels(key_size: int, value_size: int) -> int:
     return max(next_power_of_2(max(key_size, value_size)), 64)
 
 
-def choose_tiles(channels: int, dtype: torch.dtype, card: Card) -> Tiles:
+def choose_tiles(channels: int, dtype: torch.dtype, gpu: GpuInfo) -> Tiles:
     if dtype == torch.float32:
         return _FLOAT32[channels]
-    if not card.hopper_or_later:
+    if not gpu.hopper_or_later:
         return _SMALL_CARD[channels]
-    return (_BLACKWELL if card.tensor_memory else _HOPPER)[channels]
+    return (_BLACKWELL if gpu.tensor_memory else _HOPPER)[channels]
 
 
-def choose_splits(programs: int, keys: int, tile: Tile, card: Card) -> int:
+def choose_splits(programs: int, keys: int, tile: Tile, gpu: GpuInfo) -> int:
     """Into how many parts to cut the keys, so that all parts run at once and fill the card."""
-    resident = card.multiprocessors * (1 if tile.warps == 8 else 2)
+    resident = gpu.multiprocessors * (1 if tile.warps == 8 else 2)
     splits = max(min(resident // programs, keys // MIN_SPLIT_KEYS), 1)
     steps = max(ceil_div(keys, tile.keys), 1)
     return ceil_div(steps, ceil_div(steps, splits))

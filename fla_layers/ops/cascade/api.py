@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fla_layers.ops._common.backend import Backend, check_backend
-from fla_layers.ops._common.checks import check_boundaries_layout, check_flags, check_index_table, checked_scale
 from fla_layers.ops.attention.autograd import attend
 from fla_layers.ops.attention.checks import check_causal, checked_keys, checked_queries, checked_window
-from fla_layers.ops.attention.records import Level
+from fla_layers.ops.attention.records import AttentionLevel
 from fla_layers.ops.cascade import repeats
 from fla_layers.ops.cascade.assertions import assert_tables
+from fla_layers.runtime.backend import Backend, check_backend
+from fla_layers.runtime.checks import check_boundaries_layout, check_flags, check_index_table, checked_scale
 
 
 class KVLevel(NamedTuple):
@@ -87,7 +87,7 @@ def cascade_attention(
     return output.squeeze(0), lse.squeeze(0)
 
 
-def _checked_level(name: str, level: KVLevel, q: Tensor) -> Level:
+def _checked_level(name: str, level: KVLevel, q: Tensor) -> AttentionLevel:
     if not isinstance(level, KVLevel):
         raise TypeError(f"{name} must be a KVLevel, got {type(level).__name__}")
     check_causal(f"{name}.causal", level.causal)
@@ -106,4 +106,4 @@ def _checked_level(name: str, level: KVLevel, q: Tensor) -> Level:
         if 0 in (*k.shape[:2], level.page_table.shape[1]):  # with no page to point at, it is a plain level of no keys
             k, v = k.flatten(0, 1)[None, :0], v.flatten(0, 1)[None, :0]
             level = level._replace(page_table=None)
-    return Level(k, v, level.cu_seqlens_q, level.cu_seqlens_k, level.page_table, level.used_keys, level.causal)
+    return AttentionLevel(k, v, level.cu_seqlens_q, level.cu_seqlens_k, level.page_table, level.used_keys, level.causal)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.assertions import are_boundaries, assert_on_device
-from fla_layers.ops._common.sequences import to_device
+from fla_layers.runtime.checks import are_boundaries, assert_on_device
+from fla_layers.runtime.sequences import to_device
 
 _MESSAGE = (
     "a KVLevel's boundaries must rise from 0 to the number of queries and of keys, "

@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.card import card_of
-from fla_layers.ops._common.device import on_device_of
-from fla_layers.ops._common.dispatch import needs_dispatcher
-from fla_layers.ops._common.precision import matmul_precision
-from fla_layers.ops._common.relaunch import layout_of, remember
 from fla_layers.ops.attention import pytorch, tables
 from fla_layers.ops.attention.autograd import running
-from fla_layers.ops.attention.records import Level
+from fla_layers.ops.attention.records import AttentionLevel
+from fla_layers.runtime.backend import matmul_precision
+from fla_layers.runtime.dispatch import needs_dispatcher
+from fla_layers.runtime.gpu import gpu_info
+from fla_layers.runtime.launch import layout_of, on_device_of, remember
 
 _launchers: dict[Hashable, Callable[..., tuple[Tensor, Tensor]]] = {}
 _PLAIN = frozenset([type(None), bool, int, float, str])
@@ -36,7 +35,7 @@ def key_of(q: Any, levels: Any, *options: Any) -> Hashable | None:
 
     kind = "cuda" if q.is_cuda else "cpu"
     autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-    key: list[Hashable] = [autocast, matmul_precision(q), card_of(q.device), *map(type, levels)]
+    key: list[Hashable] = [autocast, matmul_precision(q), gpu_info(q.device), *map(type, levels)]
     key += map(type, arguments)  # since True == 1, and a check may take only one of them
     for x in arguments:
         if type(x) in _PLAIN:
@@ -57,7 +56,13 @@ def run(key: Hashable, q: Tensor, levels: Sequence[Any]) -> tuple[Tensor, Tensor
 
 
 def run_first(
-    key: Hashable, given: Sequence[Any], q: Tensor, levels: list[Level], window: int | None, scale: float, backend: str
+    key: Hashable,
+    given: Sequence[Any],
+    q: Tensor,
+    levels: list[AttentionLevel],
+    window: int | None,
+    scale: float,
+    backend: str,
 ) -> tuple[Tensor, Tensor]:
     """Runs checked arguments. Remembers how if the `given` levels needed no move, cast, copy or table of a window."""
     with running(q, levels, None, window, scale, backend) as (path, inputs):

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.backend import Backend, accumulator_dtype, check_backend
-from fla_layers.ops._common.checks import FLOAT_DTYPES, check_dtype, check_index_table
 from fla_layers.ops.cumsum import checks
 from fla_layers.ops.cumsum.autograd import normed_scan, scan, scan_into
+from fla_layers.runtime.backend import Backend, accumulator_dtype, check_backend
+from fla_layers.runtime.checks import FLOAT_DTYPES, check_dtype, check_index_table
 
 
 def cumsum(

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.backend import uses_triton
-from fla_layers.ops._common.first_order import register_op
-from fla_layers.ops._common.sequences import Sequences
 from fla_layers.ops.cumsum import pytorch
 from fla_layers.ops.cumsum.checks import cast_for_sum, check_indices
 from fla_layers.ops.cumsum.records import LONGEST_WALK, Task, sum_dtype
 from fla_layers.ops.cumsum.transforms import differentiable_op
+from fla_layers.runtime.backend import uses_triton
+from fla_layers.runtime.derivatives import register_op
+from fla_layers.runtime.sequences import Sequences
 
 
 def _scan(

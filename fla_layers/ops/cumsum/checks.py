@@ -6,12 +6,17 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.assertions import assert_on_device
-from fla_layers.ops._common.backend import check_backend
-from fla_layers.ops._common.card import ceil_div
-from fla_layers.ops._common.checks import FLOAT_DTYPES, check_boundaries, check_device, check_dtype, check_tensor
-from fla_layers.ops._common.precision import autocast_is_on
-from fla_layers.ops._common.sequences import boundaries_of, to_device
+from fla_layers.runtime.backend import autocast_is_on, check_backend
+from fla_layers.runtime.checks import (
+    FLOAT_DTYPES,
+    assert_on_device,
+    check_boundaries,
+    check_device,
+    check_dtype,
+    check_tensor,
+)
+from fla_layers.runtime.gpu import ceil_div
+from fla_layers.runtime.sequences import boundaries_of, to_device
 
 _INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 REAL_DTYPES = (torch.bool, *_INTEGER_DTYPES, *FLOAT_DTYPES)

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla_layers.ops._common.sequences import owners
 from fla_layers.ops.cumsum.records import Task, sum_dtype
+from fla_layers.runtime.sequences import owners
 
 _BLOCK = 1024
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.backend import accumulator_dtype
-from fla_layers.ops._common.sequences import Sequences
+from fla_layers.runtime.backend import accumulator_dtype
+from fla_layers.runtime.sequences import Sequences
 
 LONGEST_WALK = 2**30  # the kernels count rows within a chunk, and packed tokens, in 32 bits
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fla_layers.ops._common.card import Card, ceil_div, next_power_of_2
 from fla_layers.ops.cumsum.records import LONGEST_WALK, Task, sum_dtype
+from fla_layers.runtime.gpu import GpuInfo, ceil_div, next_power_of_2
 
 
 class Tile(NamedTuple):
@@ -46,7 +46,7 @@ class _Layout(NamedTuple):
         return 1 if self.columns < 16 else 16 // self.words
 
 
-def choose_plan(task: Task, card: Card) -> Plan:
+def choose_plan(task: Task, gpu: GpuInfo) -> Plan:
     x = task.x
     _, length, inner = x.shape
     layout = _Layout(inner, is_aligned(x, task), x.itemsize, sum_dtype(x.dtype, task.dtype).itemsize // 4)
@@ -57,16 +57,16 @@ def choose_plan(task: Task, card: Card) -> Plan:
     if task.normed:
         if rows * layout.columns * layout.words <= (4096 if layout.aligned else 1024):
             return Plan(_short_tile(layout, rows, packed))
-    elif span <= _longest_short_span(layout, task.sequences.chunk_count(span), card):
+    elif span <= _longest_short_span(layout, task.sequences.chunk_count(span), gpu):
         return Plan(_short_tile(layout, min(rows, 128), packed))
     else:
         tile = _long_tile(layout)
         # Packed input counts as one sequence: it may be one long one, however many others there are.
         in_flight = task.sequences.rows * ceil_div(inner, tile.columns) * tile.rows * tile.columns * layout.words
-        fills_card = in_flight >= 6144 * card.multiprocessors and span <= LONGEST_WALK
+        fills_card = in_flight >= 6144 * gpu.multiprocessors and span <= LONGEST_WALK
         if task.chunk_size or span <= 8 * tile.rows or fills_card:
             return Plan(tile)
-    return _relay_plan(layout, length, task.normed, card)
+    return _relay_plan(layout, length, task.normed, gpu)
 
 
 def lies_in_rows(x: Tensor) -> bool:
@@ -91,10 +91,10 @@ def strides(x: Tensor) -> tuple[int, int, int]:
     return outer if x.shape[0] > 1 else 0, row, column if x.shape[2] > 1 else 0
 
 
-def _longest_short_span(layout: _Layout, chunks: int, card: Card) -> int:
+def _longest_short_span(layout: _Layout, chunks: int, gpu: GpuInfo) -> int:
     if layout.inner > 1:
         return 64
-    if chunks < 32 * card.multiprocessors:  # too few to hide the wait for one small tile after another
+    if chunks < 32 * gpu.multiprocessors:  # too few to hide the wait for one small tile after another
         return 128
     return 1024 if layout.aligned else 4096
 
@@ -123,7 +123,7 @@ def _long_tile(layout: _Layout) -> Tile:
     return Tile(depth, 256 // columns, columns, warps=2) if layout.aligned else Tile(depth, 128 // columns, columns)
 
 
-def _relay_plan(layout: _Layout, length: int, normed: bool, card: Card) -> Plan:
+def _relay_plan(layout: _Layout, length: int, normed: bool, gpu: GpuInfo) -> Plan:
     narrow_input = layout.item_size <= 2 and layout.words == 1 and not normed
     columns, registers = min(layout.columns, 64 if narrow_input else 32), None
     if columns == 1:
@@ -137,7 +137,7 @@ def _relay_plan(layout: _Layout, length: int, normed: bool, card: Card) -> Plan:
         registers = 128 if layout.words == 1 and layout.aligned and not normed else None
 
     # Long enough for the totals before a tile to be posted, and short enough for the tile to stay in the L2 cache.
-    lag = card.multiprocessors * 16384 // (tile.rows * columns * layout.words)
+    lag = gpu.multiprocessors * 16384 // (tile.rows * columns * layout.words)
     if normed:  # which needs every total of its row
         lag += ceil_div(length, tile.rows) * ceil_div(layout.inner, columns)
-    return Plan(tile, lag, registers) if card.nvidia else Plan(tile._replace(warps=2), lag)  # of up to 64 threads
+    return Plan(tile, lag, registers) if gpu.nvidia else Plan(tile._replace(warps=2), lag)  # of up to 64 threads

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fla_layers.ops._common.dispatch import shortest_way
-from fla_layers.ops._common.first_order import register_op
+from fla_layers.runtime.derivatives import register_op
+from fla_layers.runtime.dispatch import shortest_way
 
 
 def differentiable_op(

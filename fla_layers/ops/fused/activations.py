@@ -8,10 +8,6 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from fla_layers.ops._common.backend import Backend, accumulator_dtype
-from fla_layers.ops._common.checks import check_shape
-from fla_layers.ops._common.export import is_exporting
-from fla_layers.ops._common.precision import autocast_is_on, follow_autocast
 from fla_layers.ops.fused import pytorch
 from fla_layers.ops.fused.route import (
     check_backward,
@@ -21,6 +17,9 @@ from fla_layers.ops.fused.route import (
     needs_gradient,
     runs_kernels,
 )
+from fla_layers.runtime.backend import Backend, accumulator_dtype, autocast_is_on, follow_autocast
+from fla_layers.runtime.checks import check_shape
+from fla_layers.runtime.export import is_exporting
 
 
 def log_decay(

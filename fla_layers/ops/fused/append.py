@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.backend import Backend, check_backend
 from fla_layers.ops.fused.route import contiguous, kernels, runs_kernels
+from fla_layers.runtime.backend import Backend, check_backend
 
 
 def append_token(

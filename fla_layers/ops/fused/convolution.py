@@ -5,10 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.backend import Backend
-from fla_layers.ops._common.checks import check_boundaries, check_index_table, check_shape
-from fla_layers.ops._common.precision import follow_autocast
-from fla_layers.ops._common.sequences import Sequences, to_device
 from fla_layers.ops.fused import pytorch
 from fla_layers.ops.fused.route import (
     check_backward,
@@ -18,6 +14,9 @@ from fla_layers.ops.fused.route import (
     needs_gradient,
     runs_kernels,
 )
+from fla_layers.runtime.backend import Backend, follow_autocast
+from fla_layers.runtime.checks import check_boundaries, check_index_table, check_shape
+from fla_layers.runtime.sequences import Sequences, to_device
 
 
 def short_convolution(

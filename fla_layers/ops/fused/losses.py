@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.backend import Backend, accumulator_dtype, chosen_path
-from fla_layers.ops._common.checks import INDEX_DTYPES, check_device, check_dtype, check_integers, check_shape
-from fla_layers.ops._common.first_order import check_computed, register_op
-from fla_layers.ops._common.precision import follow_autocast
 from fla_layers.ops.fused import pytorch
 from fla_layers.ops.fused.route import check_backward, check_floats, kernels, needs_gradient, runs_kernels
+from fla_layers.runtime.backend import Backend, accumulator_dtype, chosen_path, follow_autocast
+from fla_layers.runtime.checks import INDEX_DTYPES, check_device, check_dtype, check_integers, check_shape
+from fla_layers.runtime.derivatives import check_computed, register_op
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, *, backend: Backend = "auto") -> Tensor:

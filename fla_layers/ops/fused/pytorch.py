@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fla_layers.ops._common.backend import accumulator_dtype
-from fla_layers.ops._common.export import is_exporting
-from fla_layers.ops._common.precision import autocast_is_on
-from fla_layers.ops._common.sequences import owners
+from fla_layers.runtime.backend import accumulator_dtype, autocast_is_on
+from fla_layers.runtime.export import is_exporting
+from fla_layers.runtime.sequences import owners
 
 IGNORED = -100
 

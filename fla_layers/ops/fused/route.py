@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from fla_layers.ops._common.backend import check_backend, uses_triton
-from fla_layers.ops._common.checks import check_device, check_dtype
+from fla_layers.runtime.backend import check_backend, uses_triton
+from fla_layers.runtime.checks import check_device, check_dtype
 
 _torch: Any = torch._C
 

@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import functional as F
 
-from fla_layers.ops._common.backend import Backend
-from fla_layers.ops._common.collectives import all_gather, not_compiled
-from fla_layers.ops._common.first_order import first_order_only, refuse_transforms
 from fla_layers.ops.gla.api import checked_arguments
 from fla_layers.ops.gla.autograd import running
 from fla_layers.ops.gla.records import Inputs, Prepared
+from fla_layers.runtime.backend import Backend
+from fla_layers.runtime.collectives import all_gather, not_compiled
+from fla_layers.runtime.derivatives import first_order_only, refuse_transforms
 
 
 @not_compiled

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.backend import Backend, accumulator_dtype, check_backend
-from fla_layers.ops._common.checks import (
+from fla_layers.ops.gla import autograd, decoding
+from fla_layers.runtime.backend import Backend, accumulator_dtype, check_backend, follow_autocast
+from fla_layers.runtime.checks import (
     check_boundaries,
     check_device,
     check_dtype,
@@ -12,8 +13,6 @@ from fla_layers.ops._common.checks import (
     check_shape,
     checked_scale,
 )
-from fla_layers.ops._common.precision import follow_autocast
-from fla_layers.ops.gla import autograd, decoding
 
 MAX_HEAD_SIZE = 512
 MAX_HEADS = 32768  # keeps the offsets within one chunk in 32 bits

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.backend import accumulator_dtype, check_interpretable, uses_triton
-from fla_layers.ops._common.device import on_device_of
-from fla_layers.ops._common.dispatch import needs_dispatcher
-from fla_layers.ops._common.export import is_exporting
-from fla_layers.ops._common.first_order import register_op
-from fla_layers.ops._common.sequences import Sequences
 from fla_layers.ops.gla import pytorch
 from fla_layers.ops.gla.records import Inputs, Prepared
+from fla_layers.runtime.backend import accumulator_dtype, check_interpretable, uses_triton
+from fla_layers.runtime.derivatives import register_op
+from fla_layers.runtime.dispatch import needs_dispatcher
+from fla_layers.runtime.export import is_exporting
+from fla_layers.runtime.launch import on_device_of
+from fla_layers.runtime.sequences import Sequences
 
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor? initial_state, Tensor? cu_seqlens, float scale, str backend"

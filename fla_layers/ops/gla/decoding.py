@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.dispatch import needs_dispatcher
-from fla_layers.ops._common.first_order import register_op
 from fla_layers.ops.gla import autograd
+from fla_layers.runtime.derivatives import register_op
+from fla_layers.runtime.dispatch import needs_dispatcher
 
 
 def recur_in_place(arguments: tuple[Any, ...]) -> Tensor:

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla_layers.ops._common.backend import accumulator_dtype
-from fla_layers.ops._common.chunked import ChunkLayout
 from fla_layers.ops.cumsum import chunk_local_cumsum
 from fla_layers.ops.gla.records import CHUNK_SIZE, GATE_FLOOR, MILD_LOG_DECAY, Gradients, Inputs, Prepared
+from fla_layers.ops.recurrence.chunk_layout import ChunkLayout
+from fla_layers.runtime.backend import accumulator_dtype
 
 operand_dtype = accumulator_dtype
 

@@ -5,10 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.backend import accumulator_dtype
-from fla_layers.ops._common.sequences import Sequences
-
-CHUNK_SIZE = 64
+from fla_layers.ops.recurrence import CHUNK_SIZE
+from fla_layers.runtime.backend import accumulator_dtype
+from fla_layers.runtime.sequences import Sequences
 
 # exp() of this is 0 even in float64, and sums of it stay finite. Steeper gates are raised to it.
 GATE_FLOOR = -1024.0

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import torch
 
-from fla_layers.ops._common.card import Card, ceil_div
-from fla_layers.ops._common.sequences import Sequences
 from fla_layers.ops.gla.records import CHUNK_SIZE, Inputs
+from fla_layers.runtime.gpu import GpuInfo, ceil_div
+from fla_layers.runtime.sequences import Sequences
 
 MIN_SEGMENT = 16 * CHUNK_SIZE
 
@@ -22,7 +22,7 @@ class Tile(NamedTuple):
     warps: int = 4
     stages: int = 1
     registers: int | None = None  # a limit, so that more programs share a multiprocessor
-    described: bool = False  # loaded by Hopper's copy engine, where the tensors allow
+    use_tma: bool = False  # loaded by Hopper's copy engine, where the tensors allow
     fetch_ahead: bool = False  # a sweep's smaller operands wait in registers, which leaves room for another stage
 
 
@@ -35,46 +35,46 @@ class Tiles(NamedTuple):
     steep: Tile = Tile()  # the second launch of `prepare` and of `gradients`, as wide as both
 
 
-SINGLE_PASS = Tile(stages=3, described=True)
+SINGLE_PASS = Tile(stages=3, use_tma=True)
 
 
 @cache
-def choose_tiles(key_size: int, operand_dtype: torch.dtype, card: Card) -> Tiles:
+def choose_tiles(key_size: int, operand_dtype: torch.dtype, gpu: GpuInfo) -> Tiles:
     if operand_dtype == torch.float32:
         return Tiles()
     keys = 64 if key_size <= 64 else 128
-    if not _is_hopper(card):
+    if not _is_hopper(gpu):
         small, sweep = Tile(stages=2), Tile(keys, stages=2)
         return Tiles(Tile(), small, sweep, sweep, small)
 
-    prepare = Tile(stages=2, registers=128 if key_size <= 64 else 168, described=True)
+    prepare = Tile(stages=2, registers=128 if key_size <= 64 else 168, use_tma=True)
     states, forward = Tile(stages=4), Tile(keys, stages=3 if key_size <= 64 else 4)
     reverse = forward
     if key_size > 128:
-        states, reverse = Tile(128, stages=3), Tile(256, 128, warps=8, stages=2, described=True)
+        states, reverse = Tile(128, stages=3), Tile(256, 128, warps=8, stages=2, use_tma=True)
         forward = reverse._replace(stages=3, fetch_ahead=True) if key_size <= 256 else reverse
     return Tiles(prepare, states, forward, reverse, gradients=Tile(stages=3))
 
 
-def choose_single_pass(inputs: Inputs, card: Card) -> Tile | None:
+def choose_single_pass(inputs: Inputs, gpu: GpuInfo) -> Tile | None:
     """The tile of a forward pass in one kernel, where each head is one tile and there are enough to fill the card."""
     batch, _, heads, key_size = inputs.q.shape
     fits = (
         key_size == inputs.v.shape[3] == inputs.g.shape[3] == 64 and inputs.q.dtype == inputs.g.dtype == torch.bfloat16
     )
-    return SINGLE_PASS if fits and _is_hopper(card) and 4 * batch * heads >= 3 * card.multiprocessors else None
+    return SINGLE_PASS if fits and _is_hopper(gpu) and 4 * batch * heads >= 3 * gpu.multiprocessors else None
 
 
-def choose_segment_size(sequences: Sequences, programs_per_segment: int, card: Card) -> int | None:
+def choose_segment_size(sequences: Sequences, programs_per_segment: int, gpu: GpuInfo) -> int | None:
     """How many tokens one program sweeps, or None for a whole sequence.
 
     Splitting costs a second pass, so it pays only where most of the card would idle. Packed input counts as one
     sequence, since the host does not know its longest.
     """
-    segments = card.multiprocessors // (sequences.rows * programs_per_segment)
+    segments = gpu.multiprocessors // (sequences.rows * programs_per_segment)
     size = max(ceil_div(sequences.length, max(segments, 1) * CHUNK_SIZE) * CHUNK_SIZE, MIN_SEGMENT)
     return size if 2 * size < sequences.length else None
 
 
-def _is_hopper(card: Card) -> bool:
-    return card.hopper_or_later and not card.tensor_memory
+def _is_hopper(gpu: GpuInfo) -> bool:
+    return gpu.hopper_or_later and not gpu.tensor_memory

@@ -8,9 +8,9 @@ import math
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.backend import Backend, accumulator_dtype, check_backend
-from fla_layers.ops._common.checks import check_device, check_dtype
 from fla_layers.ops.merge import autograd
+from fla_layers.runtime.backend import Backend, accumulator_dtype, check_backend
+from fla_layers.runtime.checks import check_device, check_dtype
 
 MAX_HEAD_SIZE = 8192
 

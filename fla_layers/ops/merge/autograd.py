@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.backend import chosen_path
-from fla_layers.ops._common.dispatch import shortest_way
-from fla_layers.ops._common.first_order import register_op
 from fla_layers.ops.merge import pytorch
+from fla_layers.runtime.backend import chosen_path
+from fla_layers.runtime.derivatives import register_op
+from fla_layers.runtime.dispatch import shortest_way
 
 
 def _contiguous(*tensors: Tensor) -> list[Tensor]:

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops._common.card import Card, card_of, ceil_div, next_power_of_2
-from fla_layers.ops._common.relaunch import Relaunch, layout_of, remember
+from fla_layers.runtime.gpu import GpuInfo, ceil_div, gpu_info, next_power_of_2
+from fla_layers.runtime.launch import Relaunch, layout_of, remember
 
 _launches: dict[Hashable, Callable[..., None]] = {}
 
@@ -31,12 +31,12 @@ class Tile(NamedTuple):
         return lambda *tensors: relaunch(*tensors, rows, *scalars, self.rows, self.channels)
 
 
-def choose_tile(rows: int, states: int, head_size: int, card: Card) -> Tile:
+def choose_tile(rows: int, states: int, head_size: int, gpu: GpuInfo) -> Tile:
     """Where the rows are too few to keep the card's memory busy, a program loads more states at once."""
     channels = max(next_power_of_2(head_size), 16)
     if states <= 2 or channels > 512:
         return Tile(max(2048 // channels, 1), 2, channels)
-    if rows * channels < 4 * 2048 * card.multiprocessors:
+    if rows * channels < 4 * 2048 * gpu.multiprocessors:
         return Tile(512 // channels, 16, channels)
     return Tile(2048 // channels, 4, channels)
 
@@ -92,20 +92,20 @@ def merge_stack_kernel(
     tl.store(merged_s + row, result_s, row < rows)
 
 
-def prepare_stack(rows: int, states: int, heads: int, size: int, log_base: float, card: Card) -> Callable[..., None]:
+def prepare_stack(rows: int, states: int, heads: int, size: int, log_base: float, gpu: GpuInfo) -> Callable[..., None]:
     """The result takes v, s and the merged v and s, in the same layout each time."""
-    tile = choose_tile(rows, states, size, card)
+    tile = choose_tile(rows, states, size, gpu)
     return tile.launch(merge_stack_kernel, rows, states, log_base / math.log(2), heads, size, tile.states)
 
 
 def merge_stack(v: Tensor, s: Tensor, log_base: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     *leading, states, heads, size = v.shape
     merged_v, merged_s = v.new_empty(*leading, heads, size, dtype=dtype), s.new_empty(*leading, heads)
-    card = card_of(v.device)
-    key = layout_of(v), layout_of(s), log_base, dtype, card
+    gpu = gpu_info(v.device)
+    key = layout_of(v), layout_of(s), log_base, dtype, gpu
     launch = _launches.get(key)
     if launch is None:
-        launch = remember(_launches, key, prepare_stack(merged_s.numel(), states, heads, size, log_base, card))
+        launch = remember(_launches, key, prepare_stack(merged_s.numel(), states, heads, size, log_base, gpu))
     launch(v, s, merged_v, merged_s)
     return merged_v, merged_s
 
@@ -134,12 +134,12 @@ def merge_pair_kernel(
 
 
 def _launch_pair(*tensors: Tensor, mask: Tensor | None, log_base: float) -> None:
-    card = card_of(tensors[0].device)
-    key = *map(layout_of, tensors), layout_of(mask), log_base, card
+    gpu = gpu_info(tensors[0].device)
+    key = *map(layout_of, tensors), layout_of(mask), log_base, gpu
     launch = _launches.get(key)
     if launch is None:
         rows, (heads, size) = tensors[1].numel(), tensors[0].shape[-2:]
-        tile = choose_tile(rows, 2, size, card)
+        tile = choose_tile(rows, 2, size, gpu)
         launch = remember(_launches, key, tile.launch(merge_pair_kernel, rows, log_base / math.log(2), heads, size))
     launch(*tensors, mask)
 
@@ -179,6 +179,6 @@ def spread(d_merged: Tensor, v: Tensor, weights: Tensor) -> tuple[Tensor, Tensor
     states, heads, size = v.shape[-3:]
     dv, dots = torch.empty_like(v), torch.empty_like(weights)
     rows = dots.numel()
-    tile = choose_tile(rows, 1, size, card_of(v.device))
+    tile = choose_tile(rows, 1, size, gpu_info(v.device))
     tile.launch(spread_kernel, rows, states, heads, size)(d_merged, v, weights, dv, dots)
     return dv, dots

@@ -3,17 +3,17 @@
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.checks import (
+from fla_layers.ops.attention.checks import MAX_HEADS
+from fla_layers.runtime.backend import follow_autocast
+from fla_layers.runtime.checks import (
     check_boundaries,
     check_device,
     check_dtype,
     check_index_table,
     check_shape,
 )
-from fla_layers.ops._common.export import is_exporting
-from fla_layers.ops._common.precision import follow_autocast
-from fla_layers.ops._common.sequences import to_device
-from fla_layers.ops.attention.checks import MAX_HEADS
+from fla_layers.runtime.export import is_exporting
+from fla_layers.runtime.sequences import to_device
 
 MAX_SHARED_HEAD_SIZE = 512  # where keys are their own values
 MAX_BLOCK_SIZE = 2**16

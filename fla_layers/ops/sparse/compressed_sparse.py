@@ -7,9 +7,6 @@ first entry of the query's own sequence.
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.backend import Backend, check_backend
-from fla_layers.ops._common.checks import check_dtype, check_index_table, check_shape, check_sizes, checked_scale
-from fla_layers.ops._common.sequences import to_device
 from fla_layers.ops.attention import MAX_HEAD_SIZE
 from fla_layers.ops.sparse import registered
 from fla_layers.ops.sparse.checks import (
@@ -22,8 +19,11 @@ from fla_layers.ops.sparse.checks import (
     checked_positions,
 )
 from fla_layers.ops.sparse.entries import attend_with_window, checked_compress, checked_entries, entry_band
-from fla_layers.ops.sparse.reach import EVERYTHING, Band, Part
+from fla_layers.ops.sparse.pattern import EVERYTHING, Band, Part
 from fla_layers.ops.sparse.records import Scoring
+from fla_layers.runtime.backend import Backend, check_backend
+from fla_layers.runtime.checks import check_dtype, check_index_table, check_shape, check_sizes, checked_scale
+from fla_layers.runtime.sequences import to_device
 
 
 def compressed_sparse_attention_compress(

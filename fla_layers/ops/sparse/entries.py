@@ -2,8 +2,12 @@
 
 from torch import Tensor
 
-from fla_layers.ops._common.backend import check_backend
-from fla_layers.ops._common.checks import (
+from fla_layers.ops.attention.checks import checked_window
+from fla_layers.ops.sparse.checks import MAX_BLOCK_SIZE, check_beside, check_packing, checked_like
+from fla_layers.ops.sparse.pattern import Band, Part, SparsePattern
+from fla_layers.ops.sparse.registered import attend, compress
+from fla_layers.runtime.backend import check_backend, follow_autocast
+from fla_layers.runtime.checks import (
     check_boundaries,
     check_dtype,
     check_flags,
@@ -11,11 +15,6 @@ from fla_layers.ops._common.checks import (
     check_sizes,
     checked_scale,
 )
-from fla_layers.ops._common.precision import follow_autocast
-from fla_layers.ops.attention.checks import checked_window
-from fla_layers.ops.sparse.checks import MAX_BLOCK_SIZE, check_beside, check_packing, checked_like
-from fla_layers.ops.sparse.reach import Band, Part, Reach
-from fla_layers.ops.sparse.registered import attend, compress
 
 
 def checked_compress(
@@ -47,17 +46,19 @@ def checked_entries(name: str, entries: Tensor, q: Tensor, band: Band, cu_seqlen
     entries = checked_like(name, entries, q, batch=q.shape[0], entries=None, dim=q.shape[3])
     check_packing(cu_seqlens, q, name, entries, band.rate)
     boundaries = None if cu_seqlens is None else cu_seqlens // band.rate
-    return Part(entries[:, :, None], None, Reach(band, cu_seqlens, boundaries))
+    return Part(entries[:, :, None], None, SparsePattern(band, cu_seqlens, boundaries))
 
 
 def attend_with_window(
     q: Tensor, entries: Part, tokens: Tensor | None, window: int | None, sink: Tensor | None, scale: float | None,
     backend: str,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    parts, window, cu_seqlens = [entries], checked_window(window), entries.reach.query_boundaries
+    parts, window, cu_seqlens = [entries], checked_window(window), entries.pattern.query_boundaries
     if tokens is not None and window is not None:
         tokens = checked_like("tokens", tokens, q, batch=q.shape[0], time=q.shape[1], dim=q.shape[3])
-        parts.insert(0, Part(tokens[:, :, None], None, Reach(Band.neighborhood(window), cu_seqlens, cu_seqlens)))
+        parts.insert(
+            0, Part(tokens[:, :, None], None, SparsePattern(Band.neighborhood(window), cu_seqlens, cu_seqlens))
+        )
     elif tokens is not None or window is not None:
         raise ValueError("got one of tokens and window, expected both or neither")
     if sink is not None:

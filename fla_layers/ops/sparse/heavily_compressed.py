@@ -4,11 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fla_layers.ops._common.backend import Backend, check_backend
-from fla_layers.ops._common.checks import check_dtype, check_shape
-from fla_layers.ops._common.precision import follow_autocast
 from fla_layers.ops.sparse.checks import MAX_SHARED_HEAD_SIZE, checked_heads, checked_like
 from fla_layers.ops.sparse.entries import attend_with_window, checked_compress, checked_entries, entry_band
+from fla_layers.runtime.backend import Backend, check_backend, follow_autocast
+from fla_layers.runtime.checks import check_dtype, check_shape
 
 
 def heavily_compressed_attention_compress(

@@ -7,19 +7,6 @@ from the start of the query's own sequence.
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.backend import Backend, check_backend
-from fla_layers.ops._common.checks import (
-    INDEX_DTYPES,
-    check_dtype,
-    check_flags,
-    check_index_table,
-    check_integers,
-    check_shape,
-    check_sizes,
-    checked_scale,
-)
-from fla_layers.ops._common.export import unguarded
-from fla_layers.ops._common.sequences import to_device
 from fla_layers.ops.attention.checks import MAX_HEAD_SIZE, checked_keys, checked_queries
 from fla_layers.ops.sparse import registered
 from fla_layers.ops.sparse.checks import (
@@ -32,8 +19,21 @@ from fla_layers.ops.sparse.checks import (
     checked_like,
     checked_positions,
 )
-from fla_layers.ops.sparse.reach import EVERYTHING, Band, Part, Reach
+from fla_layers.ops.sparse.pattern import EVERYTHING, Band, Part, SparsePattern
 from fla_layers.ops.sparse.records import Scoring
+from fla_layers.runtime.backend import Backend, check_backend
+from fla_layers.runtime.checks import (
+    INDEX_DTYPES,
+    check_dtype,
+    check_flags,
+    check_index_table,
+    check_integers,
+    check_shape,
+    check_sizes,
+    checked_scale,
+)
+from fla_layers.runtime.export import unguarded
+from fla_layers.runtime.sequences import to_device
 
 
 def minimax_sparse_attention_block_max(
@@ -173,14 +173,14 @@ def minimax_sparse_attention_gathered_gqa(
     k, v = checked_keys("", k, v, q, batch=q.shape[0], keys=None)
     if block_size is None:
         check_packing(cu_seqlens, q, "k", k)
-        reach = Reach(EVERYTHING, cu_seqlens, cu_seqlens)
+        pattern = SparsePattern(EVERYTHING, cu_seqlens, cu_seqlens)
     else:
-        reach = _causal(q, "k", k, cu_seqlens)
+        pattern = _causal(q, "k", k, cu_seqlens)
     _check_lists("selected", selected, q, k.shape[2], 1 if block_size is None else block_size)
     if valid is not None:
         check_mask("valid", valid, q, batch=q.shape[0], time=q.shape[1], kv_heads=k.shape[2], slots=selected.shape[3])
         selected = to_device(selected, q.device).where(valid, -1)
-    part = Part(k, v, reach).listing(selected, block_size or 1)
+    part = Part(k, v, pattern).listing(selected, block_size or 1)
     return registered.attend(q, [part], None, checked_scale(scale, q.shape[3]), backend)
 
 
@@ -257,10 +257,10 @@ def _checked_indexer(index_q: Tensor, index_keys: Tensor, cu_seqlens: Tensor | N
     return index_q, Part(keys[:, :, None], None, _causal(index_q, "index_keys", keys, cu_seqlens))
 
 
-def _causal(q: Tensor, name: str, keys: Tensor, cu_seqlens: Tensor | None) -> Reach:
+def _causal(q: Tensor, name: str, keys: Tensor, cu_seqlens: Tensor | None) -> SparsePattern:
     check_packing(cu_seqlens, q, name, keys)
     lead = keys.shape[1] - q.shape[1]
     if lead < 0:
         raise ValueError(f"{name} has length {keys.shape[1]}, expected at least that of the {q.shape[1]} queries")
     leads = None if lead == 0 else torch.full((q.shape[0],), lead, device=q.device)
-    return Reach(Band(), cu_seqlens, cu_seqlens, leads=leads)
+    return SparsePattern(Band(), cu_seqlens, cu_seqlens, leads=leads)

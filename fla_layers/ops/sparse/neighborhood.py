@@ -4,12 +4,12 @@ from typing import Literal, get_args
 
 from torch import Tensor
 
-from fla_layers.ops._common.backend import Backend, check_backend
-from fla_layers.ops._common.checks import check_boundaries, check_integers, check_sizes, checked_scale
 from fla_layers.ops.attention.checks import checked_keys, checked_queries
 from fla_layers.ops.sparse.checks import MAX_DILATION
-from fla_layers.ops.sparse.reach import Band, Part, Reach
+from fla_layers.ops.sparse.pattern import Band, Part, SparsePattern
 from fla_layers.ops.sparse.registered import attend
+from fla_layers.runtime.backend import Backend, check_backend
+from fla_layers.runtime.checks import check_boundaries, check_integers, check_sizes, checked_scale
 
 Mode = Literal["clip", "shift", "causal"]
 
@@ -47,7 +47,7 @@ def neighborhood_attention(
     k, v = checked_keys("", k, v, q, batch=q.shape[0], time=q.shape[1])
     if cu_seqlens is not None:
         check_boundaries("cu_seqlens", cu_seqlens, q)
-    part = Part(k, v, Reach(band, cu_seqlens, cu_seqlens))
+    part = Part(k, v, SparsePattern(band, cu_seqlens, cu_seqlens))
     return attend(q, [part], None, checked_scale(scale, q.shape[3]), backend)[0]
 
 

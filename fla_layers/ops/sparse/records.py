@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from fla_layers.ops.sparse.reach import Part, Piece
+from fla_layers.ops.sparse.pattern import Part, Piece
 
 
 class Scoring(NamedTuple):

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from fla_layers.ops._common.card import Card
 from fla_layers.ops.attention.tiles import Tile
+from fla_layers.runtime.gpu import GpuInfo
 
 FEW_ROWS = 16  # the fewest that a matrix product takes
 # Blocks of this many keys are worth a program each in the backward pass. Smaller ones need atomics.
@@ -65,22 +65,22 @@ _FLOAT32 = {64: _plain(32, 32, 1), 128: _plain(32, 32, 1), 256: _plain(16, 16, 1
 _WIDE_FLOAT32_KIB = 160  # of shared memory, even for the smallest tile
 
 
-def choose_tiles(channels: int, dtype: torch.dtype, card: Card) -> Tiles:
+def choose_tiles(channels: int, dtype: torch.dtype, gpu: GpuInfo) -> Tiles:
     if dtype == torch.float32:
-        if channels > 256 and card.shared_memory < _WIDE_FLOAT32_KIB * 1024:
+        if channels > 256 and gpu.shared_memory < _WIDE_FLOAT32_KIB * 1024:
             raise ValueError(
                 f"heads larger than 256 in float32 need {_WIDE_FLOAT32_KIB} KiB of shared memory, and this GPU has "
-                f"{card.shared_memory // 1024}; expected half precision, or backend='torch'"
+                f"{gpu.shared_memory // 1024}; expected half precision, or backend='torch'"
             )
         return _FLOAT32[channels]
-    if not card.hopper_or_later:
-        return (_SMALL_CARD if card.nvidia else _AMD)[channels]
-    return (_BLACKWELL if card.tensor_memory else _HOPPER)[channels]
+    if not gpu.hopper_or_later:
+        return (_SMALL_CARD if gpu.nvidia else _AMD)[channels]
+    return (_BLACKWELL if gpu.tensor_memory else _HOPPER)[channels]
 
 
-def choose_splits(programs: int, steps: int, card: Card) -> int:
+def choose_splits(programs: int, steps: int, gpu: GpuInfo) -> int:
     """Among how many programs to share a walk of `steps`, so that uneven walks still fill the card."""
-    return max(min(8 * card.multiprocessors // max(programs, 1), steps // 8), 1)
+    return max(min(8 * gpu.multiprocessors // max(programs, 1), steps // 8), 1)
 
 
 def choose_scatter_tile(heads: int, size: int, dtype: torch.dtype) -> tuple[Tile, int]:

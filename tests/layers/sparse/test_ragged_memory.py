@@ -9,8 +9,9 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from fla_layers import shared_prefix_logprobs
-from fla_layers.layers._common import sparse_cache, timeline
-from fla_layers.ops.sparse import reach
+from fla_layers.layers.sparse import cache as sparse_cache
+from fla_layers.layers.sparse import call as timeline
+from fla_layers.ops.sparse import pattern
 from fla_layers.ops.sparse.pytorch import tiling
 from tests.helpers import DEVICE, TOLERANCE, assert_close, no_waiting_for_the_gpu
 from tests.layers.sparse.support import EXACT, assert_matches_oracle, every_kind, indexed_kinds, make, run
@@ -140,7 +141,7 @@ def test_one_long_branch_does_not_widen_a_prefix_tree():
 
 @pytest.fixture
 def no_padding_is_cheap(monkeypatch):
-    for module in (reach, tiling):
+    for module in (pattern, tiling):
         monkeypatch.setattr(module, "FEW_SCORES", 0)
 
 

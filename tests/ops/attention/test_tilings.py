@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from fla_layers.ops._common import card
+from fla_layers.runtime import gpu
 from tests.helpers import TOLERANCE, assert_close
 from tests.ops.attention.harness import assert_same_bits, check, random_inputs, solve
 from tests.ops.cascade.harness import Cascade, Layout
 
-SMALL_CARD = card.Card(multiprocessors=84, shared_memory=99 * 1024)
+SMALL_CARD = gpu.GpuInfo(multiprocessors=84, shared_memory=99 * 1024)
 every_tiling = pytest.mark.parametrize(
     ("dtype", "small_card"),
     [
@@ -24,7 +24,7 @@ every_tiling = pytest.mark.parametrize(
 @pytest.fixture
 def chosen_card(monkeypatch, small_card):
     if small_card:
-        monkeypatch.setattr(card, "_query", lambda _: SMALL_CARD)
+        monkeypatch.setattr(gpu, "_query", lambda _: SMALL_CARD)
 
 
 @every_tiling

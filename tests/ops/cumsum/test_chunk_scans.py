@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from fla_layers.ops import chunk_global_cumsum, chunk_local_cumsum
-from fla_layers.ops._common import sequences
 from fla_layers.ops.cumsum import autograd
+from fla_layers.runtime import sequences
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.oracles import running_sums
 

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from fla_layers.ops import chunk_global_cumsum, cumsum, normed_cumsum
-from fla_layers.ops._common import sequences
-from fla_layers.ops._common.card import H100, ceil_div
 from fla_layers.ops.cumsum.kernels import launch
 from fla_layers.ops.cumsum.pytorch import scan_in_blocks
 from fla_layers.ops.cumsum.tiles import Plan, Tile, choose_plan
+from fla_layers.runtime import sequences
+from fla_layers.runtime.gpu import H100, ceil_div
 from tests.helpers import DEVICE, assert_close
 from tests.ops.cumsum.harness import assert_distribution, assert_sums, random_values, weights
 from tests.oracles import running_sums
@@ -91,7 +91,7 @@ def test_tiles_as_chosen(monkeypatch, relayed, dtype, inner):
 
 @pytest.mark.parametrize("shape", [(2, 3, 1028), (1, 11, 1025), (40, 1025, 1), (40, 300, 1)], ids=str)
 def test_short_tiles_across_a_wide_input_and_along_many_rows(monkeypatch, shape):
-    monkeypatch.setattr(launch, "card_of", lambda _: H100._replace(multiprocessors=1))
+    monkeypatch.setattr(launch, "gpu_info", lambda _: H100._replace(multiprocessors=1))
     x = torch.randn(shape, device=DEVICE)
     assert_sums(cumsum(x, reverse=True, backend="triton"), x, 1, True)
 

@@ -21,7 +21,7 @@ def examples(form):
 @pytest.fixture
 def example(monkeypatch, request):
     """Runs on the tiles of the example's card, whichever card is there."""
-    monkeypatch.setattr(launch, "card_of", lambda _: CARDS[request.param.card])
+    monkeypatch.setattr(launch, "gpu_info", lambda _: CARDS[request.param.card])
     monkeypatch.setattr(launch, "_launches", {})
     return request.param
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from fla_layers.ops._common.card import H100
-from fla_layers.ops._common.sequences import Sequences
 from fla_layers.ops.cumsum.records import Task, sum_dtype
 from fla_layers.ops.cumsum.tiles import choose_plan
+from fla_layers.runtime.gpu import H100
+from fla_layers.runtime.sequences import Sequences
 
 INNERS = [1, 2, 3, 4, 7, 8, 12, 13, 16, 20, 32, 33, 36, 64, 65, 68, 128, 1024, 1025]
 CARDS = {"nvidia": H100, "other": H100._replace(nvidia=False)}

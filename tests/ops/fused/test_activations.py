@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fla_layers.ops import gated_rms_norm, log_decay, rms_norm_linears, swiglu
-from fla_layers.ops._common import card
 from fla_layers.ops.fused import activations
+from fla_layers.runtime import gpu
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.ops.fused.harness import assert_matches, every_path, norm, randn, silu
 
@@ -60,7 +60,7 @@ def test_gated_rms_norm(size, given, backend, dtype):
 
 @every_path
 def test_rms_norm_linears_with_several_tiles_for_each_program(backend, dtype, monkeypatch):
-    monkeypatch.setattr(card, "_query", lambda _: card.H100._replace(multiprocessors=1))
+    monkeypatch.setattr(gpu, "_query", lambda _: gpu.H100._replace(multiprocessors=1))
     assert_matches(
         lambda x, weight, *matrices: rms_norm_linears(x, weight, matrices, eps=0, backend=backend),
         lambda x, weight, *matrices: tuple(norm(x, None, weight, 1024, 0) @ matrix.T for matrix in matrices),

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from fla_layers.ops import chunk_gla, fused_recurrent_gla
-from fla_layers.ops._common import card
-from fla_layers.ops._common.sequences import Sequences
 from fla_layers.ops.gla import kernels, tiles
 from fla_layers.ops.gla.kernels import plan
+from fla_layers.runtime import gpu
+from fla_layers.runtime.sequences import Sequences
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.ops.gla.harness import (
     DTYPES,
@@ -19,7 +19,7 @@ from tests.ops.gla.harness import (
     random_problem,
 )
 
-SMALL_CARD = card.Card(multiprocessors=132, shared_memory=99 * 1024)
+SMALL_CARD = gpu.GpuInfo(multiprocessors=132, shared_memory=99 * 1024)
 HEAD_SIZES = [(8, 16), (24, 40), (64, 64), (100, 72), (128, 128), (128, 256), (192, 96), (256, 512), (512, 512)]
 # The interpreter takes the tiles of bfloat16, but not its arithmetic.
 HOPPER_DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
@@ -62,7 +62,7 @@ def test_this_cards_tilings(short_segments, dtype, key_size, value_size, form):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(("key_size", "value_size"), HEAD_SIZES)
 def test_tilings_of_cards_with_less_shared_memory(monkeypatch, short_segments, key_size, value_size, form):
-    monkeypatch.setattr(card, "_query", lambda _: SMALL_CARD)
+    monkeypatch.setattr(gpu, "_query", lambda _: SMALL_CARD)
     check_tiling(torch.bfloat16, key_size, value_size, form)
 
 
@@ -103,7 +103,7 @@ def test_mild_and_steep_tiles_in_one_call():
 
 
 def test_a_program_finds_each_steep_tile_among_its_own(monkeypatch):
-    monkeypatch.setattr(card, "_query", lambda _: card.Card(multiprocessors=1, shared_memory=99 * 1024))
+    monkeypatch.setattr(gpu, "_query", lambda _: gpu.GpuInfo(multiprocessors=1, shared_memory=99 * 1024))
     problem = random_problem((1, 2, 7, 8, 8), gate="head")
     problem.g[:, :, [0, 5, 6]] = -100
     check(problem, backend="triton")
@@ -148,7 +148,7 @@ def test_largest_heads():
 def test_segments_hand_on_a_state_that_lasts(short_segments, boundaries):
     problem = random_problem((2, 450, 2, 24, 40), boundaries=boundaries)
     problem.g /= 32
-    assert tiles.choose_segment_size(Sequences.of(problem.q, problem.cu_seqlens), 2, card.card_of(problem.q.device))
+    assert tiles.choose_segment_size(Sequences.of(problem.q, problem.cu_seqlens), 2, gpu.gpu_info(problem.q.device))
     check(problem, backend="triton")
 
 

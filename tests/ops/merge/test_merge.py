@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from fla_layers.ops import attention, merge_state, merge_state_in_place, merge_states
-from fla_layers.ops._common import card
 from fla_layers.ops.merge import autograd
+from fla_layers.runtime import gpu
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.ops.attention.harness import assert_matches, differentiate, draw, random_inputs, truth
 
@@ -45,7 +45,7 @@ def test_shapes(backend, merge, base, shape):
 @pytest.mark.parametrize("count", [1, 3, 16, 37])
 @pytest.mark.parametrize("multiprocessors", [0, 132], ids=["card full", "card idle"])
 def test_numbers_of_states(monkeypatch, backend, count, multiprocessors):
-    monkeypatch.setattr(card, "_query", lambda _: card.H100._replace(multiprocessors=multiprocessors))
+    monkeypatch.setattr(gpu, "_query", lambda _: gpu.H100._replace(multiprocessors=multiprocessors))
     check(merge_states, random_states(3, count, 3, 24), backend)
 
 

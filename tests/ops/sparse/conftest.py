@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fla_layers.ops.sparse import reach
+from fla_layers.ops.sparse import pattern
 from fla_layers.ops.sparse.pytorch import tiling
 
 
@@ -16,7 +16,7 @@ def list_backend(request, fresh_buffers_hold_nan):
 @pytest.fixture
 def limit_pieces(monkeypatch):
     def limit(elements):
-        for module in (reach, tiling):
+        for module in (pattern, tiling):
             monkeypatch.setattr(module, "piece_elements", lambda device: elements)
 
     return limit

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from fla_layers.ops._common import sequences
+from fla_layers.runtime import sequences
 from tests.helpers import TOLERANCE, assert_close
 from tests.ops.sparse.cases import NAMES, PACKABLE, Shape, cases, packed
 from tests.ops.sparse.harness import assert_matches, assert_same_bits, cast, draw, solve

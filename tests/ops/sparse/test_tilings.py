@@ -4,13 +4,12 @@ import pytest
 import torch
 
 from fla_layers import ops
-from fla_layers.ops._common import card
+from fla_layers.runtime import gpu
 from tests.ops.attention.test_tilings import SMALL_CARD
 from tests.ops.sparse import oracle
 from tests.ops.sparse.cases import Shape, cases, group_lse
 from tests.ops.sparse.harness import check, draw, sixteenths, small_integers
 
-gpu = pytest.mark.gpu
 every_tiling = pytest.mark.parametrize(
     ("dtype", "small_card", "size"),
     [
@@ -34,7 +33,7 @@ def with_atomics(fresh_buffers_hold_nan, monkeypatch):
 @pytest.fixture
 def chosen_card(monkeypatch, small_card):
     if small_card:
-        monkeypatch.setattr(card, "_query", lambda _: SMALL_CARD)
+        monkeypatch.setattr(gpu, "_query", lambda _: SMALL_CARD)
 
 
 def check_all(most_sizes, dtype, size, **sizes):
@@ -49,7 +48,7 @@ def check_all(most_sizes, dtype, size, **sizes):
             drawn[name].check("triton", dtype)
 
 
-@gpu
+@pytest.mark.gpu
 @every_tiling
 @pytest.mark.parametrize("group", [1, 64])
 def test_bands(chosen_card, dtype, size, group):
@@ -58,14 +57,14 @@ def test_bands(chosen_card, dtype, size, group):
     check_all(names, dtype, size, time=330, kv_heads=kv_heads, group=group, block=2, top_k=9, window=261)
 
 
-@gpu
+@pytest.mark.gpu
 @every_tiling
 @pytest.mark.parametrize("group", [12, 64])
 def test_lists_of_keys(chosen_card, dtype, size, group):
     check_all(OVER_KEYS, dtype, size, time=300, group=group, block=2, top_k=144, window=5)
 
 
-@gpu
+@pytest.mark.gpu
 @every_tiling
 @pytest.mark.parametrize(("group", "block"), [(16, 128), (40, 24)])
 def test_lists_of_blocks(chosen_card, dtype, size, group, block):
@@ -80,7 +79,7 @@ def test_the_production_tiles_in_float16(size):
 
 
 def test_keys_that_are_their_own_values_as_on_an_amd_card(monkeypatch):
-    monkeypatch.setattr(card, "_query", lambda _: card.Card(304, 64 * 1024, nvidia=False))
+    monkeypatch.setattr(gpu, "_query", lambda _: gpu.GpuInfo(304, 64 * 1024, nvidia=False))
     check_all({"hca": 64}, torch.float16, 64, time=20, group=2, block=2, top_k=2, window=7)
 
 
@@ -105,7 +104,7 @@ def test_rows_of_the_loss(width):
     check(ops.minimax_sparse_attention_indexer_loss, oracle.msa_loss, inputs | attention, backend="triton")
 
 
-@gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("block", [4, 128])
 def test_stages_without_products(dtype, block):

@@ -8,7 +8,6 @@ import torch
 import triton
 import triton.language as tl
 
-from fla_layers.ops._common.locate import search_chunk
 from fla_layers.ops.attention.kernels.layout import (
     LENGTHS,
     head_of_keys,
@@ -29,7 +28,8 @@ from fla_layers.ops.attention.kernels.visibility import (
     tile_start,
     visible_keys,
 )
-from fla_layers.ops.attention.records import Gradients, Inputs, Level, Results
+from fla_layers.ops.attention.records import AttentionLevel, Gradients, Inputs, Results
+from fla_layers.runtime.locate import search_chunk
 
 
 @triton.jit
@@ -137,7 +137,7 @@ def key_gradients_kernel(
     store_vectors(dv + target * V, tl.where(used[:, None], value_result, 0.0), key < stored, V)
 
 
-def backward(inputs: Inputs, level: Level, results: Results) -> Gradients:
+def backward(inputs: Inputs, level: AttentionLevel, results: Results) -> Gradients:
     q, tiles, level = inputs.q, tiles_for(inputs), with_readable_keys(level)
     tokens, kv_heads = q.shape[0] * q.shape[1], level.k.shape[2]
     dq = torch.empty_like(q, dtype=torch.float32 if len(inputs.levels) > 1 else q.dtype)

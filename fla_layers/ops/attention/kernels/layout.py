@@ -7,7 +7,7 @@ Whatever the tables hold, every address lies inside its tensor.
 import triton
 import triton.language as tl
 
-from fla_layers.ops._common.locate import clip, locate_sequence
+from fla_layers.runtime.locate import clip, locate_sequence
 
 LENGTHS = ["groups", "queries", "keys", "pages", "window"]  # the arguments that stay out of the compile key
 

@@ -10,10 +10,6 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from fla_layers.ops._common.card import card_of, ceil_div
-from fla_layers.ops._common.locate import search_chunk
-from fla_layers.ops._common.precision import matmul_precision
-from fla_layers.ops._common.relaunch import Relaunch, layout_of, remember
 from fla_layers.ops.attention.kernels.layout import (
     LENGTHS,
     head_of_keys,
@@ -34,9 +30,13 @@ from fla_layers.ops.attention.kernels.visibility import (
     tile_start,
     visible_keys,
 )
-from fla_layers.ops.attention.records import Inputs, Level
+from fla_layers.ops.attention.records import AttentionLevel, Inputs
 from fla_layers.ops.attention.tiles import Tile, Tiles, choose_splits
 from fla_layers.ops.merge.kernels import prepare_stack
+from fla_layers.runtime.backend import matmul_precision
+from fla_layers.runtime.gpu import ceil_div, gpu_info
+from fla_layers.runtime.launch import Relaunch, layout_of, remember
+from fla_layers.runtime.locate import search_chunk
 
 Launcher = Callable[..., tuple[Tensor, Tensor]]
 _launchers: dict[Hashable, Launcher] = {}
@@ -107,7 +107,7 @@ def launcher_for(inputs: Inputs) -> Launcher:
     them without their batch axis, and the levels as `KVLevel`.
     """
     q = inputs.q
-    key = [layout_of(q), layout_of(inputs.sink), inputs.window, inputs.scale, matmul_precision(q), card_of(q.device)]
+    key = [layout_of(q), layout_of(inputs.sink), inputs.window, inputs.scale, matmul_precision(q), gpu_info(q.device)]
     for level in inputs.levels:
         tables = level.cu_seqlens_q, level.cu_seqlens_k, level.page_table, level.used_keys, level.later_keys
         key += [*map(layout_of, (level.k, level.v, *tables)), level.causal]
@@ -126,7 +126,7 @@ def _prepare(inputs: Inputs) -> Launcher:
             options["launch_pdl"] = True
         launches.append(_prepare_level(options, programs + overlap, splits, first_state, states))
         first_state += splits
-    merge = prepare_stack(rows, states, inputs.q.shape[2], size, 1.0, card_of(inputs.q.device))
+    merge = prepare_stack(rows, states, inputs.q.shape[2], size, 1.0, gpu_info(inputs.q.device))
 
     def launch(
         q: Tensor, levels: Sequence[Any], sink: Tensor | None = None, later_keys: Sequence[Tensor | None] = ()
@@ -146,7 +146,7 @@ def _prepare(inputs: Inputs) -> Launcher:
 
 def _overlaps_launches(device: torch.device) -> bool:
     """From Hopper on, by programmatic dependent launch."""
-    return card_of(device).hopper_or_later and not triton.knobs.runtime.interpret
+    return gpu_info(device).hopper_or_later and not triton.knobs.runtime.interpret
 
 
 def _prepare_level(options: dict[str, Any], programs: int, *states: int) -> Callable[..., None]:
@@ -162,7 +162,7 @@ def _prepare_level(options: dict[str, Any], programs: int, *states: int) -> Call
     return launch
 
 
-def _plan(inputs: Inputs, level: Level, tiles: Tiles) -> tuple[Tile, int, int]:
+def _plan(inputs: Inputs, level: AttentionLevel, tiles: Tiles) -> tuple[Tile, int, int]:
     """The tile, splits and programs. The host cannot read the boundaries, so it assumes equal groups."""
     batch, time, heads, _ = inputs.q.shape
     kv_heads, groups, keys = level.k.shape[2], level.groups, level.max_keys
@@ -174,5 +174,5 @@ def _plan(inputs: Inputs, level: Level, tiles: Tiles) -> tuple[Tile, int, int]:
     if inputs.window is not None:
         keys = min(keys, inputs.window)
     busy_programs = busy_groups * ceil_div(rows_per_group, tile.rows) * kv_heads
-    splits = choose_splits(busy_programs, keys, tile, card_of(inputs.q.device))
+    splits = choose_splits(busy_programs, keys, tile, gpu_info(inputs.q.device))
     return tile, splits, tile_count(level, rows, tile.rows) * splits * kv_heads

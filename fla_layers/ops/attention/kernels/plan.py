@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fla_layers.ops._common.card import card_of
-from fla_layers.ops._common.precision import matmul_precision
-from fla_layers.ops._common.sequences import Sequences
 from fla_layers.ops.attention.kernels.softmax import may_fuse
-from fla_layers.ops.attention.records import Inputs, Level
+from fla_layers.ops.attention.records import AttentionLevel, Inputs
 from fla_layers.ops.attention.tiles import Tile, Tiles, choose_channels, choose_tiles
+from fla_layers.runtime.backend import matmul_precision
+from fla_layers.runtime.gpu import gpu_info
+from fla_layers.runtime.sequences import Sequences
 
 _MAX_KEY_STRIDE = 2**23  # keeps the offsets within one tile in 32 bits
 
@@ -23,10 +23,10 @@ class Tables(NamedTuple):
 
 def tiles_for(inputs: Inputs) -> Tiles:
     channels = choose_channels(inputs.q.shape[3], inputs.levels[0].v.shape[3])
-    return choose_tiles(channels, inputs.q.dtype, card_of(inputs.q.device))
+    return choose_tiles(channels, inputs.q.dtype, gpu_info(inputs.q.device))
 
 
-def tile_count(level: Level, length: int, size: int) -> int:
+def tile_count(level: AttentionLevel, length: int, size: int) -> int:
     return Sequences(level.groups, length, level.cu_seqlens_q).chunk_count(size)
 
 
@@ -36,12 +36,12 @@ def is_readable(x: Tensor) -> bool:
     return channel == 1 and token <= _MAX_KEY_STRIDE
 
 
-def with_readable_keys(level: Level) -> Level:
+def with_readable_keys(level: AttentionLevel) -> AttentionLevel:
     k, v = (x if is_readable(x) else x.contiguous() for x in (level.k, level.v))
     return level._replace(k=k, v=v)
 
 
-def launch_options(inputs: Inputs, level: Level, tile: Tile) -> dict[str, Any]:
+def launch_options(inputs: Inputs, level: AttentionLevel, tile: Tile) -> dict[str, Any]:
     """Takes a level `with_readable_keys`."""
     pages, page_size, kv_heads, key_size = level.k.shape
     paged = level.page_table is not None

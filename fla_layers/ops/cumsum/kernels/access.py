@@ -5,8 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fla_layers.ops._common.locate import locate_chunk, place_chunk, search_chunk
 from fla_layers.ops.cumsum.tiles import Tile
+from fla_layers.runtime.locate import locate_chunk, place_chunk, search_chunk
 
 
 class Strided(NamedTuple):

@@ -7,16 +7,15 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops._common.backend import check_interpretable
-from fla_layers.ops._common.card import card_of, ceil_div
-from fla_layers.ops._common.device import on_device_of
-from fla_layers.ops._common.relaunch import Relaunch, layout_of, remember
-from fla_layers.ops._common.sequences import Sequences, to_device
 from fla_layers.ops.cumsum.kernels.access import Strided
 from fla_layers.ops.cumsum.kernels.relay import new_board, relay_kernel
 from fla_layers.ops.cumsum.kernels.walk import walk_kernel
 from fla_layers.ops.cumsum.records import Task, sum_dtype
 from fla_layers.ops.cumsum.tiles import Tile, choose_plan, is_aligned, lies_in_rows, strides
+from fla_layers.runtime.backend import check_interpretable
+from fla_layers.runtime.gpu import ceil_div, gpu_info
+from fla_layers.runtime.launch import Relaunch, layout_of, on_device_of, remember
+from fla_layers.runtime.sequences import Sequences, to_device
 
 _TRITON_DTYPES = {torch.int32: tl.int32, torch.int64: tl.int64, torch.float32: tl.float32, torch.float64: tl.float64}
 _launches: dict[Hashable, Callable[..., None]] = {}
@@ -41,8 +40,8 @@ def _prepare(task: Task, out: Tensor) -> Callable[..., None]:
         task, out = task._replace(x=task.x.transpose(0, 2), sequences=Sequences(1, length)), out.transpose(0, 2)
         inner = outer
 
-    card = card_of(out.device)
-    tile, lag, registers = choose_plan(task, card)
+    gpu = gpu_info(out.device)
+    tile, lag, registers = choose_plan(task, gpu)
     size = min(task.chunk_size or length, length) if lag is None else tile.rows
     chunks = task.sequences.chunk_count(size) if task.table is None else len(task.table)
     blocks = ceil_div(inner, tile.columns)
@@ -64,7 +63,7 @@ def _prepare(task: Task, out: Tensor) -> Callable[..., None]:
             kernel(*shared, size, table, *constants)
         else:
             board = new_board(chunks, tile.window, blocks * tile.columns, dtype, x.device)
-            kernel(*shared, board, lag, card.nvidia, *constants)
+            kernel(*shared, board, lag, gpu.nvidia, *constants)
 
     return launch
 

@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops._common.card import ceil_div, next_power_of_2
-from fla_layers.ops._common.locate import clip, locate_sequence, search_chunk
-from fla_layers.ops._common.sequences import Sequences
 from fla_layers.ops.fused.kernels.launch import empty_like, launch
 from fla_layers.ops.fused.kernels.pointwise import silu_and_slope
+from fla_layers.runtime.gpu import ceil_div, next_power_of_2
+from fla_layers.runtime.locate import clip, locate_sequence, search_chunk
+from fla_layers.runtime.sequences import Sequences
 
 _TILE, _ONE_TOKEN_TILE = (32, 64), (1, 256)
 _SIZES = ["sequences", "time"]

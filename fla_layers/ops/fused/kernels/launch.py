@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.backend import check_interpretable
-from fla_layers.ops._common.device import on_device_of
-from fla_layers.ops._common.relaunch import Relaunch, remember
+from fla_layers.runtime.backend import check_interpretable
+from fla_layers.runtime.launch import Relaunch, on_device_of, remember
 
 _launches: dict[Hashable, Relaunch] = {}
 

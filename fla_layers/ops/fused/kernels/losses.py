@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops._common.card import next_power_of_2
 from fla_layers.ops.fused import pytorch
 from fla_layers.ops.fused.kernels.launch import launch
+from fla_layers.runtime.gpu import next_power_of_2
 
 _IGNORED = tl.constexpr(pytorch.IGNORED)
 

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops._common.card import card_of, ceil_div, next_power_of_2
 from fla_layers.ops.fused.kernels.launch import empty_like, launch
 from fla_layers.ops.fused.kernels.pointwise import silu_and_slope
+from fla_layers.runtime.gpu import ceil_div, gpu_info, next_power_of_2
 
 
 @cache
@@ -100,7 +100,7 @@ def rms_norm_backward(
     """Also fills `y` with the forward pass's result."""
     rows = x.numel() // size
     height, width, warps = choose_tile(size)
-    programs = min(ceil_div(rows, height), card_of(x.device).multiprocessors * 16 // warps)
+    programs = min(ceil_div(rows, height), gpu_info(x.device).multiprocessors * 16 // warps)
     dx, d_gate = torch.empty_like(x), empty_like(gate)
     # PyTorch sums a small matrix much faster along its rows.
     d_weights = None if weight is None else x.new_empty(size, programs, dtype=torch.float32)

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops._common.card import ceil_div
 from fla_layers.ops.fused.kernels.launch import launch
+from fla_layers.runtime.gpu import ceil_div
 
 _BLOCK = tl.constexpr(2048)
 

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops._common.card import card_of, ceil_div
-from fla_layers.ops._common.device import on_device_of
 from fla_layers.ops.fused.route import is_ordinary
+from fla_layers.runtime.gpu import ceil_div, gpu_info
+from fla_layers.runtime.launch import on_device_of
 
 MOST_ROWS = 64
 MOST_WEIGHTS = 2**25  # larger products keep the card busy by themselves
@@ -29,7 +29,7 @@ def suits_one_launch(x: Tensor, matrices: Sequence[Tensor]) -> bool:
 def project_few_rows(x: Tensor, matrices: Sequence[Tensor]) -> tuple[Tensor, ...]:
     rows, sizes = x.numel() // x.shape[-1], tuple(matrix.shape[0] for matrix in matrices)
     outputs = tuple(x.new_empty(*x.shape[:-1], size) for size in sizes)
-    stages = 5 if card_of(x.device).hopper_or_later else 2
+    stages = 5 if gpu_info(x.device).hopper_or_later else 2
     with on_device_of(x):
         projections_kernel[(sum(ceil_div(size, _BLOCK) for size in sizes),)](
             x, tuple(matrices), outputs, sizes, rows, CHANNELS=x.shape[-1], ROWS=16 if rows <= 16 else MOST_ROWS,

@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from fla_layers.ops._common.card import card_of
 from fla_layers.ops.gla.kernels.gradients import chunk_gradients
 from fla_layers.ops.gla.kernels.plan import operand_dtype
 from fla_layers.ops.gla.kernels.prepare import prepare
@@ -11,6 +10,7 @@ from fla_layers.ops.gla.kernels.single_pass import single_pass
 from fla_layers.ops.gla.kernels.sweep import sweep
 from fla_layers.ops.gla.records import Gradients, Inputs, Prepared
 from fla_layers.ops.gla.tiles import choose_single_pass
+from fla_layers.runtime.gpu import gpu_info
 
 __all__ = ["backward", "forward", "infer", "last_states", "operand_dtype", "prepare", "recurrent"]
 
@@ -22,7 +22,7 @@ def forward(inputs: Inputs, prepared: Prepared, keep_state: bool) -> tuple[Tenso
 
 def infer(inputs: Inputs, keep_state: bool) -> tuple[Tensor, Tensor | None]:
     """The forward pass, where no backward pass follows."""
-    tile = choose_single_pass(inputs, card_of(inputs.q.device))
+    tile = choose_single_pass(inputs, gpu_info(inputs.q.device))
     return forward(inputs, prepare(inputs), keep_state) if tile is None else single_pass(inputs, tile, keep_state)
 
 

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from fla_layers.ops.cumsum.inline import cumsum_from_middle, within
 from fla_layers.ops.gla import records
-from fla_layers.ops.gla.kernels.access import C
+from fla_layers.ops.recurrence.access import C
 
 LEVELS = tl.constexpr(records.CHUNK_SIZE.bit_length() - 1)
 GATE_FLOOR = tl.constexpr(records.GATE_FLOOR)

@@ -9,13 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops._common.card import ceil_div
 from fla_layers.ops.cumsum.inline import centred_cumsum, leading_bits, sums_after, tile_cumsum
-from fla_layers.ops.gla.kernels.access import C, load_gates, load_tokens, locate_cell, store_tokens
 from fla_layers.ops.gla.kernels.gates import GATE_FLOOR, LEVELS, causal, diagonal, exp, finite, is_mild, steep_level
 from fla_layers.ops.gla.kernels.plan import launch_options, tiles_for
 from fla_layers.ops.gla.kernels.steep import mark, owns_marked, plan_launches
 from fla_layers.ops.gla.records import Inputs
+from fla_layers.ops.recurrence.access import C, load_gates, load_tokens, locate_cell, store_tokens
+from fla_layers.runtime.gpu import ceil_div
 
 
 def chunk_gradients(

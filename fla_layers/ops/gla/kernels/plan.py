@@ -5,10 +5,10 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from fla_layers.ops._common.card import card_of
-from fla_layers.ops._common.precision import matmul_precision
 from fla_layers.ops.gla.records import Inputs
 from fla_layers.ops.gla.tiles import Tile, Tiles, choose_tiles
+from fla_layers.runtime.backend import matmul_precision
+from fla_layers.runtime.gpu import gpu_info
 
 
 def operand_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -21,7 +21,7 @@ def operand_type(dtype: torch.dtype) -> tl.dtype:
 
 
 def tiles_for(inputs: Inputs) -> Tiles:
-    return choose_tiles(inputs.q.shape[3], operand_dtype(inputs.q.dtype), card_of(inputs.q.device))
+    return choose_tiles(inputs.q.shape[3], operand_dtype(inputs.q.dtype), gpu_info(inputs.q.device))
 
 
 def launch_options(inputs: Inputs, tile: Tile) -> dict[str, Any]:

@@ -4,7 +4,11 @@ import triton
 import triton.language as tl
 
 from fla_layers.ops.cumsum.inline import centred_cumsum, sums_after, tile_cumsum
-from fla_layers.ops.gla.kernels.access import (
+from fla_layers.ops.gla.kernels.gates import LEVELS, causal, diagonal, exp, finite, is_mild, steep_level
+from fla_layers.ops.gla.kernels.plan import launch_options, operand_dtype, tiles_for
+from fla_layers.ops.gla.kernels.steep import mark, owns_marked, plan_launches
+from fla_layers.ops.gla.records import Inputs, Prepared
+from fla_layers.ops.recurrence.access import (
     C,
     described,
     in_prepared,
@@ -13,10 +17,6 @@ from fla_layers.ops.gla.kernels.access import (
     locate_cell,
     store_tokens,
 )
-from fla_layers.ops.gla.kernels.gates import LEVELS, causal, diagonal, exp, finite, is_mild, steep_level
-from fla_layers.ops.gla.kernels.plan import launch_options, operand_dtype, tiles_for
-from fla_layers.ops.gla.kernels.steep import mark, owns_marked, plan_launches
-from fla_layers.ops.gla.records import Inputs, Prepared
 
 
 def prepare(inputs: Inputs) -> Prepared:
@@ -25,7 +25,7 @@ def prepare(inputs: Inputs) -> Prepared:
     marks, grids = plan_launches(prepared.decay.shape[:2].numel(), q.device)
     for steep, programs, tile in zip((False, True), grids, (tiling.prepare, tiling.steep), strict=True):
         prepare_kernel[(programs,)](
-            *(described(x, tile.keys, q.shape[2]) if tile.described else x for x in (q, k, g)), *prepared, marks,
+            *(described(x, tile.keys, q.shape[2]) if tile.use_tma else x for x in (q, k, g)), *prepared, marks,
             grids[0], inputs.scale, GATE_WIDTH=g.shape[3], STEEP=steep, **launch_options(inputs, tile),
         )  # fmt: skip
     return prepared

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops._common.card import ceil_div, next_power_of_2
-from fla_layers.ops._common.locate import locate_sequence
-from fla_layers.ops._common.relaunch import Relaunch, layout_of, remember
 from fla_layers.ops.gla.records import Inputs
+from fla_layers.runtime.gpu import ceil_div, next_power_of_2
+from fla_layers.runtime.launch import Relaunch, layout_of, remember
+from fla_layers.runtime.locate import locate_sequence
 
 _launches: dict[Hashable, Relaunch] = {}
 

@@ -8,15 +8,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops._common.locate import locate_sequence
 from fla_layers.ops.cumsum.inline import centred_cumsum
-from fla_layers.ops.gla.kernels.access import C, described, load_tokens, store_tokens
 from fla_layers.ops.gla.kernels.gates import causal, is_mild
 from fla_layers.ops.gla.kernels.plan import launch_options, operand_type
 from fla_layers.ops.gla.kernels.prepare import load_tile, mild_tile, steep_tile
 from fla_layers.ops.gla.kernels.steep import mark
 from fla_layers.ops.gla.records import Inputs
 from fla_layers.ops.gla.tiles import Tile
+from fla_layers.ops.recurrence.access import C, described, load_tokens, store_tokens
+from fla_layers.runtime.locate import locate_sequence
 
 
 def single_pass(inputs: Inputs, tile: Tile, keep_state: bool) -> tuple[Tensor, Tensor | None]:

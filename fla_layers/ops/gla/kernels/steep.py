@@ -9,14 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops._common.card import card_of, ceil_div
+from fla_layers.runtime.gpu import ceil_div, gpu_info
 
 _MOST_PER_PROGRAM = tl.constexpr(32)
 
 
 def plan_launches(tiles: int, device: torch.device) -> tuple[Tensor, tuple[int, int]]:
     """Returns room for the marks, and the programs of both launches. Few make the second quick where it is idle."""
-    programs = max(ceil_div(tiles, _MOST_PER_PROGRAM.value), min(tiles, 2 * card_of(device).multiprocessors))
+    programs = max(ceil_div(tiles, _MOST_PER_PROGRAM.value), min(tiles, 2 * gpu_info(device).multiprocessors))
     return torch.empty(tiles, dtype=torch.int8, device=device), (tiles, programs)
 
 

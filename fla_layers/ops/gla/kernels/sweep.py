@@ -15,12 +15,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops._common.card import card_of, ceil_div
-from fla_layers.ops._common.locate import chunk_number
-from fla_layers.ops.gla.kernels.access import C, described, in_prepared, load_tokens, locate_segment, store_tokens
 from fla_layers.ops.gla.kernels.plan import launch_options, operand_type, tiles_for
 from fla_layers.ops.gla.records import Inputs, Prepared
 from fla_layers.ops.gla.tiles import Tile, choose_segment_size
+from fla_layers.ops.recurrence.access import C, described, in_prepared, load_tokens, locate_segment, store_tokens
+from fla_layers.runtime.gpu import ceil_div, gpu_info
+from fla_layers.runtime.locate import chunk_number
 
 
 def sweep(
@@ -42,15 +42,15 @@ def sweep(
     def programs(tile: Tile) -> int:
         return heads * ceil_div(key_size, tile.keys) * ceil_div(value_size, tile.values)
 
-    segment_size = choose_segment_size(sequences, programs(tiles.forward), card_of(x.device))
+    segment_size = choose_segment_size(sequences, programs(tiles.forward), gpu_info(x.device))
     segments = sequences.size if segment_size is None else sequences.chunk_count(segment_size)
     summaries = summary_decay = None
 
     def launch(tile: Tile, out: Tensor | None, *buffers: Tensor | None, summarise: bool = False) -> None:
         operands: list[Any] = [reads, writes, prepared.scores, x, out]
-        if tile.described:
+        if tile.use_tma:
             operands[:2] = described(reads, tile.keys), described(writes, tile.keys)
-        if tile.described and not tile.fetch_ahead and key_size <= tile.keys:
+        if tile.use_tma and not tile.fetch_ahead and key_size <= tile.keys:
             operands[2:] = described(prepared.scores, C.value), *(described(y, tile.values, heads) for y in (x, out))
         sweep_kernel[(segments * programs(tile),)](
             *operands, prepared.decay, *buffers, summaries, summary_decay, segment_size, x.shape[:2].numel(),

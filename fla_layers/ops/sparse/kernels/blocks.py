@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops._common.card import ceil_div
 from fla_layers.ops.sparse.kernels.place import FAR
 from fla_layers.ops.sparse.kernels.ranking import HIDDEN, rank_of
+from fla_layers.runtime.gpu import ceil_div
 
 _ELEMENTS = 2048  # of one tile
 

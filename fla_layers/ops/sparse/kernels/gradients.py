@@ -18,7 +18,7 @@ from fla_layers.ops.sparse.kernels.place import load_pair
 from fla_layers.ops.sparse.kernels.plan import LENGTHS, needs_atomics, over_keys, over_queries, tiles_for
 from fla_layers.ops.sparse.kernels.scatter import Product, Scatter, scatter_pieces
 from fla_layers.ops.sparse.kernels.walks import next_keys, next_rows, own_keys, own_rows, seen_by, sees
-from fla_layers.ops.sparse.reach import Part
+from fla_layers.ops.sparse.pattern import Part
 from fla_layers.ops.sparse.records import QueryGradients
 
 

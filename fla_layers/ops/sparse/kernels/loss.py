@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops._common.card import ceil_div
 from fla_layers.ops.attention.kernels.softmax import LOWEST
 from fla_layers.ops.sparse.tiles import choose_row_tile
+from fla_layers.runtime.gpu import ceil_div
 
 
 @triton.jit(do_not_specialize=["rows", "width"])

@@ -11,7 +11,7 @@ from fla_layers.ops.attention.kernels.visibility import steps_of
 from fla_layers.ops.sparse.kernels.place import load_pair
 from fla_layers.ops.sparse.kernels.plan import LENGTHS, over_queries, tiles_for
 from fla_layers.ops.sparse.kernels.walks import next_keys, own_rows, sees
-from fla_layers.ops.sparse.reach import Part
+from fla_layers.ops.sparse.pattern import Part
 
 
 @triton.jit(do_not_specialize=LENGTHS)

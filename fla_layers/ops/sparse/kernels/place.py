@@ -1,4 +1,4 @@
-"""The kernels' side of `Reach`: where a sequence lies, and what its tokens see.
+"""The kernels' side of `SparsePattern`: where a sequence lies, and what its tokens see.
 
 With a dilation, a `Place` is one remainder's share of a sequence, and counts only its tokens. Whatever the tables hold,
 every address lies inside its tensor.
@@ -9,11 +9,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fla_layers.ops._common.locate import clip, locate_sequence
 from fla_layers.ops.attention.kernels.layout import load_vectors
-from fla_layers.ops.sparse import reach
+from fla_layers.ops.sparse import pattern
+from fla_layers.runtime.locate import clip, locate_sequence
 
-FAR = tl.constexpr(reach.FAR)
+FAR = tl.constexpr(pattern.FAR)
 
 
 class Place(NamedTuple):

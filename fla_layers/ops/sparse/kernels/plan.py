@@ -8,12 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops._common.card import card_of, ceil_div, next_power_of_2
-from fla_layers.ops._common.precision import matmul_precision
-from fla_layers.ops._common.sequences import Sequences, first_chunks
 from fla_layers.ops.attention.tiles import Tile, choose_channels
-from fla_layers.ops.sparse.reach import Part, Spans
+from fla_layers.ops.sparse.pattern import Part, Spans
 from fla_layers.ops.sparse.tiles import MIN_OWNED_BLOCK, Choice, Tiles, choose_splits, choose_tiles
+from fla_layers.runtime.backend import matmul_precision
+from fla_layers.runtime.gpu import ceil_div, gpu_info, next_power_of_2
+from fla_layers.runtime.sequences import Sequences, first_chunks
 
 LENGTHS = ["sequences", "queries", "keys"]  # the arguments that stay out of the compile key
 
@@ -67,49 +67,49 @@ class Launch(NamedTuple):
 
 
 def tiles_for(q: Tensor, part: Part) -> Tiles:
-    return choose_tiles(choose_channels(q.shape[3], part.values.shape[3]), q.dtype, card_of(q.device))
+    return choose_tiles(choose_channels(q.shape[3], part.values.shape[3]), q.dtype, gpu_info(q.device))
 
 
 def needs_atomics(part: Part) -> bool:
-    return part.reach.blocks is not None and part.reach.block_size < MIN_OWNED_BLOCK
+    return part.pattern.blocks is not None and part.pattern.block_size < MIN_OWNED_BLOCK
 
 
 def over_queries(q: Tensor, part: Part, choice: Choice) -> Launch:
     """A program for each tile of rows."""
-    listed, dilation = part.reach.blocks is not None, part.reach.band.dilation
+    listed, dilation = part.pattern.blocks is not None, part.pattern.band.dilation
     shape, options = _arguments(q, part, choice.pick(listed, q.shape[2] // part.k.shape[2]), one_token=listed)
-    chunks = Sequences(q.shape[0], q.shape[1], part.reach.query_boundaries).chunk_count(shape.BT * dilation)
+    chunks = Sequences(q.shape[0], q.shape[1], part.pattern.query_boundaries).chunk_count(shape.BT * dilation)
     return Launch(chunks * dilation * shape.HEAD_TILES * shape.H, shape, options)
 
 
 def over_keys(q: Tensor, part: Part, choice: Choice) -> tuple[Launch, int]:
     """A program for each tile of keys. Also returns among how many to split the rows that read it."""
-    listed, dilation = part.reach.blocks is not None, part.reach.band.dilation
+    listed, dilation = part.pattern.blocks is not None, part.pattern.band.dilation
     shape, options = _arguments(q, part, choice.pick(listed, q.shape[2] // part.k.shape[2]), one_token=False)
     size, tiles = (shape.BLOCK, shape.KEY_TILES) if listed else (shape.BN * dilation, dilation)
     programs = part.key_sequences.chunk_count(size) * tiles * shape.H
-    readers = min(q.shape[1], part.reach.band.behind + shape.BN)
-    splits = choose_splits(programs, readers * shape.G // shape.BM, card_of(q.device))
+    readers = min(q.shape[1], part.pattern.band.behind + shape.BN)
+    splits = choose_splits(programs, readers * shape.G // shape.BM, gpu_info(q.device))
     return Launch(programs, shape, options | {"readers": _readers(q, part)}), splits
 
 
 def _arguments(q: Tensor, part: Part, tile: Tile, one_token: bool) -> tuple[Shape, dict[str, Any]]:
-    reach, (_, keys, kv_heads, key_size), value_size = part.reach, part.k.shape, part.values.shape[3]
-    group, top_k = q.shape[2] // kv_heads, 0 if reach.blocks is None else reach.blocks.shape[3]
+    pattern, (_, keys, kv_heads, key_size), value_size = part.pattern, part.k.shape, part.values.shape[3]
+    group, top_k = q.shape[2] // kv_heads, 0 if pattern.blocks is None else pattern.blocks.shape[3]
     heads = tile.rows if one_token else min(next_power_of_2(group), tile.rows)
     shape = Shape(
-        H=kv_heads, G=group, K=key_size, V=value_size, BLOCK=0 if reach.blocks is None else reach.block_size,
+        H=kv_heads, G=group, K=key_size, V=value_size, BLOCK=0 if pattern.blocks is None else pattern.block_size,
         BT=tile.rows // heads, BG=heads, BM=tile.rows, BN=tile.keys, BD=choose_channels(key_size, value_size),
-        HEAD_TILES=ceil_div(group, heads), KEY_TILES=ceil_div(reach.block_size, tile.keys),
-        PRECISION=matmul_precision(q), NVIDIA=card_of(q.device).nvidia,
+        HEAD_TILES=ceil_div(group, heads), KEY_TILES=ceil_div(pattern.block_size, tile.keys),
+        PRECISION=matmul_precision(q), NVIDIA=gpu_info(q.device).nvidia,
     )  # fmt: skip
     return shape, {
         "q": q,
         "k": part.k,
         "tables": Tables(
-            reach.query_boundaries, reach.key_boundaries, reach.used_keys, reach.leads, reach.blocks, top_k
+            pattern.query_boundaries, pattern.key_boundaries, pattern.used_keys, pattern.leads, pattern.blocks, top_k
         ),
-        "band": reach.band,
+        "band": pattern.band,
         "sequences": part.key_sequences.size,
         "queries": q.shape[1],
         "keys": keys,
@@ -121,14 +121,14 @@ def _arguments(q: Tensor, part: Part, tile: Tile, one_token: bool) -> tuple[Shap
 
 
 def _readers(q: Tensor, part: Part) -> Readers | None:
-    if part.reach.blocks is None:
+    if part.pattern.blocks is None:
         return None
-    blocks, size, spans = part.reach.lists, part.reach.block_size, Spans.of(q, part)
+    blocks, size, spans = part.pattern.lists, part.pattern.block_size, Spans.of(q, part)
     heads, count = blocks.shape[1], part.key_sequences.chunk_count(size)
-    if part.reach.key_boundaries is None:
+    if part.pattern.key_boundaries is None:
         first = spans.sequence * ceil_div(part.k.shape[1], size)
     else:
-        first = first_chunks(part.reach.key_boundaries, size)[spans.sequence]
+        first = first_chunks(part.pattern.key_boundaries, size)[spans.sequence]
     seen = (blocks >= 0) & (blocks < ((spans.end + size - 1) // size)[:, None, None])
     owner = (first[:, None, None] + blocks) * heads + torch.arange(heads, device=q.device)[:, None]
     owner, places = owner.where(seen, count * heads).flatten().sort(stable=True)

@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops._common.card import ceil_div
 from fla_layers.ops.attention.kernels.softmax import LOWEST
 from fla_layers.ops.sparse.records import Entries
 from fla_layers.ops.sparse.tiles import choose_compress_tile
+from fla_layers.runtime.gpu import ceil_div
 
 _ENTRIES_PER_PROGRAM = tl.constexpr(16)  # in the backward pass, which sums their gradients of the bias
 

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops._common.card import ceil_div
 from fla_layers.ops.sparse.tiles import choose_row_tile
+from fla_layers.runtime.gpu import ceil_div
 
 HIDDEN = tl.constexpr(-(2**31))  # below the rank of -inf
 HIGHEST = tl.constexpr(2**31 - 1)

@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops._common.card import ceil_div, next_power_of_2
-from fla_layers.ops._common.precision import matmul_precision
-from fla_layers.ops.sparse.reach import Part, Piece, Spans, listed_keys, pieces
+from fla_layers.ops.sparse.pattern import Part, Piece, Spans, listed_keys, pieces
 from fla_layers.ops.sparse.tiles import choose_scatter_tile
+from fla_layers.runtime.backend import matmul_precision
+from fla_layers.runtime.gpu import ceil_div, next_power_of_2
 
 
 class Product(NamedTuple):
@@ -55,7 +55,7 @@ class Scatter(NamedTuple):
     @classmethod
     def of(cls, q: Tensor, part: Part) -> "Scatter":
         spans, heads = Spans.of(q, part), part.k.shape[2]
-        keys, seen = listed_keys(part.reach.lists, part.reach.block_size, spans.end[:, None, None])
+        keys, seen = listed_keys(part.pattern.lists, part.pattern.block_size, spans.end[:, None, None])
         first = spans.origin[:, None, None] * heads + torch.arange(heads, device=q.device)[:, None]
         return cls(torch.add(first, keys, alpha=heads).where(seen, -1))
 

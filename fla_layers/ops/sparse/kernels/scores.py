@@ -5,16 +5,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops._common.card import card_of, ceil_div
 from fla_layers.ops.attention.kernels.layout import load_vectors
 from fla_layers.ops.attention.kernels.softmax import LOG2_E
 from fla_layers.ops.attention.kernels.visibility import steps_of
 from fla_layers.ops.sparse.kernels.place import key_index, rows_at
 from fla_layers.ops.sparse.kernels.plan import LENGTHS, over_queries, tiles_for
 from fla_layers.ops.sparse.kernels.walks import next_keys, own_rows
-from fla_layers.ops.sparse.reach import Part
+from fla_layers.ops.sparse.pattern import Part
 from fla_layers.ops.sparse.records import Scoring
 from fla_layers.ops.sparse.tiles import choose_splits
+from fla_layers.runtime.gpu import ceil_div, gpu_info
 
 
 @triton.jit(do_not_specialize=[*LENGTHS, "width", "score_count"])
@@ -55,7 +55,7 @@ def head_sums(scoring: Scoring, hidden: float | None) -> Tensor:
     sums = q.new_empty(shape.HEAD_TILES, *q.shape[:2], shape.H, part.width, dtype=torch.float32)
     if hidden is not None:
         sums.fill_(hidden / shape.HEAD_TILES)
-    splits = choose_splits(programs, part.width // shape.BN, card_of(q.device))
+    splits = choose_splits(programs, part.width // shape.BN, gpu_info(q.device))
     head_sums_kernel[(programs, splits)](sums, part.width, sums[0].numel(), factors, scale, **options, KIND=kind)
     return sums[0] if shape.HEAD_TILES == 1 else sums.sum(0)
 
@@ -90,7 +90,7 @@ def block_peaks(q: Tensor, part: Part, size: int) -> Tensor:
     peaks = q.new_empty(*q.shape[:3], width, dtype=torch.float32)
     programs, shape, options = over_queries(q, part, tiles_for(q, part).scores)
     options["S"] = shape._replace(KEY_TILES=ceil_div(size, shape.BN)).constants()
-    block_peaks_kernel[(programs, choose_splits(programs, width, card_of(q.device)))](
+    block_peaks_kernel[(programs, choose_splits(programs, width, gpu_info(q.device)))](
         peaks, width, **options, SIZE=size
     )
     return peaks

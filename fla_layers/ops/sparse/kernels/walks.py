@@ -9,9 +9,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fla_layers.ops._common.locate import search_chunk
 from fla_layers.ops.attention.kernels.visibility import key_range, plan_walk, seen_by_any, tile_start
 from fla_layers.ops.sparse.kernels.place import FAR, key_index, locate, rows_at, tokens_that_see
+from fla_layers.runtime.locate import search_chunk
 
 
 class RowProgram(NamedTuple):

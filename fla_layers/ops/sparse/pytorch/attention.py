@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.backend import accumulator_dtype
 from fla_layers.ops.attention.pytorch import LN_2, row_terms
 from fla_layers.ops.attention.records import Results
 from fla_layers.ops.merge.pytorch import merge_pair
+from fla_layers.ops.sparse.pattern import Part
 from fla_layers.ops.sparse.pytorch.tiling import tiles_of
-from fla_layers.ops.sparse.reach import Part
 from fla_layers.ops.sparse.records import QueryGradients
+from fla_layers.runtime.backend import accumulator_dtype
 
 
 def attend(q: Tensor, part: Part, sink: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:

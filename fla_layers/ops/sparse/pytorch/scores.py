@@ -5,10 +5,10 @@ import math
 from torch import Tensor
 from torch.nn import functional as F
 
-from fla_layers.ops._common.backend import accumulator_dtype
+from fla_layers.ops.sparse.pattern import Part
 from fla_layers.ops.sparse.pytorch.tiling import tiles_of
-from fla_layers.ops.sparse.reach import Part
 from fla_layers.ops.sparse.records import QueryGradients, Scoring
+from fla_layers.runtime.backend import accumulator_dtype
 
 
 def head_sums(scoring: Scoring, hidden: float | None) -> Tensor:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fla_layers.ops._common.card import ceil_div
-from fla_layers.ops.sparse.reach import listed_keys
+from fla_layers.ops.sparse.pattern import listed_keys
+from fla_layers.runtime.gpu import ceil_div
 
 
 def top_k(scores: Tensor, counts: Tensor, k: int) -> Tensor:

@@ -7,9 +7,9 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from fla_layers.ops._common.backend import accumulator_dtype
-from fla_layers.ops._common.sequences import boundaries_of, ranges
-from fla_layers.ops.sparse.reach import FEW_SCORES, Part, Spans, listed_keys, piece_elements
+from fla_layers.ops.sparse.pattern import FEW_SCORES, Part, Spans, listed_keys, piece_elements
+from fla_layers.runtime.backend import accumulator_dtype
+from fla_layers.runtime.sequences import boundaries_of, ranges
 
 _MOST_QUERIES = 64
 
@@ -62,14 +62,14 @@ def tiles_of(q: Tensor, part: Part) -> Iterator[Tiles]:
     if not q.shape[:3].numel() or not part.k.shape[:3].numel() or not part.width:
         return
     spans, budget = Spans.of(q, part), piece_elements(q.device) // 2
-    listed = part.reach.slots or part.k.shape[1]
+    listed = part.pattern.slots or part.k.shape[1]
     widest = int((spans.end - spans.begin).max())
     size = _MOST_QUERIES
-    while size > 1 and size * q.shape[2] * max(min(widest + size, size * listed), part.reach.slots) > budget:
+    while size > 1 and size * q.shape[2] * max(min(widest + size, size * listed), part.pattern.slots) > budget:
         size //= 2
     order, firsts, sizes = _neighbours(spans, size)
     widths = (spans.end[order[firsts + sizes - 1]] - spans.begin[order[firsts]]).minimum(sizes * listed)
-    least_width = max(part.reach.slots, q.shape[3])
+    least_width = max(part.pattern.slots, q.shape[3])
     for size, tiles in _of_similar_shape(torch.stack([firsts, sizes, widths], 1), least_width, q.shape[2]):
         per_key = max(size * q.shape[2], part.k.shape[2] * max(q.shape[3], part.values.shape[3]))
         start, sorted_widths, rank = 0, tiles[:, 2].tolist(), torch.arange(size, device=q.device)
@@ -113,15 +113,15 @@ def _of_similar_shape(tiles: Tensor, least_width: int, heads: int) -> Iterator[t
 
 def _with_keys(queries: Tensor, present: Tensor, spans: Spans, part: Part, width: int) -> Tiles:
     begin, end = spans.begin[queries][:, None, :, None], (spans.end[queries] * present)[:, None, :, None]
-    if part.reach.blocks is None:
+    if part.pattern.blocks is None:
         keys, places = begin[:, :, 0] + torch.arange(width, device=queries.device), None
         counts = (keys[:, :, None] >= begin) & (keys[:, :, None] < end)
     else:
-        keys, places = _union(part.reach.lists[queries].transpose(1, 2), part.reach.block_size, end)
+        keys, places = _union(part.pattern.lists[queries].transpose(1, 2), part.pattern.block_size, end)
         counts = places.new_zeros(*places.shape[:3], keys.shape[2] + 1, dtype=torch.int32)
         counts = counts.scatter_add_(3, places, counts.new_ones(()).expand_as(places))[..., :-1]
     heads, last = part.k.shape[2], part.k.shape[:2].numel() - 1
-    keys = (spans.origin[queries[:, :1, None]] + keys * part.reach.band.dilation).clamp(0, last)
+    keys = (spans.origin[queries[:, :1, None]] + keys * part.pattern.band.dilation).clamp(0, last)
     return Tiles(queries, present, keys * heads + torch.arange(heads, device=keys.device)[:, None], counts, places)
 
 

@@ -1,4 +1,4 @@
-"""The sparse ops as torch.library ops, behind functions that take checked arguments and a `Reach`."""
+"""The sparse ops as torch.library ops, behind functions that take checked arguments and a `SparsePattern`."""
 
 from fla_layers.ops.sparse.registered.attention import attend
 from fla_layers.ops.sparse.registered.loss import indexer_loss

@@ -5,26 +5,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.backend import accumulator_dtype, chosen_path
-from fla_layers.ops._common.first_order import register_op
 from fla_layers.ops.attention.pytorch import sink_gradient
 from fla_layers.ops.attention.records import Results
-from fla_layers.ops.sparse.reach import Part, flatten, unflatten
+from fla_layers.ops.sparse.pattern import Part, flatten, unflatten
 from fla_layers.ops.sparse.records import QueryGradients
+from fla_layers.runtime.backend import accumulator_dtype, chosen_path
+from fla_layers.runtime.derivatives import register_op
 
 
 def attend(q: Tensor, parts: list[Part], sink: Tensor | None, scale: float, backend: str) -> tuple[Tensor, Tensor]:
     """Returns the output and the lse. Either all parts have values, or none."""
     keys = [x for part in parts for x in (part.k, part.v) if x is not None]
     sink = None if sink is None else sink.to(accumulator_dtype(q.dtype))
-    return _forward(q, keys, sink, *flatten(*(part.reach for part in parts)), scale, backend)
+    return _forward(q, keys, sink, *flatten(*(part.pattern for part in parts)), scale, backend)
 
 
 def _parts(q: Tensor, keys: list[Tensor], tables: list[Tensor], numbers: list[int]) -> list[Part]:
-    reaches = unflatten(tables, numbers)
-    if len(keys) == len(reaches):
-        return [Part(k, None, reach).placed(q) for k, reach in zip(keys, reaches, strict=True)]
-    return [Part(*part).placed(q) for part in zip(keys[::2], keys[1::2], reaches, strict=True)]
+    patterns = unflatten(tables, numbers)
+    if len(keys) == len(patterns):
+        return [Part(k, None, pattern).placed(q) for k, pattern in zip(keys, patterns, strict=True)]
+    return [Part(*part).placed(q) for part in zip(keys[::2], keys[1::2], patterns, strict=True)]
 
 
 @register_op("sparse_attention")

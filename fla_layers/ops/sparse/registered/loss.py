@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fla_layers.ops._common.backend import accumulator_dtype, chosen_path
-from fla_layers.ops._common.first_order import check_computed, first_order_only, register_op
-from fla_layers.ops.sparse.reach import flatten, narrow_pieces
+from fla_layers.ops.sparse.pattern import flatten, narrow_pieces
 from fla_layers.ops.sparse.records import Scoring
 from fla_layers.ops.sparse.registered.scores import fresh_gradients, index_scoring
+from fla_layers.runtime.backend import accumulator_dtype, chosen_path
+from fla_layers.runtime.derivatives import check_computed, first_order_only, register_op
 
 _HIDDEN = -1e30  # finite, so that a row without keys makes no NaN
 
@@ -33,9 +33,9 @@ def deferred_indexer_losses(indexer: Scoring, attention: Scoring, backend: str) 
 
 
 def _operands(indexer: Scoring, attention: Scoring) -> tuple[Any, ...]:
-    _, q, weights, (k, _, reach), scale = indexer
+    _, q, weights, (k, _, pattern), scale = indexer
     target = [x.detach() for x in (attention.q, attention.factors, attention.part.k) if x is not None]
-    return q, weights, k, *flatten(reach), scale, target, attention.scale
+    return q, weights, k, *flatten(pattern), scale, target, attention.scale
 
 
 @register_op("indexer_loss")

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.backend import accumulator_dtype, chosen_path
-from fla_layers.ops._common.export import unguarded
-from fla_layers.ops._common.first_order import register_op
-from fla_layers.ops._common.sequences import Sequences, owners
 from fla_layers.ops.sparse.records import Entries
+from fla_layers.runtime.backend import accumulator_dtype, chosen_path
+from fla_layers.runtime.derivatives import register_op
+from fla_layers.runtime.export import unguarded
+from fla_layers.runtime.sequences import Sequences, owners
 
 
 def compress(

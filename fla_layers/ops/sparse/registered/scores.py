@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.backend import accumulator_dtype, chosen_path
-from fla_layers.ops._common.first_order import register_op
-from fla_layers.ops.sparse.reach import FAR, Part, flatten, unflatten
+from fla_layers.ops.sparse.pattern import FAR, Part, flatten, unflatten
 from fla_layers.ops.sparse.records import QueryGradients, Scoring
+from fla_layers.runtime.backend import accumulator_dtype, chosen_path
+from fla_layers.runtime.derivatives import register_op
 
 
 def index_scores(q: Tensor, weights: Tensor, part: Part, scale: float, backend: str) -> Tensor:
     """[B, T, kv_heads, keys], with -inf for the keys out of reach."""
-    return _forward(q, weights, part.k, *flatten(part.reach), scale, backend)
+    return _forward(q, weights, part.k, *flatten(part.pattern), scale, backend)
 
 
 def index_scoring(
@@ -29,7 +29,7 @@ def index_scoring(
 def _of_all_keys(*arguments: Any) -> Scoring:
     """The result's width must follow from shapes alone."""
     scoring = index_scoring(*arguments)
-    return scoring._replace(part=scoring.part._replace(reach=scoring.part.reach._replace(most_keys=FAR)))
+    return scoring._replace(part=scoring.part._replace(pattern=scoring.part.pattern._replace(most_keys=FAR)))
 
 
 def fresh_gradients(q: Tensor, k: Tensor) -> tuple[QueryGradients, Tensor]:

@@ -5,20 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla_layers.ops._common.backend import chosen_path
-from fla_layers.ops._common.first_order import register_op
-from fla_layers.ops.sparse.reach import Part, Spans, flatten, narrow_pieces
+from fla_layers.ops.sparse.pattern import Part, Spans, flatten, narrow_pieces
 from fla_layers.ops.sparse.registered.scores import index_scoring
+from fla_layers.runtime.backend import chosen_path
+from fla_layers.runtime.derivatives import register_op
 
 
 def select_entries(q: Tensor, weights: Tensor, part: Part, k: int, backend: str) -> Tensor:
     """[B, T, 1, k]: the keys in reach with the best lightning scores."""
-    return _select_entries(q.detach(), weights.detach(), part.k.detach(), *flatten(part.reach), k, backend)
+    return _select_entries(q.detach(), weights.detach(), part.k.detach(), *flatten(part.pattern), k, backend)
 
 
 def select_blocks(q: Tensor, part: Part, size: int, k: int, backend: str) -> Tensor:
     """[B, T, heads, k]: a query's own block, then the earlier ones with the highest peaks."""
-    return _select_blocks(q.detach(), part.k.detach(), *flatten(part.reach), size, k, backend)
+    return _select_blocks(q.detach(), part.k.detach(), *flatten(part.pattern), size, k, backend)
 
 
 @register_op("select_entries")

@@ -1,1 +1,0 @@
-"""Parts that the layers and the decoder share."""

@@ -1,0 +1,1 @@
+"""What a mixer keeps of the past."""

@@ -1,0 +1,1 @@
+"""What mixers are built from."""

@@ -1,0 +1,1 @@
+"""The mixers that attend to part of the keys."""

@@ -1,0 +1,103 @@
+"""MiniMax-M3's attention over the blocks of tokens that an indexer selects."""
+
+from torch import Tensor, nn
+
+from fla_layers.layers.checks import check_positive, checked_head_size
+from fla_layers.layers.parts.norms import OffsetRMSNorm
+from fla_layers.layers.parts.projections import ProjectedAttention
+from fla_layers.layers.parts.rotary import Rotation, checked_rotary_dim
+from fla_layers.layers.sparse.base import IndexedLayer, list_length
+from fla_layers.layers.sparse.call import SparseCall
+from fla_layers.ops.attention import MAX_HEAD_SIZE
+from fla_layers.ops.sparse.checks import MAX_BLOCK_SIZE, MAX_TOP_K
+from fla_layers.ops.sparse.minimax import group_scoring
+from fla_layers.ops.sparse.records import Scoring
+from fla_layers.ops.sparse.registered import attend, select_blocks
+from fla_layers.runtime.backend import Backend
+from fla_layers.runtime.checks import check_integers, check_sizes
+
+
+class BlockIndexer(nn.Module):
+    """A query for each group of heads, and one key for all."""
+
+    def __init__(self, hidden_size: int, groups: int, size: int, eps: float) -> None:
+        super().__init__()
+        self.num_heads, self.head_dim = groups, size
+        self.q_proj = nn.Linear(hidden_size, groups * size, bias=False)
+        self.k_proj = nn.Linear(hidden_size, size, bias=False)
+        self.q_norm, self.k_norm = OffsetRMSNorm(size, eps), OffsetRMSNorm(size, eps)
+
+    def forward(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
+        q = self.q_norm(self.q_proj(x).unflatten(-1, (self.num_heads, self.head_dim)))
+        return rotation.apply(q), rotation.apply(self.k_norm(self.k_proj(x))[:, :, None])
+
+
+class MiniMaxSparseAttention(ProjectedAttention, IndexedLayer):
+    """Each group of heads sees its token's own block and the best earlier ones. It loads transformers' state dict.
+
+    Args:
+        hidden_size: Size of the input and output vectors.
+        num_heads: Number of query heads.
+        num_kv_heads: Number of groups. The kernels are fastest with 16 heads in each, so None means `num_heads / 16`,
+            or 1 if that is no whole number.
+        head_dim: Size of each head. None means `hidden_size / num_heads`.
+        block_size, top_k: A token sees `top_k` blocks of this many tokens, its own included.
+        index_head_dim: Size of the indexer's queries and keys. None means `head_dim`.
+        rope_theta: Base of the rotary wavelengths.
+        rotary_dim: How many channels of each head turn, from the first. None means half.
+        norm_eps: Epsilon of the norms of queries and keys.
+        backend: "auto", "triton" or "torch". The attribute of that name may be changed at any time.
+
+    Set the attribute `dense_warmup` to attend to all tokens while the indexer starts to learn.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        *,
+        num_heads: int,
+        num_kv_heads: int | None = None,
+        head_dim: int | None = None,
+        block_size: int = 16,
+        top_k: int = 4,
+        index_head_dim: int | None = None,
+        rope_theta: float = 10000.0,
+        rotary_dim: int | None = None,
+        norm_eps: float = 1e-6,
+        backend: Backend = "auto",
+    ) -> None:
+        check_integers(1, hidden_size=hidden_size, num_heads=num_heads)
+        head_dim = checked_head_size(head_dim, hidden_size, num_heads, MAX_HEAD_SIZE)
+        if num_kv_heads is None:
+            num_kv_heads = 1 if num_heads % 16 else num_heads // 16
+        rotary_dim = head_dim // 4 * 2 if rotary_dim is None else rotary_dim
+        super().__init__(hidden_size, num_heads, num_kv_heads, head_dim, rope_theta, rotary_dim, False, False, backend)
+        index_head_dim = head_dim if index_head_dim is None else index_head_dim
+        check_sizes(MAX_BLOCK_SIZE, block_size=block_size)
+        check_sizes(MAX_TOP_K, top_k=top_k)
+        check_sizes(MAX_HEAD_SIZE, index_head_dim=index_head_dim)
+        checked_rotary_dim(rotary_dim, index_head_dim=index_head_dim)
+        check_positive(norm_eps=norm_eps)
+        self.block_size, self.top_k, self.index_head_dim = block_size, top_k, index_head_dim
+        self.q_norm, self.k_norm = OffsetRMSNorm(head_dim, norm_eps), OffsetRMSNorm(head_dim, norm_eps)
+        self.indexer = BlockIndexer(hidden_size, num_kv_heads, index_head_dim, norm_eps)
+
+    def _mix_and_index(self, call: SparseCall) -> tuple[Tensor, Scoring, Scoring]:
+        q, k, v = self._heads(call.x)
+        rotation, scale = Rotation.at(call.positions, self.rotary_dim, self.rope_theta, q.dtype), self.head_dim**-0.5
+        q, keys = rotation.apply(self.q_norm(q)), call.whole_past("attention", rotation.apply(self.k_norm(k)), v)
+        index_q, index_k = self.indexer(call.x.detach(), rotation)
+        index_keys = call.whole_past("index", index_k, None)
+        if not self.dense_warmup:
+            top_k = list_length(self.top_k, keys.width // self.block_size)
+            blocks = select_blocks(index_q, index_keys, self.block_size, top_k, self.backend)
+            keys, index_keys = keys.listing(blocks, self.block_size), index_keys.listing(blocks, self.block_size)
+        heads, lse = attend(q, [keys], None, scale, self.backend)
+        index = group_scoring(index_q, index_keys, self.index_head_dim**-0.5)
+        return self.o_proj(heads.flatten(2)), index, Scoring("softmax", q, lse, keys, scale)
+
+    def _indexer(self) -> nn.Module:
+        return self.indexer
+
+    def _cache_layout(self) -> str:
+        return f"MiniMaxSparseAttention({self.num_kv_heads} heads of {self.head_dim}, index size {self.index_head_dim})"

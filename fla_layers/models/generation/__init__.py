@@ -1,0 +1,1 @@
+"""What transformers' `generate` needs, and the replay of its steps."""

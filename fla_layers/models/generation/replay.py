@@ -1,0 +1,159 @@
+"""Replays the decoding step as a CUDA graph: on a fast GPU, launching its kernels takes longer than running them."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules import module as all_modules
+
+from fla_layers.layers import CascadeAttention, GatedLinearAttention
+from fla_layers.models.base import FLAPreTrainedModel
+from fla_layers.models.block import FLABlock
+from fla_layers.models.compat import CACHE_NAME
+from fla_layers.models.generation.cache_growth import CacheGrowth
+from fla_layers.models.generation.graph_capture import GraphCapture, obstacle_in_allocator
+from fla_layers.models.module_state import ModuleState
+from fla_layers.runtime.checks import check_flags
+
+MIN_STEPS = 8  # fewer would not repay the capture
+DEVICE_TYPE = "cuda"
+# Their modules do the same in every step.
+_STEADY_PACKAGES = ("torch", "transformers", "fla_layers")
+
+logger = logging.getLogger(__name__)
+
+
+def wants_replay(cuda_graph: bool | None, find_obstacle: Callable[[], str | None]) -> bool:
+    """Raises where `cuda_graph` is True and something stands in the way."""
+    if cuda_graph is not None:
+        check_flags(cuda_graph=cuda_graph)
+    if cuda_graph is False:
+        return False
+    obstacle = find_obstacle()
+    if cuda_graph and obstacle:
+        raise ValueError(f"cuda_graph is True, but {obstacle}")
+    return not obstacle
+
+
+def obstacle_in_model(model: Any) -> str | None:
+    """What is known beforehand. A replay runs no Python, so nothing may depend on any but the model's own."""
+    device, elsewhere = model.device, "the model is not on one GPU"
+    if device.type != DEVICE_TYPE:
+        return elsewhere
+    if model.training:
+        return "the model is in training mode"
+    if all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
+        return "a forward hook is set on all modules"
+    for name, module in model.named_modules():
+        if any(weight is not None and weight.device != device for weight in module._parameters.values()):
+            return elsewhere
+        if _has_hooks(module) or "forward" in vars(module) or module._compiled_call_impl is not None:
+            return f"{name or 'the model'} has a hook or a replaced forward"
+        if isinstance(module, FLAPreTrainedModel) and _has_foreign_forward(module):
+            return f"{type(module).__name__} overrides forward"
+        if isinstance(module, FLABlock) and not isinstance(module.mixer, GatedLinearAttention | CascadeAttention):
+            return f"the steps of {type(module.mixer).__name__} change their shapes"
+    return obstacle_in_allocator(device)
+
+
+def _has_foreign_forward(model: nn.Module) -> bool:
+    """A subclass may give the decoder arguments of its own, which a replayed step would not see."""
+    owner = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
+    return not owner.__module__.startswith("fla_layers.")
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    # transformers leaves idle hooks on a model that was once asked for its hidden states.
+    return any(
+        getattr(hook, "__module__", None) != "transformers.utils.output_capturing"
+        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    )
+
+
+def _changeable_modules(model: nn.Module) -> list[nn.Module]:
+    """Those whose attributes may decide what a step does. PEFT switches all its layers at once, so one of each kind."""
+    found: dict[object, nn.Module] = {}
+    for module in model.modules():
+        package = type(module).__module__.partition(".")[0]
+        if package not in _STEADY_PACKAGES:
+            found[type(module) if package == "peft" else id(module)] = module
+    return list(found.values())
+
+
+class StepReplay:
+    """In each room that the cache reserves, the first step runs as usual, the second is captured and all replay it."""
+
+    def __init__(self, model: Any, max_steps: int, required: bool) -> None:
+        self.device, self._growth, self._required = model.device, CacheGrowth(max_steps), required
+        self._changeable = _changeable_modules(model)
+        self._capture: GraphCapture | None = None
+        self._has_failed = False
+        self._start_room(0)
+
+    def _start_room(self, steps: int) -> None:
+        self._worthwhile = not self._has_failed and (self._required or steps >= MIN_STEPS)
+        self._warm: ModuleState | None = None  # the modules as the warm-up found them
+        self._inputs: dict[str, Tensor] | None = None  # those that the graph reads
+
+    def close(self) -> None:
+        self._start_room(0)
+        if self._capture is not None:
+            self._capture.give_back()
+            self._capture = None
+
+    def step(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+        """Returns `forward(**inputs)`. From one step to the next, only the values in tensors may differ."""
+        cache = inputs[CACHE_NAME]
+        # A logits processor or a stopping criterion may have forked the cache, or switched adapters.
+        if self._warm is not None and not all(layer.steps_in_place for layer in cache.layer_caches):
+            self._growth.give_up()
+        if self._warm is not None and self._warm.has_changed():
+            self._warm = self._inputs = None
+        if room := self._growth.before_step(cache):
+            self._start_room(room)
+        if not self._worthwhile:
+            return forward(**inputs)
+        capture = self._capture = self._capture or GraphCapture.borrow(self.device)
+        if self._warm is None:
+            return self._warm_up(capture, partial(forward, **inputs))
+        if self._inputs is not None:
+            for name, fixed in self._inputs.items():
+                fixed.copy_(inputs[name])
+        elif not self._try_capture(capture, forward, inputs):
+            return forward(**inputs)
+        with cache.replaying(inputs["input_ids"]):
+            output = capture.replay()
+        return type(output)(**{**output, **_copies(output)})
+
+    def _warm_up(self, capture: GraphCapture, step: Callable[[], Any]) -> Any:
+        self._warm = ModuleState(self._changeable)
+        output = capture.warm_up(step)
+        if self._required and self._warm.has_changed():
+            raise ValueError("cuda_graph is True, but a module changes its attributes from step to step")
+        return output
+
+    def _try_capture(self, capture: GraphCapture, forward: Callable[..., Any], inputs: dict[str, Any]) -> bool:
+        fixed, cache = _copies(inputs), inputs[CACHE_NAME]
+        before = [(part, vars(part).copy()) for part in (cache, *cache.layer_caches)]
+        try:
+            capture.capture(partial(forward, **inputs | fixed))
+        except Exception as error:
+            obstacle = "the step cannot be captured: it waits for the GPU, or another thread did, or memory ran out"
+            if self._required:
+                raise ValueError(f"cuda_graph is True, but {obstacle}") from error
+            logger.info(f"generate goes on without a CUDA graph, since {obstacle}", exc_info=True)
+            self._has_failed, self._worthwhile = True, False
+            self._growth.give_up()  # each step in a room that was captured waits for the GPU
+            return False
+        finally:
+            # Nothing ran, so nothing counts.
+            for part, attributes in before:
+                vars(part).update(attributes)
+        self._inputs = fixed
+        return True
+
+
+def _copies(values: dict[str, Any]) -> dict[str, Tensor]:
+    return {name: value.clone() for name, value in values.items() if isinstance(value, Tensor)}

@@ -1,1 +1,0 @@
-"""What the op families share: checks, the choice of backend, and where chunks lie."""

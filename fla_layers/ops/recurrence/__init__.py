@@ -1,0 +1,3 @@
+"""What the chunked recurrences share."""
+
+CHUNK_SIZE = 64

@@ -1,0 +1,1 @@
+"""How any op runs: checks, backends, plans, launches, derivatives and packed sequences."""
