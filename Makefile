@@ -43,7 +43,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 benchmark: setup
-	$(BIN)/python scripts/benchmark.py
+	$(BIN)/python -m benchmarks $(SUITES)
 
 benchmark-page: setup
-	$(BIN)/python scripts/benchmark_page.py $(RUN)
+	$(BIN)/python -m benchmarks --page $(RUN)

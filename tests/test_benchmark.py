@@ -1,57 +1,160 @@
 import json
+import pickle
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from benchmarks.__main__ import main
+from benchmarks.case import Contest, OpCase
+from benchmarks.cases import SUITES, generation, gla, load_suite, logprobs, models, parity, training
+from benchmarks.measure import python_calls
+from benchmarks.ops import op_suite
+from benchmarks.report import page
+from benchmarks.report.plots import PLOTS
+from benchmarks.report.runs import describe, read_runs
+from benchmarks.runner import Runner
+from benchmarks.tuning import PeerTuning
 from fla_layers.cli.console import CommandError
 from fla_layers.cli.data.corpus import Piece
-from scripts import benchmark, benchmark_page, benchmark_parity
-from scripts.benchmark_cases import SUITES, gla
-from scripts.benchmark_cases.case import Case, Contest, Suite
-from scripts.benchmark_cases.tuning import PeerTuning
-from scripts.benchmark_page import DOCS
-from scripts.benchmark_report.sections import MARKED, PLOTS, SECTIONS, fill, plots_of
+from fla_layers.cli.presets import PRESETS
 
 
-def run_one(monkeypatch, case, *flags):
-    monkeypatch.setitem(SUITES, "gla-cpu", Suite("cpu", None, [case]))
-    benchmark.main(["--suite", "gla-cpu", *flags])
+@pytest.fixture
+def run_cases(monkeypatch, tmp_path):
+    def run(cases, *flags):
+        monkeypatch.setitem(gla.SUITES, "gla-cpu", op_suite(cases, device="cpu"))
+        main(["gla-cpu", "--json", str(tmp_path / "run.json"), *flags])
+        return saved_results(tmp_path)
+
+    return run
 
 
-def test_table_and_json_hold_the_same_figures(monkeypatch, tmp_path, capsys):
+def saved_results(folder):
+    return json.loads((folder / "run.json").read_text())["gla-cpu"]["results"]
+
+
+def ones():
+    return [torch.ones(3)]
+
+
+def test_table_and_json_hold_the_same_figures(run_cases, capsys):
     case = gla.chunk_case((1, 70, 2, 8, 8), True, "", "loop", dtype=torch.float32, device="cpu", peer=gla.token_loop)
-    run_one(monkeypatch, case, "--json", str(tmp_path / "run.json"))
-    (result,) = json.loads((tmp_path / "run.json").read_text())["results"]
+    (result,) = run_cases([case])
     assert result["difference"] < 1e-5
-    case, work, ours, peer = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")[:4]
-    assert (case, work) == ("1x70x2x8x8", "forward + backward")
-    assert float(ours) == pytest.approx(result["ours"]["ms"], abs=5e-4)
-    assert float(peer.removeprefix("loop ")) == pytest.approx(result["peer"]["ms"], abs=5e-4)
+    (row,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("| 1x70x2x8x8 |"))
+    work, ours, peer = row.split(" | ")[1:4]
+    assert work == "forward + backward"
+    assert float(ours) == pytest.approx(result["ours"]["ms"], rel=5e-3)
+    assert float(peer.removeprefix("loop ")) == pytest.approx(result["peer"]["ms"], rel=5e-3)
 
 
 @pytest.mark.parametrize("wrong", [0.0, torch.nan])
-def test_results_that_disagree_are_not_timed(monkeypatch, wrong):
-    contest = Contest(lambda: [torch.ones(3), torch.full([3], wrong)], lambda: [torch.ones(3)] * 2, 0)
+def test_results_that_disagree_are_not_timed(run_cases, wrong):
+    contest = Contest(lambda: [torch.ones(3), torch.full([3], wrong)], lambda: ones() * 2, 0)
     with pytest.raises(SystemExit, match="differ"):
-        run_one(monkeypatch, Case("broken", "forward", "peer", lambda: contest))
+        run_cases([OpCase("broken", "forward", "peer", lambda: contest)])
 
 
-@pytest.mark.parametrize(("flag", "message"), [("--match", "no case"), ("--json", "cannot write")])
-def test_mistakes_are_found_before_timing(capsys, tmp_path, flag, message):
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["gla-cpu", "--match", "nothing"], "no case"),
+        (["gla-cpu", "--json", "missing/run.json"], "cannot write"),
+        (["gla-cpu", "--warm", "0"], "--warm is 0"),
+        (["glad"], "SUITE is 'glad'"),
+        (["parity", "--no-peer"], "no case"),
+        (["--show", "missing.json"], "missing.json"),
+    ],
+)
+def test_mistakes_are_found_before_timing(capsys, arguments, message):
     with pytest.raises(SystemExit):
-        benchmark.main(["--suite", "gla-cpu", flag, str(tmp_path / "missing" / "run.json")])
+        main(arguments)
     assert message in capsys.readouterr().err
 
 
-def test_a_case_that_fails_is_saved_and_does_not_stop_the_next(monkeypatch, tmp_path):
-    sound = Case("sound", "forward", "peer", lambda: Contest(*[lambda: [torch.ones(3)]] * 2, 0))
-    monkeypatch.setitem(SUITES, "gla-cpu", Suite("cpu", None, [Case("broken", "forward", "", lambda: 1 / 0), sound]))
+def test_each_case_is_saved_at_once_and_a_failure_does_not_stop_the_next(run_cases, tmp_path):
+    meanwhile = []
+
+    def build():
+        meanwhile.extend(saved_results(tmp_path))
+        return Contest(ones, ones, 0)
+
     with pytest.raises(SystemExit, match="broken: ZeroDivisionError"):
-        benchmark.main(["--suite", "gla-cpu", "--json", str(tmp_path / "run.json")])
-    failed, timed = json.loads((tmp_path / "run.json").read_text())["results"]
-    assert "ZeroDivisionError" in failed["failed"]
-    assert timed["difference"] == 0
+        run_cases([OpCase("broken", "forward", "", lambda: 1 / 0), OpCase("sound", "forward", "peer", build)])
+    assert [result["failed"].split(":")[0] for result in meanwhile] == ["ZeroDivisionError", "did not finish"]
+    assert saved_results(tmp_path)[1]["difference"] == 0
+
+
+def test_ours_alone_is_timed_once_for_all_its_peers(run_cases):
+    contest = Contest(ones, lambda: 1 / 0, 0, beside={"other": lambda: 1 / 0})
+    cases = [OpCase(name, "forward", peer, lambda: contest) for name in "abc" for peer in "xy"]
+    results = run_cases(cases, "--no-peer", "--match", "a: forward", "--match", "c:")
+    assert [result["case"] for result in results] == ["a", "c"]
+
+
+@pytest.mark.parametrize("name", SUITES)
+def test_every_suite_can_be_sent_to_the_processes_that_warm_it(name):
+    suite = load_suite(name)
+    cases, _ = pickle.loads(pickle.dumps((suite.cases, suite.warm)))
+    assert [case.label for case in cases] == [case.label for case in suite.cases] != []
+
+
+def test_python_calls_count_recursion_and_no_builtins():
+    def down(n):
+        return abs(n) and down(n - 1)
+
+    assert python_calls(lambda: down(5)) == 7
+
+
+@pytest.fixture
+def run_small(monkeypatch):
+    """Runs cases on tiny models, with a second copy of ours for fla's and fixed figures for the GPU's."""
+    small = {"vocab_size": 500, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "backend": "torch"}
+    monkeypatch.setitem(PRESETS, "340M", replace(PRESETS["340M"], config=PRESETS["340M"].config | small))
+    monkeypatch.setattr(models, "DTYPE", torch.float32)
+    monkeypatch.setattr(models, "twin_models", lambda: {side: models.random_model("340M") for side in ("ours", "fla")})
+    for module in (training, logprobs):
+        monkeypatch.setattr(module, "kernel_ms", lambda call: call() or 2.0)
+        monkeypatch.setattr(module, "peak_mib", lambda call: call() or 3.0)
+
+    def run(name, match, with_peer, **settings):
+        suite, runner = load_suite(name), Runner(with_peer)
+        cases = [case for case in suite.cases if match in case.label and (with_peer or not case.needs_peer)]
+        suite.measure(runner, [replace(case, settings=case.settings | settings) for case in cases])
+        assert [result.get("failed") for result in runner.run["results"]] == [None] * len(cases)
+        return runner.run["results"], describe(name, runner.run | {"device": "card", "versions": {}})
+
+    return run
+
+
+@pytest.mark.parametrize("with_peer", [False, True])
+def test_training_gives_wall_time_over_kernel_time(run_small, with_peer):
+    (ours, *_), text = run_small("training", "eager, all logits", with_peer, batch=[2, 8])
+    assert f"| Ours, eager, all logits | {ours['wall_ms']:.1f} | 2.0 | {ours['wall_ms'] / 2:.2f} | 3 |" in text
+    assert ("| fla, eager" in text) == ("difference" in ours) == with_peer
+
+
+def test_generation_counts_the_python_calls_of_one_step(run_small, monkeypatch):
+    monkeypatch.setattr(generation, "SHORT", 2)
+    (result,), text = run_small("generation", "340M, batch 1, ours without", False, prompt_tokens=4, new_tokens=3)
+    assert f"| {result['ms_per_token']:.2f} (3) | {result['python_calls']:,.0f} |" in text
+
+    generate = generation.Generator(
+        replace(generation.CASES[2], settings=result), {"ours": models.random_model("340M")}
+    )
+    generate(2)
+    one_more = python_calls(lambda: generate(4)) - python_calls(lambda: generate(3))
+    assert result["python_calls"] == pytest.approx(one_more, rel=0.1)
+
+
+@pytest.mark.parametrize("with_peer", [False, True])
+def test_logprobs_gives_the_ratio_on_the_clock(run_small, with_peer):
+    (result,), text = run_small("logprobs", "340M, shared", with_peer, rows=2, shared=8, own=2)
+    wall = [result[side]["wall_ms"] for side in ("plain", "ours") if side in result]
+    assert f"| {' / '.join(f'{ms:,.0f}' for ms in wall)} {'=' if with_peer else '|'}" in text
+    assert ("2 / 2 = 1.0" in text) == with_peer
 
 
 class Kernel:
@@ -97,71 +200,90 @@ def test_winners_are_recorded_replayed_and_borrowed(tmp_path):
 
 
 def test_fla_has_winners_for_every_chunk_case():
-    winners = json.loads((DOCS.parent / "scripts/benchmark_cases/fla-winners-h200.json").read_text())["cases"]
+    winners = json.loads((page.DOCS.parent / "benchmarks/fla-winners-h200.json").read_text())["cases"]
     assert {case.name for case in gla.CHUNK_CASES} <= winners.keys()
     for case in gla.RAGGED_CASES + gla.VARIANT_CASES + gla.LENGTH_CASES:
         assert winners.keys() >= set(case.tuned_like) != set()
 
 
 def test_the_page_is_what_its_json_gives():
-    page, suites = (DOCS / "benchmarks.md").read_text("utf-8"), benchmark_page.read_suites(DOCS / "benchmarks.json")
-    assert sorted(match[2] for match in MARKED.finditer(page)) == sorted([*SECTIONS, *PLOTS])
-    assert fill(page, suites) == page, "run scripts/benchmark_page.py"
-    assert {file.stem for file in DOCS.glob("plots/*.png")} >= plots_of(suites).keys()
+    text, runs = (page.DOCS / "benchmarks.md").read_text("utf-8"), read_runs(page.DOCS / "benchmarks.json")
+    assert sorted(match[2] for match in page.MARKED.finditer(text)) == sorted([*page.SECTIONS, "environment"])
+    assert runs.keys() == set(page.SUITES)
+    assert page.fill(text, runs) == text, "run python -m benchmarks --page"
+    assert all(f"(plots/{name}.png)" in text and (page.DOCS / f"plots/{name}.png").exists() for name in PLOTS)
 
 
-def op_result(suite, case, ms, peer_ms, source):
-    ours, peer = ({"ms": time, "eager_ms": time, "peak_mib": 1} for time in (ms, peer_ms))
+def op_result(case, ms, peer_ms, source="replayed"):
+    ours, peer = ({"name": "fla", "ms": time, "eager_ms": 2 + time, "peak_mib": 1} for time in (ms, peer_ms))
     figures = {"ours": ours, "peer": peer, "beside": {"flash attention": peer}, "floor_ms": 0.5}
-    return {"suite": suite, "case": case, "work": "forward", "tuning": {source: "old card"}, **figures}
+    return {"case": case, "work": "forward", "tuning": {source: "old card"}, **figures}
 
 
-def test_a_run_rewrites_its_own_parts_of_the_page_and_keeps_losses_and_failures(tmp_path):
-    names = ["gla", "cascade", "time-against-length", "share-of-floor"]
-    page = "".join(f"Before {name}\n<!-- generated: {name} -->\nold {name}\n<!-- end -->\n" for name in names)
-    results = [
-        op_result("gla", "1x64x1x8x8", 1, 8, "replayed"),
-        op_result("gla", "1x99x1x8x8", 2, 1, "borrowed"),
-        {"suite": "gla", "case": "2x64x1x8x8", "work": "forward", "failed": "no memory"},
-        op_result("gla-length", "1x64x1x8x8", 1, 2, "borrowed"),
-        op_result("gla-decode", "1x1x1x8x8", 1, 2, "afresh"),
-    ]
-    (tmp_path / "benchmarks.md").write_text(page)
-    (tmp_path / "benchmarks.json").write_text("[]")
-    (tmp_path / "run.json").write_text(
-        json.dumps({"device": "card", "versions": {"fla-core": "9"}, "results": results})
-    )
-    benchmark_page.main([str(tmp_path / "run.json"), "--docs", str(tmp_path)])
+def as_json(with_peer=True, **suites):
+    head = {"device": "card", "versions": {"fla-core": "9"}, "with_peer": with_peer}
+    return json.dumps({name.replace("_", "-"): head | {"results": results} for name, results in suites.items()})
 
-    text = (tmp_path / "benchmarks.md").read_text("utf-8")
-    assert "| 1, 99, 1, 8, 8 † | 2.000 | 1.000 | 0.50 |" in text
+
+@pytest.fixture
+def docs(monkeypatch, tmp_path):
+    monkeypatch.setattr(page, "DOCS", tmp_path)
+    parts = (f"Before {name}\n<!-- generated: {name} -->\nold {name}\n<!-- end -->\n" for name in page.SECTIONS)
+    (tmp_path / "benchmarks.md").write_text("<!-- generated: environment -->\n<!-- end -->\n" + "".join(parts))
+    (tmp_path / "benchmarks.json").write_text("{}")
+    return tmp_path
+
+
+def test_a_run_rewrites_its_own_parts_of_the_page_and_keeps_losses_and_failures(docs):
+    before = (docs / "benchmarks.md").read_text()
+    failed = {"case": "2x64x1x8x8", "work": "forward", "failed": "no memory"}
+    chunk = [op_result("1x64x1x8x8", 1, 8), op_result("1x99x1x8x8", 2, 1, "borrowed"), failed]
+    others = {"gla_length": [op_result("1x64x1x8x8", 1, 2)], "gla_decode": [op_result("1x1x1x8x8", 1, 2)]}
+    (docs / "run.json").write_text(as_json(gla=chunk, **others))
+    main(["--page", str(docs / "run.json")])
+
+    text = (docs / "benchmarks.md").read_text("utf-8")
     for expected in (
-        "**2.00 times** in geometric mean",
+        "| 1, 99, 1, 8, 8 † | 2.000 | 1.000 | 0.50 |",
+        "**2.00** (0.50 to 8.00) on the device and **1.58** (0.75 to 3.33) in eager calls",
         "2x64x1x8x8 forward: `no memory`",
-        "*card; fla 9.",
+        "`gla` ran on card with fla 9.",
         "old card",
     ):
         assert expected in text.replace("\n", " ")
-    assert [name for name in names if f"old {name}" in text] == ["cascade"]
-    assert all(f"Before {name}\n" in text for name in names)
-    assert {file.stem for file in tmp_path.glob("plots/*.png")} == PLOTS.keys()
-    assert fill(page, benchmark_page.read_suites(tmp_path / "benchmarks.json")) == text
+    assert [name for name in page.SECTIONS if f"old {name}\n" not in text] == ["gla", "gla-decode"]
+    assert all(f"Before {name}\n" in text for name in page.SECTIONS)
+    assert {file.stem for file in docs.glob("plots/*.png")} == PLOTS.keys()
+    assert page.fill(before, read_runs(docs / "benchmarks.json")) == text
 
 
-@pytest.mark.parametrize("content", ["not JSON", '{"results": []}', '{"results": [{"suite": "gla"}]}'])
-def test_a_file_that_is_no_run_changes_nothing(tmp_path, capsys, content):
-    for name, text in [("benchmarks.md", "page"), ("benchmarks.json", "[]"), ("run.json", content)]:
-        (tmp_path / name).write_text(text)
+@pytest.mark.parametrize(
+    "content",
+    ["not JSON", "[]", "{}", as_json(gla=[{}]), as_json(gla=[]), as_json(False, gla=[op_result("1x1", 1, 2)])],
+    ids=["text", "list", "no suite", "no times", "no case", "no peer"],
+)
+def test_a_file_that_is_no_run_with_peers_changes_nothing(docs, capsys, content):
+    (docs / "run.json").write_text(content)
     with pytest.raises(SystemExit):
-        benchmark_page.main([str(tmp_path / "run.json"), "--docs", str(tmp_path)])
+        main(["--page", str(docs / "run.json")])
     assert "run.json" in capsys.readouterr().err
-    assert (tmp_path / "benchmarks.json").read_text() == "[]"
+    assert (docs / "benchmarks.json").read_text() == "{}"
+
+
+def test_two_runs_are_compared_case_by_case(tmp_path, capsys):
+    (tmp_path / "old").write_text(as_json(gla=[op_result("a", 2, 9), op_result("b", 2, 9), op_result("c", 2, 9)]))
+    (tmp_path / "new").write_text(as_json(gla=[op_result("b", 3, 9), op_result("a", 1, 9)]))
+    main(["--compare", str(tmp_path / "old"), str(tmp_path / "new")])
+    text = capsys.readouterr().out
+    assert "| gla, a: forward | 2.0000 | 1.0000 | -50.0% | 4.0000 | 3.0000 | -25.0% |" in text
+    assert "The worst of 2 device times is gla, b: forward, at +50.0%." in text
+    assert "only one of the runs: 1." in text
 
 
 def test_parity_batches_hold_each_row_of_the_text_once(monkeypatch):
-    monkeypatch.setattr(benchmark_parity, "BATCH", (2, 4))
+    monkeypatch.setattr(parity, "BATCH", (2, 4))
     corpus = SimpleNamespace(pieces=lambda _: (Piece(f"{number:03}", True) for number in range(8)))
-    rows = [bytes(row) for row in benchmark_parity.read_batches(corpus, 3).flatten(0, 1).tolist()]
+    rows = [bytes(row) for row in parity.read_batches(corpus, 3).flatten(0, 1).tolist()]
     assert sorted(rows) == [b"%03d\n" % number for number in range(6)] != rows
     with pytest.raises(CommandError, match="32 bytes of text, expected at least 40"):
-        benchmark_parity.read_batches(corpus, 5)
+        parity.read_batches(corpus, 5)

@@ -3,7 +3,7 @@ import re
 import pytest
 import torch
 
-from scripts import grpo
+from examples import grpo
 
 
 def test_the_reward_rises_above_what_ignoring_the_prompt_can_earn(capsys):

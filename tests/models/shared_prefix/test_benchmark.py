@@ -1,32 +1,27 @@
-import json
-from functools import partial
-
 import pytest
 import torch
 
+from benchmarks.cases import logprobs, shared_prefix
+from benchmarks.report.model_tables import shared_prefix as tabulate
 from fla_layers import shared_prefix_logprobs
 from fla_layers.layers import LevelCache
-from scripts import benchmark_logprobs
-from scripts import benchmark_shared_prefix as benchmark
-from tests.helpers import DEVICE, TOLERANCE, assert_close
+from tests.helpers import TOLERANCE, assert_close
 from tests.models.shared_prefix.support import MODELS, both_kinds, counting_tokens
 
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
 
 
-def test_the_llama_case_runs_at_a_small_size(monkeypatch, tmp_path, capsys):
-    shape = benchmark.LLAMA_1B | SHAPE | {"head_dim": 16, "intermediate_size": 32, "vocab_size": 5000}
-    small = partial(benchmark.llama_case, shape, rows=4, shared=100, new_tokens=3, device=DEVICE)
-    monkeypatch.setitem(benchmark.CASES, "small", small)
-    benchmark.main(["--case", "small", "--json", str(tmp_path / "run.json")])
-    run = json.loads((tmp_path / "run.json").read_text())
+def test_the_llama_case_runs_at_a_small_size():
+    shape = shared_prefix.LLAMA_1B | SHAPE | {"head_dim": 16, "intermediate_size": 32, "vocab_size": 5000}
+    batch = shared_prefix.llama_batch(shape, rows=4, shared=100, new_tokens=3)
+    result = shared_prefix.compare(batch._replace(full_warm_up=False), with_peer=True)
     token_bytes = 2 * 2 * 32 * 2  # layers, key and value, numbers, bytes
-    assert run["plain"]["cache_bytes"] == 4 * 110 * token_bytes
-    assert run["ours"]["cache_bytes"] == pytest.approx((100 + 4 * 10) * token_bytes, rel=0.05)  # and small tables
-    assert run["first_scores_difference"] < 0.02
+    assert result["plain"]["cache_bytes"] == 4 * 110 * token_bytes
+    assert result["ours"]["cache_bytes"] == pytest.approx((100 + 4 * 10) * token_bytes, rel=0.05)  # and small tables
+    assert result["first_scores_difference"] < 0.02
     assert (
-        f"| Cache, bytes | {run['plain']['cache_bytes']:,} | {run['ours']['cache_bytes']:,} |"
-        in capsys.readouterr().out
+        f"= {result['plain']['cache_bytes'] / result['ours']['cache_bytes']:.1f} |"
+        in tabulate({"results": [result]})[0]
     )
 
 
@@ -34,18 +29,19 @@ def test_the_llama_case_runs_at_a_small_size(monkeypatch, tmp_path, capsys):
 @pytest.mark.parametrize("shared", [0, 70])
 def test_both_sides_of_the_training_benchmark_compute_the_same(name, shared):
     model = MODELS[name]()
-    input_ids = benchmark_logprobs.make_batch(3, shared, 5, model)
+    input_ids = logprobs.make_batch(3, shared, 5, model)
     with counting_tokens(model.get_input_embeddings()) as counts:
         actual = shared_prefix_logprobs(model, input_ids)
     assert counts == [shared + 3 * 5]
-    assert_close(actual, benchmark_logprobs.plain_logprobs(model, input_ids), TOLERANCE[torch.float32])
+    assert_close(actual, logprobs.plain_logprobs(model, input_ids), TOLERANCE[torch.float32])
 
 
 def test_the_training_benchmark_notices_a_prefix_without_gradients(monkeypatch):
     model = MODELS["llama"]()
-    benchmark_logprobs.damp_blocks(model)
-    input_ids = benchmark_logprobs.make_batch(3, 70, 5, model)
-    assert benchmark_logprobs.gradient_difference(model, input_ids) < 1e-3
+    logprobs.damp_blocks(model)
+    input_ids = logprobs.make_batch(3, 70, 5, model)
+    assert logprobs.check_gradients(model, input_ids) < 1e-3
     fork = LevelCache.fork
     monkeypatch.setattr(LevelCache, "fork", lambda cache, rows: fork(cache.detach(), rows))
-    assert benchmark_logprobs.gradient_difference(model, input_ids) > benchmark_logprobs.AGREEMENT
+    with pytest.raises(ValueError, match="differ by"):
+        logprobs.check_gradients(model, input_ids)

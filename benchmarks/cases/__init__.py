@@ -1,0 +1,31 @@
+"""To benchmark another op, add a file of cases with its `SUITES`, and list it here."""
+
+from importlib import import_module
+
+from benchmarks.runner import Suite
+
+# By the file that holds each. They load on demand, so that timing an op does not import transformers.
+OP_SUITES = {
+    **dict.fromkeys(["gla", "gla-ragged", "gla-variants", "gla-length", "gla-decode", "gla-cpu"], "gla"),
+    "fused": "fused",
+    "scans": "scans",
+    "scans-small": "scans",
+    "merge": "merge",
+    "cascade": "cascade",
+    "attention": "attention",
+    "neighborhood": "sparse",
+    "sparse": "sparse",
+}
+SUITES = OP_SUITES | {
+    "generation": "generation",
+    "training": "training",
+    "context-parallel": "training",
+    "parity": "parity",
+    "llama-1b": "shared_prefix",
+    "smollm2": "shared_prefix",
+    "logprobs": "logprobs",
+}
+
+
+def load_suite(name: str) -> Suite:
+    return import_module(f"{__name__}.{SUITES[name]}").SUITES[name]

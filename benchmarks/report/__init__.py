@@ -1,0 +1,1 @@
+"""Turns the JSON of benchmark runs into tables and plots. It measures nothing."""

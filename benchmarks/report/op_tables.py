@@ -1,0 +1,153 @@
+"""The tables on ops. Each function returns the paragraphs of one run."""
+
+from collections.abc import Callable
+
+from benchmarks.report.cells import (
+    Result,
+    Run,
+    both,
+    case_name,
+    grouped,
+    measured,
+    milliseconds,
+    optional,
+    share_of_floor,
+    speed_up,
+    spread,
+    table,
+)
+
+COLUMNS: dict[str, Callable[[Result], str]] = {
+    "Ours": lambda result: milliseconds(result["ours"]["ms"]),
+    "fla": lambda result: milliseconds(result["peer"]["ms"]),
+    "`torch.compile`": lambda result: milliseconds(result["peer"]["ms"]),
+    "Plain PyTorch": lambda result: milliseconds(result["beside"]["eager"]["ms"]),
+    "Speed-up": lambda result: f"{speed_up(result):.2f}",
+    "Floor": lambda result: milliseconds(result["floor_ms"]),
+    "Share of copy bandwidth": lambda result: f"{share_of_floor(result):.0%} / {share_of_floor(result, 'peer'):.0%}",
+    "Eager": lambda result: both(result, "eager_ms", ".2f"),
+    "Peak MiB": lambda result: both(result, "peak_mib", ".0f"),
+}
+_AGAINST_FLA = "Ours", "fla", "Speed-up"
+
+
+def _table_by_work(run: Run, first: str, *columns: str) -> str:
+    rows = []
+    groups = grouped(measured(run), lambda result: result["work"])
+    for work, results in groups.items():
+        rows += [[f"**{work.capitalize()}**"]] * (len(groups) > 1)
+        rows += [[case_name(result), *(COLUMNS[column](result) for column in columns)] for result in results]
+    return table([first, *columns], rows)
+
+
+def _speed_ups(results: list[Result], key: Callable[[Result], str]) -> str:
+    """Over the peer on the device and in eager calls: the geometric mean of each group, and its range."""
+
+    def of(group: list[Result], figure: Callable[[Result], float]) -> str:
+        ratios = [figure(result) for result in group]
+        return spread(ratios) if len(ratios) > 1 else f"**{ratios[0]:.2f}**"
+
+    def over_dense(result: Result) -> float:
+        return result["ours"]["ms"] / result["beside"]["dense"]["ms"]
+
+    rows = [
+        [
+            name[0].upper() + name[1:],
+            str(len(group)),
+            of(group, speed_up),
+            of(group, lambda result: speed_up(result, "eager_ms")) if "eager_ms" in group[0]["ours"] else "",
+            of(group, over_dense) if "dense" in group[0].get("beside", {}) else "",
+        ]
+        for name, group in grouped(results, key).items()
+    ]
+    return table(["Geometric mean (range)", "Cases", "Speed-up", "Eager speed-up", "Over our dense time"], rows)
+
+
+def every_figure(run: Run) -> list[str]:
+    """For the terminal. It takes any op's run, with or without a peer."""
+    rows = [
+        [
+            result["case"],
+            result["work"],
+            milliseconds(result["ours"]["ms"]),
+            f"{result['peer']['name']} {milliseconds(result['peer']['ms'])}" if "peer" in result else "",
+            f"{speed_up(result):.2f}" if "peer" in result else "",
+            ", ".join(f"{name} {milliseconds(each['ms'])}" for name, each in result.get("beside", {}).items()),
+            milliseconds(result["floor_ms"]) if "floor_ms" in result else "",
+            both(result, "eager_ms", ".3f"),
+            both(result, "peak_mib", ".0f"),
+            optional(result, "first_call_s", ".1f"),
+        ]
+        for result in measured(run)
+    ]
+    header = ["Case", "Work", "Ours, ms", "Peer, ms", "Speed-up", "Beside, ms", "Floor, ms", "Eager, ms", "Peak MiB"]
+    compared = [result for result in measured(run) if "peer" in result]
+    means = _speed_ups(compared, lambda result: f"{result['work']}, against {result['peer']['name']}")
+    return [table([*header, "First call, s"], rows), means]
+
+
+def chunk(run: Run) -> list[str]:
+    memory = [result["ours"]["peak_mib"] / result["peer"]["peak_mib"] for result in measured(run)]
+    means = [
+        f"{work}, {spread([speed_up(result) for result in group])} on the device and "
+        f"{spread([speed_up(result, 'eager_ms') for result in group])} in eager calls"
+        for work, group in grouped(measured(run), lambda result: result["work"]).items()
+    ]
+    return [
+        _table_by_work(run, "B, T, H, K, V", *_AGAINST_FLA, "Floor", "Eager", "Peak MiB"),
+        f"Speed-up in geometric mean, with its range: {'; '.join(means)}. "
+        f"Our peak memory is {min(memory):.0%} to {max(memory):.0%} of fla's.",
+    ]
+
+
+def other_inputs(ragged: Run, variants: Run, lengths: Run) -> list[str]:
+    results = [
+        *(result | {"input": "ragged"} for result in measured(ragged)),
+        *(result | {"input": result["case"].split()[1]} for result in measured(variants)),
+        *(result | {"input": "by length"} for result in measured(lengths)),
+    ]
+    return [_speed_ups(results, lambda result: f"{result['input']}, {result['work']}")]
+
+
+def decode(run: Run) -> list[str]:
+    return [_table_by_work(run, "B, T, H, K, V", *_AGAINST_FLA, "Floor", "Share of copy bandwidth", "Eager")]
+
+
+def fused(run: Run) -> list[str]:
+    columns = "Ours", "`torch.compile`", "Speed-up", "Plain PyTorch", "Floor", "Eager", "Peak MiB"
+    return [_table_by_work(run, "Op and shape", *columns)]
+
+
+def cascade(run: Run) -> list[str]:
+    """Each peer was timed beside a run of ours. A row is the one with the faster of FlashInfer's cascades."""
+    peers = {"FlashInfer fa2": "`fa2`", "FlashInfer default": "Default", "FlashInfer unshared": "Unshared"}
+    rows, ratios, beaten = [], [], 0
+    for results in grouped(measured(run), lambda result: result["case"]).values():
+        times = {result["peer"]["name"]: result["peer"]["ms"] for result in results}
+        if cascades := [result for result in results if result["peer"]["name"] != "FlashInfer unshared"]:
+            best = min(cascades, key=lambda result: result["peer"]["ms"])
+            cells = [milliseconds(times[peer]) if peer in times else "" for peer in peers]
+            ours, *rest = (COLUMNS[column](best) for column in ("Ours", "Speed-up", "Floor", "Eager"))
+            rows.append([case_name(best), ours, *cells, *rest])
+            ratios.append(speed_up(best))
+            beaten += min(times.values()) < best["ours"]["ms"]
+    return [
+        table(["Rows, prefix, suffix, H, Hkv", "Ours", *peers.values(), "Speed-up", "Floor", "Eager"], rows),
+        f"Speed-up in geometric mean: {spread(ratios)}. A peer is faster than ours in {beaten} of {len(rows)} rows.",
+    ]
+
+
+def sparse(run: Run) -> list[str]:
+    dense = {result["tokens"]: result["wall_ms"] for result in measured(run) if result["step"].startswith("dense")}
+    rows = [
+        [
+            result["step"],
+            f"{result['tokens']:,}",
+            f"{result['wall_ms']:,.1f}",
+            f"{dense[result['tokens']] / result['wall_ms']:.1f}" if result["tokens"] in dense else "",
+            optional(result, "kernel_ms", ",.1f"),
+            f"{result['peak_gib']:.1f}",
+        ]
+        for result in measured(run)
+    ]
+    return [table(["Step", "Tokens", "Wall time, ms", "Speed-up", "Kernel time, ms", "Peak GiB"], rows)]
