@@ -244,11 +244,11 @@ def test_a_run_rewrites_its_own_parts_of_the_page_and_keeps_losses_and_failures(
 
     text = (docs / "benchmarks.md").read_text("utf-8")
     for expected in (
-        "| 1, 99, 1, 8, 8 † | 2.000 | 1.000 | 0.50 |",
+        "| 1, 99, 1, 8, 8 | 2.000 | 1.000 | 0.50 |",
         "**2.00** (0.50 to 8.00) on the device and **1.58** (0.75 to 3.33) in eager calls",
         "2x64x1x8x8 forward: `no memory`",
         "`gla` ran on card with fla 9.",
-        "old card",
+        "other cases' winners from an old card in `gla`",
     ):
         assert expected in text.replace("\n", " ")
     assert [name for name in page.SECTIONS if f"old {name}\n" not in text] == ["gla", "gla-decode"]

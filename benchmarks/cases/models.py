@@ -14,7 +14,7 @@ DTYPE = torch.bfloat16
 SHALLOW = {"num_hidden_layers": 4}  # enough to compile every kernel of a hybrid
 
 
-def random_model(name: str, **changes: int) -> Any:
+def random_model(name: str, **changes: Any) -> Any:
     """A preset, or "llama": a Llama of the 340M preset's width, depth and vocabulary."""
     if name == "llama":
         shape = {key: value for key, value in PRESETS["340M"].config.items() if key != "num_heads"} | changes
@@ -26,7 +26,7 @@ def random_model(name: str, **changes: int) -> Any:
         return AutoModelForCausalLM.from_config(config, dtype=DTYPE)
 
 
-def twin_models(dtype: torch.dtype = DTYPE, seed: int = 0, **changes: int) -> dict[str, Any]:
+def twin_models(dtype: torch.dtype = DTYPE, seed: int = 0, **changes: Any) -> dict[str, Any]:
     """The 340M preset by side, both with the weights of fla's."""
     from fla.models import GLAConfig, GLAForCausalLM
 

@@ -32,8 +32,8 @@ def share_of_floor(result: Result, side: str = "ours") -> float:
 
 
 def case_name(result: Result) -> str:
-    """With commas in its shape, and a dagger if the peer chose among the winners of other cases."""
-    return re.sub(r"(?<=\d)x(?=\d)", ", ", result["case"]) + " †" * ("borrowed" in result.get("tuning", {}))
+    """With commas in its shape."""
+    return re.sub(r"(?<=\d)x(?=\d)", ", ", result["case"])
 
 
 def milliseconds(ms: float) -> str:
