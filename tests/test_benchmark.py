@@ -115,6 +115,9 @@ def run_small(monkeypatch):
     monkeypatch.setitem(PRESETS, "340M", replace(PRESETS["340M"], config=PRESETS["340M"].config | small))
     monkeypatch.setattr(models, "DTYPE", torch.float32)
     monkeypatch.setattr(models, "twin_models", lambda: {side: models.random_model("340M") for side in ("ours", "fla")})
+    # Nothing here is compiled, and both would import the compiler.
+    for name in ("reset", "cudagraph_mark_step_begin"):
+        monkeypatch.setattr(torch.compiler, name, lambda: None)
     for module in (training, logprobs):
         monkeypatch.setattr(module, "kernel_ms", lambda call: call() or 2.0)
         monkeypatch.setattr(module, "peak_mib", lambda call: call() or 3.0)
