@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 import torch
 
+from fla_layers.runtime.op import forget_plans
 from tests.ranks import RankPool
 
 # Triton reads this when it is first imported.
@@ -37,12 +38,20 @@ def seed():
 
 
 @pytest.fixture(autouse=True)
+def fresh_plans():
+    """Tests replace what plans are made from."""
+    yield
+    forget_plans()
+
+
+@pytest.fixture(autouse=True)
 def quick_interpreter():
     with pytest.MonkeyPatch.context() as patches:
         if not torch.cuda.is_available():
-            from tests.interpreter import speed_up
+            from tests.interpreter import check_bound_launches, speed_up
 
             speed_up(patches)
+            check_bound_launches(patches)
         yield patches
 
 

@@ -3,8 +3,12 @@
 from dataclasses import replace
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.runtime import interpreter
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from fla_layers.runtime.launch import Launch
 
 
 def speed_up(monkeypatch):
@@ -14,6 +18,28 @@ def speed_up(monkeypatch):
     monkeypatch.setattr(interpreter.ScanOps, "generic_scan", scan_by_slices)
     patch_once_in_each_launch(monkeypatch)
     derive_each_type_once(monkeypatch)
+
+
+def check_bound_launches(monkeypatch):
+    """On a GPU, a `Launch` keeps its first build. That is wrong if a later call would have needed another."""
+    launch = Launch.__call__
+
+    def specialization(x):
+        if isinstance(x, TensorDescriptor):
+            return specialization(x.base), x.shape, x.strides, x.block_shape
+        if isinstance(x, tuple):
+            return [specialization(item) for item in x]
+        if torch.is_tensor(x):
+            return x.dtype, x.data_ptr() % 16 == 0
+        return (x == 1, x % 16 == 0, abs(x) < 2**31) if type(x) is int else float if type(x) is float else x
+
+    def checked(self, *arguments):
+        found = specialization(arguments)
+        assert vars(self).setdefault("first", found) == found
+        assert set(self._kernel.arg_names[len(arguments) :]) <= self._bound.keys()
+        launch(self, *arguments)
+
+    monkeypatch.setattr(Launch, "__call__", checked)
 
 
 def scan_by_slices(scan, operands):

@@ -12,8 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from fla_layers.layers.checks import check_none
 from fla_layers.layers.parts.fusion import plain_matrix
 from fla_layers.models.module_state import with_current_weights
-from fla_layers.ops.fused import cross_entropy, linear_cross_entropy
-from fla_layers.ops.fused.pytorch import IGNORED
+from fla_layers.ops.fused import IGNORED, cross_entropy, linear_cross_entropy
 from fla_layers.runtime.backend import Backend
 from fla_layers.runtime.sequences import to_device
 

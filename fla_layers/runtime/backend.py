@@ -1,18 +1,14 @@
-"""Chooses between the Triton kernels and the PyTorch path."""
+"""Chooses between the Triton kernels and the PyTorch path, and the precision that they compute in."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
-from types import ModuleType
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
 from fla_layers.runtime.gpu import gpu_info
-from fla_layers.runtime.launch import on_device_of
 from fla_layers.runtime.toolchain import is_interpreting, obstacle_to_kernels
 
 Backend = Literal["auto", "triton", "torch"]
@@ -48,22 +44,14 @@ def _warn_once(obstacle: str) -> None:
     warnings.warn(f"Using the slower PyTorch path: {obstacle}. backend='torch' silences this.", stacklevel=1)
 
 
-@contextmanager
-def chosen_path(family: str, backend: str, x: Tensor, *others: Tensor) -> Iterator[ModuleType]:
-    """Yields `kernels` or `pytorch` of the package `fla_layers.ops.<family>`, in the context that it needs."""
-    # Empty input leaves a kernel nothing to compute.
-    if uses_triton(backend, x) and x.numel() and all(other.numel() for other in others):
-        check_interpretable(x)
-        with on_device_of(x):
-            yield _module(family, "kernels")
-    else:
-        with torch.autocast(x.device.type, enabled=False):
-            yield _module(family, "pytorch")
+def backend_module(package: str, backend: str, *tensors: Tensor) -> Any:
+    """`package.kernels` or `package.pytorch`. Only the first loads Triton."""
+    return import_module(f"{package}.{'kernels' if runs_kernels(backend, *tensors) else 'pytorch'}")
 
 
-@cache
-def _module(family: str, name: str) -> ModuleType:
-    return import_module(f"fla_layers.ops.{family}.{name}")
+def runs_kernels(backend: str, *tensors: Tensor) -> bool:
+    """Empty input leaves a kernel nothing to compute."""
+    return uses_triton(backend, tensors[0]) and all(x.numel() for x in tensors)
 
 
 def check_interpretable(*tensors: Tensor | None) -> None:
@@ -80,11 +68,20 @@ def autocast_is_on(x: Tensor) -> bool:
     return not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype:
+    """The dtype that autocast would give `x` for a matrix product."""
+    return torch.get_autocast_dtype(x.device.type) if x.dtype != torch.float64 and autocast_is_on(x) else x.dtype
+
+
 def follow_autocast(x: Tensor) -> Tensor:
     """Autocast's cast. Done before several projections, it spares each making and saving a copy of its own."""
-    if x.dtype != torch.float64 and autocast_is_on(x):
-        return x.to(torch.get_autocast_dtype(x.device.type))
-    return x
+    dtype = autocast_dtype(x)
+    return x if dtype == x.dtype else x.to(dtype)
+
+
+def needs_gradient(*tensors: object) -> bool:
+    """Takes unchecked arguments too."""
+    return torch.is_grad_enabled() and True in [getattr(x, "requires_grad", False) for x in tensors]
 
 
 def matmul_precision(x: Tensor) -> str:

@@ -2,14 +2,14 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fla_layers.runtime.launch import remember
-
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
+MOST_REMEMBERED = 1024
 MAX_SCALE = 2e38  # float32 must hold it times log2(e)
 
 
@@ -22,6 +22,16 @@ def check_dtype(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...] = FLOAT_DT
     check_tensor(name, x)
     if x.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {x.dtype}, expected {' or '.join(map(str, dtypes))}")
+
+
+def check_floats(optional: tuple[str, ...] = (), **tensors: Any) -> None:
+    """All are floating tensors on one device. Those named in `optional` may be None."""
+    device = None
+    for name, x in tensors.items():
+        if x is not None or name not in optional:
+            check_dtype(name, x)
+            device = x.device if device is None else device
+            check_device(name, x, device)
 
 
 def check_shape(name: str, x: Tensor, **axes: int | None) -> None:
@@ -51,8 +61,12 @@ def check_index_table(name: str, table: Tensor, device: torch.device, **axes: in
 def check_boundaries(name: str, boundaries: Tensor, packed: Tensor) -> None:
     """They cut the [1, time, ...] tensor `packed` into sequences. Values on the CPU are left to the op itself."""
     check_boundaries_layout(name, boundaries, packed)
+    assert_boundaries(name, boundaries, packed.shape[1])
+
+
+def assert_boundaries(name: str, boundaries: Tensor, time: int) -> None:
     if boundaries.is_cuda:
-        message, time = f"{name} must rise from 0 to the number of tokens", packed.shape[1]
+        message = f"{name} must rise from 0 to the number of tokens"
         assert_on_device(lambda: are_boundaries(boundaries, time), message, [boundaries], time)
 
 
@@ -97,6 +111,13 @@ def checked_scale(scale: float | None, key_size: int, name: str = "scale") -> fl
 
 # By the tables' ids and versions. Their references tell whether an id has gone to another tensor.
 _passed: dict[Hashable, list[weakref.ref]] = {}
+
+
+def remember(found: dict[Hashable, Any], key: Hashable, value: object) -> None:
+    """Adds to a cache of bounded size."""
+    if len(found) >= MOST_REMEMBERED:
+        found.clear()
+    found[key] = value
 
 
 def assert_on_device(is_valid: Callable[[], Tensor], message: str, tables: Sequence[Tensor], *sizes: int) -> None:

@@ -1,69 +1,127 @@
-"""Refuses the derivatives that an op has no rule for. Left to torch, some of them would silently be zero."""
+"""Gives ops their derivatives, and refuses those that they have no rule for. Left to torch, some would be zero."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._library.autograd import make_autograd_impl
 from torch.autograd import forward_ad
-from torch.library import CustomOpDef
-from torch.utils._pytree import tree_leaves
 
-_DEVICES = ("CPU", "CUDA", "MPS", "XPU", "XLA", "HPU", "PrivateUse1")
-_library = torch.library.Library("fla_layers", "FRAGMENT")
+from fla_layers.runtime.records import per_tensor, put_tensors, take_tensors
+
 _is_in_torch_func = torch._C._are_functorch_transforms_active
 
 
-def register_op(
-    name: str, *, mutates_args: Iterable[str] = (), schema: str | None = None
-) -> Callable[[Callable[..., Any]], CustomOpDef]:
-    """`torch.library.custom_op` for `fla_layers::<name>`. The op itself refuses, also in an exported graph."""
+class Derivatives:
+    """Those of one op, from the arguments of `define_op`."""
 
-    def register(compute: Callable[..., Any]) -> CustomOpDef:
-        op = torch.library.custom_op(f"fla_layers::{name}", compute, mutates_args=mutates_args, schema=schema)
-        if not mutates_args:  # until it is given a rule, which the op of a backward pass never is
-            op.register_autograd(lambda *_: _refuse(name, "second derivatives"))
-        differentiate = make_autograd_impl(getattr(torch.ops.fla_layers, name).default, op)
+    def __init__(
+        self, name: str, save: Callable[[Any, Any], tuple] | None, backward: Callable[..., Sequence[Any]] | None,
+        tangent: Callable[[Any, Tensor], Tensor] | None, remedy: str,
+    ) -> None:  # fmt: skip
+        self.name, self.save, self.backward, self.tangent, self.remedy = name, save, backward, tangent, remedy
+        # The class names the node in profiles. `Function.apply` would first search each argument for torch.func.
+        self._apply = super(torch.autograd.Function, type(name, (_Node,), {})).apply  # type: ignore[misc]
 
-        def guarded(keys: Any, *arguments: Any) -> Any:
-            if forward_ad._current_level >= 0 or _is_in_torch_func():
-                _refuse_derivatives(name, *tree_leaves(arguments))
-            return differentiate(keys, *arguments)
+    def record(self, run: Callable[[Any], Any], inputs: tuple) -> Any:
+        """`run(inputs)`, as one node of autograd's graph."""
+        tensors: list[Tensor] = []
+        return self._apply((self, run, inputs, take_tensors(inputs, tensors), tensors), *tensors)
 
-        for device in _DEVICES:
-            _library.impl(name, guarded, f"Autograd{device}", with_keyset=True)
-        return op
+    def transform(self, op: Callable[..., Any], inputs: tuple) -> Any:
+        """`op(inputs)` under forward mode or torch.func, for which a registered op can have no rule."""
+        tensors: list[Tensor] = []
+        # A partial, since torch.func would take a tuple apart.
+        return _Transformable.apply(partial(op, self, take_tensors(inputs, tensors)), *tensors)
 
-    return register
+    def keep(self, ctx: Any, inputs: tuple, skeleton: tuple, tensors: list[Tensor], results: Any) -> list[Tensor]:
+        ctx.derivatives, ctx.inputs, ctx.saved = self, skeleton, skeleton
+        if self.save is not None:
+            ctx.saved = take_tensors(self.save(inputs, results), tensors := [])
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+        return tensors
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple, *_: Tensor) -> Any:
+        derivatives, run, inputs, skeleton, tensors = call
+        results = run(inputs)
+        derivatives.keep(ctx, inputs, skeleton, tensors, results)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        op, given = ctx.derivatives, [x for x in cotangents if x is not None]
+        if op.backward is None:
+            _refuse(op.name, "gradients")
+        tensors = ctx.saved_tensors
+        saved = put_tensors(ctx.saved, iter(tensors))
+
+        def gradients() -> tuple[Tensor | None, ...]:
+            return tuple(per_tensor(ctx.inputs, op.backward(saved, *cotangents) if given else ()))
+
+        if op.tangent is not None:
+            return None, *gradients()
+        if torch.is_grad_enabled():
+            given += tensors
+        elif not torch.compiler.is_dynamo_compiling():
+            # Unless the graph is retained, `saved` then has the last references, which the op may drop early.
+            ctx.maybe_clear_saved_tensors()
+        del tensors
+        return None, *first_order_only(op.name, gradients, *given, remedy=op.remedy)
+
+
+class _Transformable(_Node):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(call: partial, *tensors: Tensor) -> Any:  # type: ignore[override]
+        return call.func(put_tensors(call.args[1], iter(tensors)))
+
+    @staticmethod
+    def setup_context(ctx: Any, arguments: tuple, results: Any) -> None:
+        call, *tensors = arguments
+        derivatives, skeleton = call.args
+        ctx.save_for_forward(*derivatives.keep(ctx, put_tensors(skeleton, iter(tensors)), skeleton, tensors, results))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, change: Tensor, *others: None) -> Tensor:  # type: ignore[override]
+        return ctx.derivatives.tangent(put_tensors(ctx.saved, iter(ctx.saved_tensors)), change)
+
+
+def is_transformed() -> bool:
+    return forward_ad._current_level >= 0 or _is_in_torch_func()
 
 
 def refuse_transforms(name: str, *tensors: Tensor) -> None:
     """Before an `autograd.Function`, through which no transform of torch.func can pass."""
-    _refuse_derivatives(name, *tensors)
+    refuse_derivatives(name, *tensors)
     if _is_in_torch_func():
         _refuse(name, "the transforms of torch.func")
 
 
-def _refuse_derivatives(name: str, *arguments: Any) -> None:
+def refuse_derivatives(name: str, *tensors: Tensor, remedy: str = "") -> None:
     """Lets through a call whose inputs are not being differentiated, as in the frozen first layers of a model."""
-    tensors = [x for x in arguments if isinstance(x, Tensor)]
     if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
-        _refuse(name, "forward-mode derivatives (jvp, jacfwd, hessian, forward_ad)")
+        _refuse(name, "forward-mode derivatives (jvp, jacfwd, hessian, forward_ad)", remedy)
     if _is_in_torch_func() and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-        _refuse(name, "torch.func's grad, vjp and jacrev")
+        _refuse(name, "torch.func's grad, vjp and jacrev", remedy)
 
 
-def first_order_only(name: str, gradients: Callable[[], Any], *sources: Tensor | None) -> Any:
+def first_order_only(name: str, gradients: Callable[[], Any], *sources: Tensor | None, remedy: str = "") -> Any:
     """For a backward pass: `gradients()`, which refuse to be differentiated for any of the `sources` they depend on.
 
     `once_differentiable` cuts them off from the graph instead, so that `autograd.grad` just leaves their terms out.
     """
+    tensors = [x for x in sources if x is not None]
     if forward_ad._current_level >= 0:
-        _refuse_derivatives(name, *sources)
-    if not all(x is None or torch._C._has_storage(x) for x in sources):
-        _refuse(name, "batched gradients (vmap)")
-    return _Undifferentiable.apply(name, gradients, *sources) if torch.is_grad_enabled() else gradients()
+        refuse_derivatives(name, *tensors, remedy=remedy)
+    if not all(map(torch._C._has_storage, tensors)):
+        _refuse(name, "batched gradients (vmap)", remedy)
+    return _Undifferentiable.apply(name, remedy, gradients, *tensors) if torch.is_grad_enabled() else gradients()
 
 
 def check_computed(name: str, needed: Iterable[Any], computed: Iterable[bool]) -> None:
@@ -77,17 +135,17 @@ def check_computed(name: str, needed: Iterable[Any], computed: Iterable[bool]) -
 
 class _Undifferentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, name: str, compute: Callable[[], Any], *sources: Tensor | None) -> Any:
-        ctx.op_name = name
+    def forward(ctx: Any, name: str, remedy: str, compute: Callable[[], Any], *sources: Tensor) -> Any:
+        ctx.refuse = partial(_refuse, name, "second derivatives", remedy)
         return compute()
 
     @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> NoReturn:
-        _refuse(ctx.op_name, "second derivatives")
+    def backward(ctx: Any, *_: Tensor) -> Any:
+        ctx.refuse()
 
 
-def _refuse(name: str, derivatives: str) -> NoReturn:
+def _refuse(name: str, derivatives: str, remedy: str = "") -> NoReturn:
     raise NotImplementedError(
-        f"fla_layers::{name} has no rule for {derivatives}: "
-        "it has only first-order gradients, from backward() and torch.autograd.grad"
+        f"fla_layers::{name} has no rule for {derivatives}: it has only first-order gradients, "
+        f"from backward() and torch.autograd.grad{remedy and f'; use {remedy}'}"
     )

@@ -1,60 +1,81 @@
-"""Repeats a launch without Triton's search for the right build, which can take longer than the kernel."""
+"""A kernel's launch, bound to all that a layout decides. Triton's own search for the build can outlast the kernel."""
 
 import threading
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from copy import copy
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from triton import knobs
 
-MOST_REMEMBERED = 1024
-_Launch = TypeVar("_Launch")
+from fla_layers.runtime.backend import check_interpretable
+from fla_layers.runtime.records import tensors_of
 
-
-class Relaunch:
-    """One kernel on one grid. Every call must have the same scalars, and tensors with the same `layout_of`."""
-
-    def __init__(self, kernel: Any, programs: int, **options: Any) -> None:
-        self._kernel, self._grid, self._options = kernel, (programs, 1, 1), options
-        self._built: Callable[..., None] | None = None
-
-    def __call__(self, *arguments: Any) -> None:
-        if self._built is not None:
-            self._built(*arguments)
-            return
-        built = self._kernel[self._grid](*arguments, **self._options)
-        if built is not None:  # the interpreter builds nothing
-            self._built = built[self._grid]
-
-
-def layout_of(x: Tensor | None) -> Hashable:
-    """All that a build may depend on."""
-    return None if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16)
-
-
-def remember(launches: dict[Hashable, _Launch], key: Hashable, launch: _Launch) -> _Launch:
-    """Adds to a cache of bounded size. `launch` must keep no tensor alive."""
-    if len(launches) >= MOST_REMEMBERED:
-        launches.clear()
-    launches[key] = launch
-    return launch
+_torch: Any = torch._C
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.bound = {-1}  # the indices of devices; -1 is the CPU's
+        self.bound = {-1}  # the devices that have a context here; -1 is the CPU
 
 
 _thread = _Thread()
 
 
-def on_device_of(x: Tensor) -> torch.cuda.device:
-    """`torch.cuda.device_of(x)`, with a CUDA context bound to this thread."""
-    guard = torch.cuda.device_of(x)
-    if guard.idx not in _thread.bound:
-        # A new thread is on device 0 without a context, and a guard that has nothing to switch binds none. Triton
-        # needs one for its TMA descriptors. `set_device` always calls cudaSetDevice, which is legal in a capture.
-        with guard:
-            torch.cuda.set_device(guard.idx)
-        _thread.bound.add(guard.idx)
-    return guard
+class Launch:
+    """One kernel on one grid, with its options and its last arguments `bound` by name.
+
+    A call gives the first arguments. They must have the same dtypes, alignment and constant values each time.
+    """
+
+    def __init__(self, kernel: Any, programs: int, device: torch.device, /, **bound: Any) -> None:
+        self._kernel, self._programs, self._device = kernel, programs, -1 if device.index is None else device.index
+        self._bound = {"enable_fp_fusion": True, **bound}  # Triton 3.9 warns unless it is told
+        self._launcher: tuple[Any, ...] | None = None
+
+    def __call__(self, *arguments: Any) -> None:
+        device, hook = self._device, knobs.runtime.launch_enter_hook
+        if device >= 0 and (device != _torch._cuda_getDevice() or device not in _thread.bound):
+            with torch.cuda.device(device):
+                # A new thread is on device 0 without a context, and a guard that has nothing to switch binds none.
+                # TMA descriptors need one. `set_device` always calls cudaSetDevice, which is legal in a capture.
+                torch.cuda.set_device(device)
+                _thread.bound.add(device)
+                self(*arguments)
+        elif self._launcher is None or getattr(hook, "calls", hook):  # a profiler's hooks
+            check_interpretable(*tensors_of(arguments))
+            built = self._kernel[self._programs, 1, 1](*arguments, **self._bound)
+            if built is not None:  # the interpreter builds nothing
+                last = tuple([self._bound[name] for name in self._kernel.arg_names[len(arguments) :]])
+                self._launcher = *_launcher_of(built), last
+        else:
+            launch, fixed, takes_tuple, last = self._launcher
+            arguments += last
+            stream = _torch._cuda_getCurrentRawStream(device)
+            launch(self._programs, 1, 1, stream, *fixed, *((arguments,) if takes_tuple else arguments))
+
+
+def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    """For a plan, which must not keep the tensor whose `new_empty` it would call."""
+    return partial(torch.empty, tuple(shape), dtype=dtype, device=device)
+
+
+@cache
+def _launcher_of(built: Any) -> tuple[Callable[..., None], tuple[Any, ...], bool]:
+    """A function of the grid, the stream, some fixed values and the kernel's arguments, as one tuple or not.
+
+    Triton wraps its C launcher in Python that only allocates scratch memory. For a kernel that needs none, one call
+    with a stand-in shows what that wrapper passes on, which differs between releases.
+    """
+    wrapper, fixed = built.run, (built.function, built.packed_metadata, None, None, None)
+    extras = ("global_scratch_size", "profile_scratch_size", "instrumentation_mode")
+    if type(wrapper).__name__ == "CudaLauncher" and not any(getattr(built.metadata, name, 1) for name in extras):
+        probe, argument = copy(wrapper), object()
+        passed: list[Any] = []
+        probe.launch = lambda *values: passed.extend(values)
+        probe(1, 2, 3, 4, *fixed, argument)
+        if passed[:4] == [1, 2, 3, 4] and passed[-1] in (argument, (argument,)):
+            return wrapper.launch, tuple(passed[4:-1]), passed[-1] is not argument
+    return wrapper, fixed, False

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fla_layers.runtime.checks import assert_boundaries
+
 
 class Sequences(NamedTuple):
     """`rows` rows of `length` tokens: a sequence each, or one row that `boundaries` cuts up.
@@ -38,6 +40,14 @@ class Sequences(NamedTuple):
         if self.boundaries is None:
             return self.rows * ((self.length + chunk_size - 1) // chunk_size)
         return self.length // chunk_size + self.size
+
+
+def placed_boundaries(name: str, boundaries: Tensor, x: Tensor) -> Tensor:
+    """On the device of the packed `x`. Their values are checked where they lie, so nothing waits."""
+    if boundaries.is_cpu and not torch.compiler.is_compiling():  # a tracer cannot read them
+        check_boundary_values(name, boundaries.tolist(), x.shape[1])
+    assert_boundaries(name, boundaries, x.shape[1])
+    return to_device(boundaries, x.device)
 
 
 def first_chunks(boundaries: Tensor, chunk_size: int) -> Tensor:

@@ -152,8 +152,9 @@ def test_a_checkpoint_outlives_a_hook():
 def test_second_order_gradients_are_refused_where_they_would_be_wrong(backend, return_logits):
     model, tokens = make_model(torch.float32, num_hidden_layers=1, backend=backend), make_tokens(1, 5)
     loss = model(tokens, labels=tokens, return_logits=return_logits).loss
-    with pytest.raises(RuntimeError, match="only first-order gradients"):
-        torch.autograd.grad(loss, model.lm_head.weight, create_graph=True)
+    (gradient,) = torch.autograd.grad(loss, model.lm_head.weight, create_graph=True)
+    with pytest.raises(RuntimeError, match=r"only first-order gradients.*; use "):
+        torch.autograd.grad(gradient.square().sum(), model.lm_head.weight)
 
 
 def test_tracers_see_the_fused_steps():

@@ -19,17 +19,17 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from fla_layers import ops
 from fla_layers.ops.attention import kernels as attention_kernels
 from fla_layers.ops.attention import records
 from fla_layers.ops.cumsum import kernels as scan_kernels
 from fla_layers.ops.cumsum.records import Task
-from fla_layers.ops.gla import kernels
-from fla_layers.ops.gla.records import Inputs
 from fla_layers.ops.merge import kernels as merge_kernels
 from fla_layers.ops.sparse import kernels as sparse_kernels
 from fla_layers.ops.sparse.pattern import Band, Part, SparsePattern
 from fla_layers.ops.sparse.records import Entries, QueryGradients, Scoring
-from fla_layers.runtime import gpu
+from fla_layers.runtime import backend, gpu
+from fla_layers.runtime.op import forget_plans
 from fla_layers.runtime.sequences import Sequences
 from tests.ops.cumsum.tilings import every_tiling
 from tests.ops.fused.launches import launch_fused
@@ -48,14 +48,12 @@ def launch_gla(dtype, key_size, value_size):
     """Packed, split into segments and with both states: the form of each kernel that does the most."""
     q, v = (torch.empty(1, 4096, 2, size, dtype=dtype) for size in (key_size, value_size))
     state = torch.empty(2, 2, key_size, value_size)
-    inputs = Inputs(q, q, v, q, state, Sequences(1, 4096, torch.tensor([0, 7, 4096])), 1.0)
-    prepared = kernels.prepare(inputs)
-    kernels.forward(inputs, prepared, keep_state=True)
-    kernels.backward(inputs, prepared, v, state)
-    kernels.recurrent(inputs, keep_state=True)
+    arguments, options = (q.requires_grad_(), q, v, q, 1.0, state, True), {"cu_seqlens": torch.tensor([0, 7, 4096])}
+    torch.autograd.grad(ops.chunk_gla(*arguments, **options, backend="triton"), q, [v, state])
+    ops.fused_recurrent_gla(*arguments, **options, backend="triton")
     many = torch.empty(128, 64, 2, key_size, dtype=dtype)
     if key_size == value_size == 64:
-        kernels.infer(Inputs(many, many, many, many, None, Sequences(128, 64), 1.0), keep_state=True)
+        ops.chunk_gla(many, many, many, many, output_final_state=True, backend="triton")
 
 
 def launch_attention(dtype, key_size, value_size):
@@ -159,7 +157,12 @@ def build(card_name, launch, only=None, report=lambda name, kernel: None):
             built[name] = run(kernel, *args, warmup=True, **kwargs)
             report(name, built[name])
 
-    with mock.patch.object(triton.JITFunction, "run", compile_only), mock.patch.object(gpu, "_query", lambda _: facts):
+    forget_plans()
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(gpu, "_query", lambda _: facts),
+        mock.patch.object(backend, "obstacle_to_kernels", lambda _: None),
+    ):
         launch()
     return built
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fla_layers import ops
-from fla_layers.runtime.launch import on_device_of
+from fla_layers.runtime.dispatch import on_device_of
 from tests.ops.calls import IN_PLACE, NAMES, bound, calls
 from tests.ops.test_toolchain import run_python
 
@@ -66,7 +66,7 @@ BESIDE_A_CAPTURE = """
 from concurrent.futures import ThreadPoolExecutor
 import torch
 from fla_layers.ops import chunk_gla
-from fla_layers.runtime.launch import on_device_of
+from fla_layers.runtime.dispatch import on_device_of
 
 def in_fresh_thread(work):
     with ThreadPoolExecutor(1) as pool:

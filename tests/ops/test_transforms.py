@@ -31,11 +31,11 @@ def must_work(name, backend):
     if name in FUSED and backend == "torch":
         return set(TRANSFORMS) - {"dual cotangent"}  # which torch's SiLU refuses
     if name in FUSED:
-        return {"forward_ad", "jvp", "jacfwd", "grad", "jacrev", "vmap", "vmap, then backward", "hessian"}
+        return set(TRANSFORMS) - {"dual cotangent", "batched gradients", "jvp by double backward", "double backward"}
     if name in IN_PLACE:
         return set()
     if name == "linear_cross_entropy":
-        return {"vmap"}
+        return {"vmap", "create_graph"}
     return {"create_graph", *(["vmap", "vmap, then backward"] if name in BATCHED else [])}
 
 

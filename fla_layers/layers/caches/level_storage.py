@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops import KVLevel
-from fla_layers.ops.fused.append import append_token
+from fla_layers.ops.fused import append_token
 from fla_layers.runtime.backend import Backend
 from fla_layers.runtime.sequences import index_table
 

@@ -8,8 +8,8 @@ from torch.nn.modules import module as all_modules
 
 from fla_layers.layers.parts.norms import RMSNorm
 from fla_layers.ops.fused import rms_norm_linears
-from fla_layers.ops.fused.route import is_ordinary
 from fla_layers.runtime.backend import Backend, follow_autocast
+from fla_layers.runtime.records import is_ordinary
 
 
 def is_plain(module: nn.Module, kind: type) -> bool:

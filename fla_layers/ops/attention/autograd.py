@@ -17,9 +17,7 @@ from fla_layers.ops.attention.pages import Slots
 from fla_layers.ops.attention.records import AttentionLevel, Gradients, Inputs, Results
 from fla_layers.ops.attention.tables import place_tables
 from fla_layers.runtime.backend import accumulator_dtype, check_interpretable, uses_triton
-from fla_layers.runtime.derivatives import register_op
-from fla_layers.runtime.dispatch import needs_dispatcher
-from fla_layers.runtime.launch import on_device_of
+from fla_layers.runtime.dispatch import needs_dispatcher, on_device_of, register_op
 
 # `keys` holds each level's k and v. `tables` holds the tables that it has, and `kinds` says which, one bit for each.
 _ARGUMENTS = (

@@ -13,9 +13,8 @@ from fla_layers.ops.attention import pytorch, tables
 from fla_layers.ops.attention.autograd import running
 from fla_layers.ops.attention.records import AttentionLevel
 from fla_layers.runtime.backend import matmul_precision
-from fla_layers.runtime.dispatch import needs_dispatcher
+from fla_layers.runtime.dispatch import layout_of, needs_dispatcher, on_device_of, remember
 from fla_layers.runtime.gpu import gpu_info
-from fla_layers.runtime.launch import layout_of, on_device_of, remember
 
 _launchers: dict[Hashable, Callable[..., tuple[Tensor, Tensor]]] = {}
 _PLAIN = frozenset([type(None), bool, int, float, str])

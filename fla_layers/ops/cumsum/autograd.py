@@ -10,7 +10,7 @@ from fla_layers.ops.cumsum.checks import cast_for_sum, check_indices
 from fla_layers.ops.cumsum.records import LONGEST_WALK, Task, sum_dtype
 from fla_layers.ops.cumsum.transforms import differentiable_op
 from fla_layers.runtime.backend import uses_triton
-from fla_layers.runtime.derivatives import register_op
+from fla_layers.runtime.dispatch import register_op
 from fla_layers.runtime.sequences import Sequences
 
 

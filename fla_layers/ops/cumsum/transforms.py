@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fla_layers.runtime.derivatives import register_op
-from fla_layers.runtime.dispatch import shortest_way
+from fla_layers.runtime.dispatch import register_op, shortest_way
 
 
 def differentiable_op(

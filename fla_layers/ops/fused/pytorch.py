@@ -1,37 +1,77 @@
 """The fused ops as plain PyTorch expressions, which autograd differentiates."""
 
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
-from fla_layers.runtime.backend import accumulator_dtype, autocast_is_on
+from fla_layers.ops.fused.records import IGNORED, Activation, Append, Convolution, CrossEntropy, LogDecay
+from fla_layers.runtime.backend import accumulator_dtype, autocast_is_on, needs_gradient
 from fla_layers.runtime.export import is_exporting
 from fla_layers.runtime.sequences import owners
 
-IGNORED = -100
 
-
-def log_decay(logits: Tensor, normalizer: float, clamp_min: float | None) -> Tensor:
+def log_decay(inputs: LogDecay) -> Tensor:
+    logits, normalizer, clamp_min, _ = inputs
+    if _is_compiled() and clamp_min is None and needs_gradient(logits):
+        return _TracedLogDecay.apply(logits, normalizer)
     decay = F.logsigmoid(logits) / normalizer
     return decay if clamp_min is None else decay.clamp_min(clamp_min)
 
 
-def swiglu(gate: Tensor, up: Tensor, dtype: torch.dtype) -> Tensor:
-    return (F.silu(gate) * up).to(dtype)
+class _TracedLogDecay(torch.autograd.Function):
+    """Keeps its output for the backward pass, as the kernel does."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, normalizer: float) -> Tensor:
+        decay = F.logsigmoid(logits) / normalizer
+        ctx.normalizer = normalizer
+        ctx.save_for_backward(decay)
+        return decay
+
+    @staticmethod
+    def backward(ctx: Any, d_decay: Tensor) -> tuple[Tensor | None, ...]:
+        (decay,) = ctx.saved_tensors
+        slope = (decay.to(accumulator_dtype(decay.dtype)) * ctx.normalizer).expm1() / -ctx.normalizer
+        return (d_decay * slope).to(decay.dtype), None
 
 
-def rms_norm(
-    x: Tensor, gate: Tensor | None, weight: Tensor | None, size: int, eps: float, dtype: torch.dtype
-) -> Tensor:
-    # The norm accumulates in float32 anyway; autocast would add a float32 copy of x.
-    with torch.autocast(x.device.type, enabled=False) if autocast_is_on(x) else nullcontext():
-        normed = F.rms_norm(x.unflatten(-1, (-1, size)), (size,), None if weight is None else weight.to(x.dtype), eps)
-    return (normed.flatten(-2) if gate is None else normed.flatten(-2) * F.silu(gate)).to(dtype)
+def _is_compiled() -> bool:
+    """Export keeps no backward pass to save memory in, and its strict mode would lose our own."""
+    return torch.compiler.is_compiling() and not is_exporting()
 
 
-def convolve(
+def activation(inputs: Activation) -> tuple[Tensor, ...]:
+    (x, gate, weight, matrices, size, eps, _), dtype = inputs, inputs.dtype
+    if not (_is_compiled() and needs_gradient(*matrices)):
+        y = _activate(x, gate, weight, size, eps).to(dtype)
+        return tuple([F.linear(y, matrix) for matrix in matrices]) if matrices else (y,)
+    # Left alone, the compiler keeps whatever a matrix product reads, and so any view made outside the checkpoint.
+    rows = checkpoint(
+        lambda x, gate, weight: _activate(x, gate, weight, size, eps).to(dtype).reshape(-1, x.shape[-1]),
+        x, gate, weight, use_reentrant=False,
+    )  # fmt: skip
+    return tuple([F.linear(rows, matrix).view(*x.shape[:-1], matrix.shape[0]) for matrix in matrices])
+
+
+def _activate(x: Tensor, gate: Tensor | None, weight: Tensor | None, size: int | None, eps: float | None) -> Tensor:
+    if eps is not None:
+        size, weight = x.shape[-1] if size is None else size, None if weight is None else weight.to(x.dtype)
+        # The norm accumulates in float32 anyway; autocast would add a float32 copy of x.
+        with torch.autocast(x.device.type, enabled=False) if autocast_is_on(x) else nullcontext():
+            x = F.rms_norm(x.unflatten(-1, (-1, size)), (size,), weight, eps).flatten(-2)
+    return x if gate is None else x * F.silu(gate)
+
+
+def convolution(inputs: Convolution) -> tuple[Tensor, Tensor | None]:
+    inputs = inputs.placed()
+    return _convolve(*inputs[:5]), next_history(inputs) if inputs.output_history else None
+
+
+def _convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, boundaries: Tensor | None
 ) -> Tensor:
     (batch, time, channels), reach = x.shape, weight.shape[2] - 1
@@ -65,11 +105,10 @@ def _filter(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.silu(total).to(inputs.dtype)
 
 
-def next_history(
-    x: Tensor, history: Tensor | None, boundaries: Tensor | None, lengths: Tensor | None, reach: int
-) -> Tensor:
-    """The last `reach` inputs of each sequence, in memory of their own: a view would keep all of `x` alive."""
-    batch, time, channels = x.shape
+def next_history(inputs: Convolution) -> Tensor:
+    """The last inputs of each sequence, in memory of their own: a view would keep all of `x` alive."""
+    x, weight, _, history, boundaries, lengths = inputs[:6]
+    (batch, time, channels), reach = x.shape, weight.shape[2] - 1
     if history is None:
         history = x.new_zeros(batch if boundaries is None else boundaries.shape[0] - 1, reach, channels)
     if boundaries is None and lengths is None and not is_exporting():  # the slices would be guarded
@@ -84,14 +123,26 @@ def next_history(
     return torch.where(place[..., None] < reach, old, new)
 
 
-def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    return F.cross_entropy(logits.to(accumulator_dtype(logits.dtype)), labels, ignore_index=IGNORED, reduction="none")
+def append_token(inputs: Append) -> None:
+    keys, values, used, k, v, mask, _ = inputs
+    rows = torch.arange(len(k), device=k.device)
+    for stored, new in ((keys, k), (values, v)):
+        stored.unflatten(0, (len(k), -1)).index_put_((rows, used), new)
+    used.add_(1 if mask is None else mask)
 
 
-def losses_leaving_gradient(logits: Tensor, labels: Tensor, scale: float) -> Tensor:
-    """Returns the losses, and overwrites `logits` with `scale` times the gradient of their sum."""
+def cross_entropy(inputs: CrossEntropy) -> tuple[Tensor, ...]:
+    logits, labels, _ = inputs
+    rows = logits.reshape(labels.numel(), logits.shape[-1]).to(accumulator_dtype(logits.dtype))
+    return (F.cross_entropy(rows, labels.long().flatten(), ignore_index=IGNORED, reduction="none").view(labels.shape),)
+
+
+def losses_leaving_gradient(logits: Tensor, labels: Tensor, scale: float | None) -> Tensor:
+    """Returns the losses. With a `scale`, it overwrites `logits` with that times the gradient of their sum."""
     logprobs = logits.log_softmax(1, dtype=accumulator_dtype(logits.dtype))
     losses = F.nll_loss(logprobs, labels, ignore_index=IGNORED, reduction="none")
+    if scale is None:
+        return losses
     gradient = logprobs.exp_().scatter_add_(1, labels.clamp_min(0)[:, None], logprobs.new_full((len(labels), 1), -1))
     torch.mul(gradient, scale * (labels != IGNORED)[:, None], out=logits)
     return losses

@@ -7,16 +7,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fla_layers.ops.cumsum import chunk_local_cumsum
-from fla_layers.ops.gla.records import CHUNK_SIZE, GATE_FLOOR, MILD_LOG_DECAY, Gradients, Inputs, Prepared
+from fla_layers.ops.gla.records import (
+    GATE_FLOOR,
+    MILD_LOG_DECAY,
+    NOTHING_PREPARED,
+    Backward,
+    Gradients,
+    Inputs,
+    Prepared,
+    Results,
+    Sweep,
+)
+from fla_layers.ops.recurrence import CHUNK_SIZE
 from fla_layers.ops.recurrence.chunk_layout import ChunkLayout
 from fla_layers.runtime.backend import accumulator_dtype
 
-operand_dtype = accumulator_dtype
-
 
 def prepare(inputs: Inputs) -> Prepared:
-    layout, dtype = ChunkLayout(inputs.sequences, CHUNK_SIZE), operand_dtype(inputs.q.dtype)
-    q, k = layout.split(inputs.q, dtype).mul_(inputs.scale), layout.split(inputs.k, dtype)
+    layout, dtype = ChunkLayout(inputs.sequences, CHUNK_SIZE), accumulator_dtype(inputs.q.dtype)
+    q, k = layout.split(inputs.q, dtype).mul_(inputs.output_scale), layout.split(inputs.k, dtype)
     decays = _Decays(inputs, layout)
     scores = torch.diag_embed(torch.linalg.vecdot(q, k))
     for q_factor, k_factor, pairs in decays.pairings():
@@ -26,40 +35,39 @@ def prepare(inputs: Inputs) -> Prepared:
     return Prepared(q.mul_(decays.from_start), k.mul_(decays.to_end), scores, decay)
 
 
-def forward(inputs: Inputs, prepared: Prepared, keep_state: bool) -> tuple[Tensor, Tensor | None]:
-    layout = ChunkLayout(inputs.sequences, CHUNK_SIZE)
-    v = layout.split(inputs.v, prepared.keys.dtype)
-    states, final_state = _carry(prepared.keys.mT @ v, prepared.decay, inputs.initial_state, layout)
-    output = _add_product(prepared.queries @ states, prepared.scores, v)
-    return layout.join(output, inputs.v.dtype), final_state if keep_state else None
+def sweep(task: Sweep) -> tuple[Tensor | None, Tensor]:
+    layout, (queries, keys, scores, decay) = ChunkLayout(task.inputs.sequences, CHUNK_SIZE), task.prepared
+    x, writes = layout.split(task.x, keys.dtype), queries if task.reverse else keys
+    states, final_state = _carry(writes.mT @ x, decay, task.initial, layout, task.reverse)
+    if not task.keep_output:
+        return None, final_state
+    return layout.join(_add_product(queries @ states, scores, x), task.x.dtype), final_state
 
 
-def infer(inputs: Inputs, keep_state: bool) -> tuple[Tensor, Tensor | None]:
-    return forward(inputs, prepare(inputs), keep_state)
+def forward(inputs: Inputs) -> Results:
+    prepared = prepare(inputs)
+    output, state = sweep(Sweep(inputs, list(prepared), inputs.v, inputs.initial_state, keep_output=True))
+    return output, state if inputs.keep_state else None, *(prepared if inputs.keep_prepared else NOTHING_PREPARED)  # type: ignore[return-value]
 
 
-def last_states(inputs: Inputs, prepared: Prepared, x: Tensor, reverse: bool = False) -> Tensor:
-    """Each sequence's final state from `x = v`, or its initial state's gradient from `x = d_output`, starting at 0."""
-    layout, writes = ChunkLayout(inputs.sequences, CHUNK_SIZE), prepared.queries if reverse else prepared.keys
-    return _carry(writes.mT @ layout.split(x, writes.dtype), prepared.decay, None, layout, reverse)[1]
-
-
-def recurrent(inputs: Inputs, keep_state: bool, in_place: bool = False) -> tuple[Tensor, Tensor | None]:
+def recurrent(inputs: Inputs, in_place: bool) -> tuple[Tensor, Tensor | None]:
     """`in_place` allows the final state to take the memory of the initial one."""
-    if inputs.sequences.length != 1 or inputs.sequences.boundaries is not None:
-        return forward(inputs, prepare(inputs), keep_state)
-    dtype = operand_dtype(inputs.q.dtype)
+    if inputs.q.shape[1] != 1 or inputs.cu_seqlens is not None:
+        return forward(inputs)[:2]
+    dtype = accumulator_dtype(inputs.q.dtype)
     q, k, v = (x[:, 0, :, None].to(dtype) for x in (inputs.q, inputs.k, inputs.v))
     if (state := inputs.initial_state) is None:
         state = k.mT * v
     else:
         decay = inputs.g[:, 0, :, :, None].to(dtype).exp()
         state = torch.mul(state, decay, out=state if in_place else None).addcmul_(k.mT, v)
-    output = (inputs.scale * q) @ state
-    return output.view(inputs.v.shape).to(inputs.v.dtype), state if keep_state else None
+    output = (inputs.output_scale * q) @ state
+    return output.view(inputs.v.shape).to(inputs.v.dtype).detach(), state if inputs.keep_state else None
 
 
-def backward(inputs: Inputs, prepared: Prepared, d_output: Tensor, d_state: Tensor | None) -> Gradients:
+def backward(task: Backward) -> Gradients:
+    inputs, saved, d_output, d_state = task
+    prepared = Prepared(*saved) if saved else prepare(inputs)
     layout, dtype = ChunkLayout(inputs.sequences, CHUNK_SIZE), prepared.keys.dtype
     v, d_output = layout.split(inputs.v, dtype), layout.split(d_output, dtype)
     states, _ = _carry(prepared.keys.mT @ v, prepared.decay, inputs.initial_state, layout)
@@ -69,7 +77,7 @@ def backward(inputs: Inputs, prepared: Prepared, d_output: Tensor, d_state: Tens
     del v, d_output, states, d_states
 
     dq, dk, dg = _prepare_backward(inputs, layout, prepared.decay, d_prepared)
-    return Gradients(
+    return (
         layout.join(dq, inputs.q.dtype),
         layout.join(dk, inputs.k.dtype),
         dv,
@@ -82,7 +90,7 @@ def _prepare_backward(
     inputs: Inputs, layout: ChunkLayout, decay: Tensor, d_prepared: Prepared
 ) -> tuple[Tensor, Tensor, Tensor]:
     """dq, dk and dg in chunks, from the gradients of what `prepare` returns. Those are used up."""
-    q, k = layout.split(inputs.q, decay.dtype).mul_(inputs.scale), layout.split(inputs.k, decay.dtype)
+    q, k = layout.split(inputs.q, decay.dtype).mul_(inputs.output_scale), layout.split(inputs.k, decay.dtype)
     decays = _Decays(inputs, layout)
     dq, dk = d_prepared.queries.mul_(decays.from_start), d_prepared.keys.mul_(decays.to_end)
     first_dg = (q * dq).sum(2) + decay * d_prepared.decay
@@ -101,7 +109,7 @@ def _prepare_backward(
 
     # A token's score with itself crosses no gate.
     d_own = d_prepared.scores.diagonal(dim1=-2, dim2=-1)[..., None]
-    return dq.addcmul_(d_own, k).mul_(inputs.scale), dk.addcmul_(d_own, q), dg
+    return dq.addcmul_(d_own, k).mul_(inputs.output_scale), dk.addcmul_(d_own, q), dg
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -113,7 +121,7 @@ class _Decays:
     """The decays within each chunk, as [chunks, H, C, K or 1] factors that never overflow."""
 
     def __init__(self, inputs: Inputs, layout: ChunkLayout) -> None:
-        self.gates = layout.split(inputs.g, operand_dtype(inputs.q.dtype)).clamp_(min=GATE_FLOOR)
+        self.gates = layout.split(inputs.g, accumulator_dtype(inputs.q.dtype)).clamp_(min=GATE_FLOOR)
         sums = _sums(self.gates, CHUNK_SIZE)
         total = sums[:, :, -1:]
         # Looking at the values would make another device wait, so there all gates count as steep.

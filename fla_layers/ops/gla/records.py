@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops.recurrence import CHUNK_SIZE
-from fla_layers.runtime.backend import accumulator_dtype
+from fla_layers.runtime.backend import Backend, accumulator_dtype
+from fla_layers.runtime.checks import checked_scale
 from fla_layers.runtime.sequences import Sequences
 
 # exp() of this is 0 even in float64, and sums of it stay finite. Steeper gates are raised to it.
@@ -18,18 +19,29 @@ MILD_LOG_DECAY = -83.0
 
 
 class Inputs(NamedTuple):
-    """Checked and contiguous. A gate per head has a last axis of size 1."""
+    """Those of `chunk_gla`. The backends get them contiguous and on one device, and `g` with four axes."""
 
     q: Tensor
     k: Tensor
     v: Tensor
     g: Tensor
     initial_state: Tensor | None
-    sequences: Sequences
-    scale: float
+    cu_seqlens: Tensor | None
+    scale: float | None
+    backend: Backend
+    keep_state: bool = False
+    keep_prepared: bool = False
 
-    def new_states(self, count: int) -> Tensor:
-        return self.q.new_empty(count, *self.q.shape[2:], self.v.shape[3], dtype=accumulator_dtype(self.q.dtype))
+    @property
+    def sequences(self) -> Sequences:
+        return Sequences(self.q.shape[0], self.q.shape[1], self.cu_seqlens)
+
+    @property
+    def output_scale(self) -> float:
+        return checked_scale(self.scale, self.q.shape[3])
+
+    def states_shape(self, count: int) -> tuple[int, ...]:
+        return count, *self.q.shape[2:], self.v.shape[3]
 
 
 class Prepared(NamedTuple):
@@ -40,20 +52,33 @@ class Prepared(NamedTuple):
     scores: Tensor  # [chunks, H, C, C], causal attention within the chunk
     decay: Tensor  # [chunks, H, K], of the state across the chunk
 
-    @classmethod
-    def empty(cls, q: Tensor, sequences: Sequences, dtype: torch.dtype) -> "Prepared":
-        chunks, (heads, key_size) = sequences.chunk_count(CHUNK_SIZE), q.shape[2:]
-        return cls(
-            q.new_empty(chunks, heads, CHUNK_SIZE, key_size, dtype=dtype),
-            q.new_empty(chunks, heads, CHUNK_SIZE, key_size, dtype=dtype),
-            q.new_empty(chunks, heads, CHUNK_SIZE, CHUNK_SIZE, dtype=dtype),
-            q.new_empty(chunks, heads, key_size, dtype=accumulator_dtype(dtype)),
-        )
+    @staticmethod
+    def layouts(inputs: Inputs, dtype: torch.dtype) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        """The shape and dtype of each field, for matmuls that take `dtype`."""
+        cells, key_size = (inputs.sequences.chunk_count(CHUNK_SIZE), inputs.q.shape[2]), inputs.q.shape[3]
+        operands = [((*cells, CHUNK_SIZE, width), dtype) for width in (key_size, key_size, CHUNK_SIZE)]
+        return [*operands, ((*cells, key_size), accumulator_dtype(dtype))]
 
 
-class Gradients(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    g: Tensor
-    initial_state: Tensor | None
+class Sweep(NamedTuple):
+    """One pass along the sequences: of `v` through the state, or in reverse, of `d_output` through its gradient."""
+
+    inputs: Inputs
+    prepared: list[Tensor]
+    x: Tensor
+    initial: Tensor | None
+    reverse: bool = False
+    keep_output: bool = False
+
+
+class Backward(NamedTuple):
+    inputs: Inputs
+    prepared: list[Tensor]  # may be empty; the pass empties it, so that the gradients can take its memory
+    d_output: Tensor
+    d_state: Tensor | None
+
+
+# The output, the final state, and the fields of `Prepared`.
+Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+Gradients = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]  # of q, k, v, g and the initial state
+NOTHING_PREPARED = None, None, None, None

@@ -9,11 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from fla_layers.ops.gla.records import CHUNK_SIZE, Inputs
-from fla_layers.runtime.gpu import GpuInfo, ceil_div
-from fla_layers.runtime.sequences import Sequences
-
-MIN_SEGMENT = 16 * CHUNK_SIZE
+from fla_layers.ops.gla.records import Inputs
+from fla_layers.runtime.gpu import GpuInfo
 
 
 class Tile(NamedTuple):
@@ -36,6 +33,11 @@ class Tiles(NamedTuple):
 
 
 SINGLE_PASS = Tile(stages=3, use_tma=True)
+
+
+def operand_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What the matmuls take. float16 lacks the range for decayed operands, so it is widened and runs as TF32."""
+    return torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
 
 
 @cache
@@ -63,17 +65,6 @@ def choose_single_pass(inputs: Inputs, gpu: GpuInfo) -> Tile | None:
         key_size == inputs.v.shape[3] == inputs.g.shape[3] == 64 and inputs.q.dtype == inputs.g.dtype == torch.bfloat16
     )
     return SINGLE_PASS if fits and _is_hopper(gpu) and 4 * batch * heads >= 3 * gpu.multiprocessors else None
-
-
-def choose_segment_size(sequences: Sequences, programs_per_segment: int, gpu: GpuInfo) -> int | None:
-    """How many tokens one program sweeps, or None for a whole sequence.
-
-    Splitting costs a second pass, so it pays only where most of the card would idle. Packed input counts as one
-    sequence, since the host does not know its longest.
-    """
-    segments = gpu.multiprocessors // (sequences.rows * programs_per_segment)
-    size = max(ceil_div(sequences.length, max(segments, 1) * CHUNK_SIZE) * CHUNK_SIZE, MIN_SEGMENT)
-    return size if 2 * size < sequences.length else None
 
 
 def _is_hopper(gpu: GpuInfo) -> bool:

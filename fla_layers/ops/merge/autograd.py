@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops.merge import pytorch
-from fla_layers.runtime.backend import chosen_path
-from fla_layers.runtime.derivatives import register_op
-from fla_layers.runtime.dispatch import shortest_way
+from fla_layers.runtime.dispatch import chosen_path, register_op, shortest_way
 
 
 def _contiguous(*tensors: Tensor) -> list[Tensor]:

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fla_layers.runtime.dispatch import Relaunch, layout_of, remember
 from fla_layers.runtime.gpu import GpuInfo, ceil_div, gpu_info, next_power_of_2
-from fla_layers.runtime.launch import Relaunch, layout_of, remember
 
 _launches: dict[Hashable, Callable[..., None]] = {}
 

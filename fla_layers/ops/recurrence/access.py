@@ -4,6 +4,9 @@ Kernels call the chunk size C, the head count H and the head sizes K and V; BK a
 A cell is one head of one chunk. A tensor of tokens comes as a pointer, or as a descriptor for Hopper's copy engine.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,15 +17,32 @@ from fla_layers.ops.recurrence import CHUNK_SIZE
 from fla_layers.runtime.locate import locate_sequence, place_chunk, search_chunk
 
 C = tl.constexpr(CHUNK_SIZE)
-_MOST_DESCRIBED_TOKENS = 2**30
+_MOST_TMA_TOKENS = 2**30
 
 
-def described(x: Tensor | None, block: int, heads: int = 1) -> Tensor | TensorDescriptor | None:
-    """A descriptor of x as [tokens, heads, width] for tiles `block` wide, or x if the copy engine cannot take it."""
-    if x is None or x.shape[-1] % block or x.data_ptr() % 16:
-        return x
-    tokens = x.view(-1, heads * x.shape[-1])
-    return x if tokens.shape[0] > _MOST_DESCRIBED_TOKENS else create_ragged_descriptor(tokens, [CHUNK_SIZE, block])
+def with_tma(launch: Callable[..., None], tiles: dict[int, tuple[int, int]]) -> Callable[..., None]:
+    """`launch`, with descriptors in place of the tensors that TMA can take.
+
+    `tiles` has, by an argument's position, the width of its tiles and the `heads` that make it [tokens, heads, width].
+    """
+    known: list[dict[int, dict[str, Any]]] = []
+
+    def call(*arguments: Any) -> None:
+        if not known:
+            known.append({i: fields for i in tiles if (fields := _descriptor_fields(arguments[i], *tiles[i]))})
+        operands = list(arguments)
+        for index, fields in known[0].items():
+            operands[index] = descriptor = object.__new__(TensorDescriptor)  # its fields were validated once
+            descriptor.__dict__.update(fields, base=arguments[index])
+        launch(*operands)
+
+    return call if tiles else launch
+
+
+def _descriptor_fields(x: Tensor | None, block: int, heads: int) -> dict[str, Any] | None:
+    if x is None or x.shape[-1] % block or x.data_ptr() % 16 or x.numel() > _MOST_TMA_TOKENS * heads * x.shape[-1]:
+        return None
+    return vars(create_ragged_descriptor(x.view(-1, heads * x.shape[-1]), [CHUNK_SIZE, block])) | {"base": None}
 
 
 @triton.jit

@@ -36,7 +36,9 @@ class ChunkLayout:
     def join(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         x = _dense(x.transpose(1, 2), dtype)
         x = x.view(self.sequences.rows, self.chunks_per_row * self.chunk_size, *x.shape[2:])
-        return x[:, : self.sequences.length].contiguous() if self.places is None else x.index_select(1, self.places)
+        if self.places is not None:
+            return x.index_select(1, self.places)
+        return x[:, : self.sequences.length].contiguous().detach()  # autograd forbids changing an op's view in place
 
 
 def _dense(x: Tensor, dtype: torch.dtype) -> Tensor:

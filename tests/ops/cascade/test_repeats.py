@@ -11,7 +11,7 @@ import torch
 from fla_layers.ops import KVLevel, cascade_attention
 from fla_layers.ops.attention import tables
 from fla_layers.ops.cascade import api, repeats
-from fla_layers.runtime import launch as relaunch
+from fla_layers.runtime import dispatch as relaunch
 from tests.helpers import DEVICE, TOLERANCE, assert_close, no_waiting_for_the_gpu
 from tests.ops.attention.harness import draw, table
 from tests.ops.cascade.harness import Cascade, Layout

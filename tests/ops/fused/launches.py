@@ -2,25 +2,33 @@
 
 import torch
 
-from fla_layers.ops.fused import kernels
+from fla_layers.ops import fused
 
 
 def launch_fused(dtype):
-    x = torch.empty(1, 64, 8192, dtype=dtype)
+    def new(*shape):
+        return torch.empty(shape, dtype=dtype, requires_grad=True)
+
+    def run(op, *arguments, **options):
+        result = op(*arguments, **options, backend="triton")
+        result = result[0] if isinstance(result, tuple) else result
+        if result is not None and result.requires_grad:
+            result.backward(result.detach())
+
+    infer, x, out_weight = torch.no_grad()(run), new(1, 64, 8192), new(1, 8192)
     for clamp_min in (None, -1.0):
-        kernels.log_decay_backward(x, kernels.log_decay(x, 16.0, clamp_min), 16.0, clamp_min)
-    kernels.swiglu_backward(x, kernels.swiglu(x, x, dtype), x, x)
+        run(fused.log_decay, x, 16.0, clamp_min)
+    run(fused.swiglu, x, x, out_weight)
     for size, gate in ((256, x), (1024, None), (8192, x)):
-        weight = torch.empty(size, dtype=dtype)
-        kernels.rms_norm_backward(x, kernels.rms_norm(x, gate, weight, size, 1e-6, dtype), x, gate, weight, size, 1e-6)
+        run(fused.gated_rms_norm, x, gate, new(size), out_weight, head_size=size)
     for rows in (1, 64) if dtype.itemsize == 2 else ():
-        kernels.project_few_rows(x[0, :rows], [x[0], x[0, :16]])
+        infer(fused.rms_norm_linears, x[0, :rows], None, [x[0], x[0, :16]])
 
-    weight, bias, history = (torch.empty(shape, dtype=dtype) for shape in ((8192, 1, 4), (8192,), (2, 3, 8192)))
+    taps = new(8192, 1, 4), new(8192), new(2, 3, 8192)
     boundaries, lengths = torch.tensor([0, 7, 64]), torch.tensor([1, 1])
-    kernels.convolve(x, weight, bias, history, boundaries, lengths, history)
-    kernels.convolve(x[0, :2, None], weight, bias, history, None, lengths, history)
-    kernels.convolve_backward(x, x, weight, bias, history, boundaries)
+    infer(fused.short_convolution, x, *taps, True, cu_seqlens=boundaries, lengths=lengths)
+    infer(fused.short_convolution, x[0, :2, None], *taps, True, lengths=lengths)
+    run(fused.short_convolution, x, *taps, cu_seqlens=boundaries)
 
-    kernels.append_token(x[0], x[0], lengths, x[0, :2], x[0, :2], lengths.bool())
-    kernels.losses_leaving_gradient(torch.empty(2, 32000, dtype=dtype), lengths, 1.0)
+    infer(fused.append_token, x[0], x[0], lengths, x[0, :2], x[0, :2], lengths.bool())
+    run(fused.cross_entropy, new(2, 32000), lengths)

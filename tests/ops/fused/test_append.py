@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from fla_layers.ops.fused.append import append_token
+from fla_layers.ops.fused import append_token
 from tests.helpers import DEVICE
 from tests.ops.fused.harness import every_path
 from tests.ops.shared_memory import CHECKOUT
@@ -28,7 +28,7 @@ def test_a_full_room_is_an_error():
     """In a process of its own, which the assertion leaves without a GPU."""
     program = """
 import torch
-from fla_layers.ops.fused.append import append_token
+from fla_layers.ops.fused import append_token
 x = torch.zeros(2, 1, 8, device="cuda")
 append_token(x, x, torch.tensor([1, 0], device="cuda"), x, x, None, "triton")
 torch.cuda.synchronize()

@@ -3,6 +3,7 @@ import torch
 
 from fla_layers.ops import short_convolution
 from fla_layers.ops.fused import kernels
+from fla_layers.ops.fused.records import Convolution
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.ops.fused.harness import assert_matches, convolution, every_path, randn
 
@@ -50,11 +51,13 @@ def test_nan_stays_in_its_sequence(backend):
     assert output[0, :, 0].isnan().tolist() == dx[0, :, 0].isnan().tolist() == [False] * 3 + [True] * 2 + [False] * 4
 
 
-def test_bad_boundaries_stay_inside_the_tensors(accesses):
+def test_bad_boundaries_stay_inside_the_tensors(accesses, monkeypatch):
     x, weight, history = randn(1, 40, 8), randn(8, 1, 4), randn(3, 3, 8)
     boundaries = torch.tensor([-7, 90, 3, 2**40])
-    kernels.convolve(x, weight, None, history, boundaries, torch.tensor([99, -4, 2]), torch.empty_like(history))
-    kernels.convolve_backward(x, x, weight, None, history, boundaries)
+    inputs = Convolution(x, weight, None, history, boundaries, torch.tensor([99, -4, 2]), True, "triton")
+    monkeypatch.setattr(Convolution, "placed", lambda unchecked: unchecked)
+    kernels.bind_convolution(inputs)(inputs)
+    kernels.bind_convolution_backward((inputs, x))((inputs, x))
     assert accesses and all(accesses)
 
 

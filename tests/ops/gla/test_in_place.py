@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from fla_layers.ops import fused_recurrent_gla
-from fla_layers.ops.gla.decoding import registered_in_place
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.ops.gla.harness import DTYPES, random_problem
 from tests.oracles import gla_recurrence
@@ -48,7 +47,9 @@ def test_registration():
     p = random_problem((2, 1, 2, 24, 40))
     checks = ("test_schema", "test_faketensor")
     torch.library.opcheck(
-        registered_in_place, (p.q, p.k, p.v, p.g, p.initial_state, None, 1.0, "auto"), test_utils=checks
+        torch.ops.fla_layers.recurrent_gla_in_place,
+        (p.q, p.k, p.v, p.g, p.initial_state, None, 1.0, "auto", True, False),
+        test_utils=checks,
     )
 
 

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from fla_layers.ops import chunk_gla, fused_recurrent_gla
-from fla_layers.ops.gla import autograd
 from tests.helpers import DEVICE
 from tests.ops.gla.harness import assert_matches, assert_same_bits, random_problem
 
@@ -121,9 +120,9 @@ def test_results_may_be_changed_in_place(backend, op, time):
     assert_matches(problem.solve(doubled), {name: 2 * x for name, x in problem.truth().items()}, torch.float32)
 
 
-@pytest.mark.parametrize("op", [autograd.chunk_gla, autograd.recurrent_gla])
+@pytest.mark.parametrize("op", ["chunk_gla", "recurrent_gla"])
 @pytest.mark.parametrize("states", [False, True])
 def test_registration(backend, op, states):
     problem = random_problem((1, 5, 2, 24, 40), torch.float16, states=states).map(torch.Tensor.requires_grad_)
     arguments = (problem.q, problem.k, problem.v, problem.g, problem.initial_state, None, 0.5, backend, states)
-    torch.library.opcheck(op, arguments)
+    torch.library.opcheck(getattr(torch.ops.fla_layers, op), (*arguments, op == "chunk_gla"))

@@ -5,7 +5,8 @@ import torch
 
 from fla_layers.ops import chunk_gla, fused_recurrent_gla
 from fla_layers.ops.gla import kernels, tiles
-from fla_layers.ops.gla.kernels import plan
+from fla_layers.ops.gla.kernels import launches
+from fla_layers.ops.recurrence import segments
 from fla_layers.runtime import gpu
 from fla_layers.runtime.sequences import Sequences
 from tests.helpers import DEVICE, TOLERANCE, assert_close
@@ -28,12 +29,12 @@ FORMS = {"dense": {"states": False}, "packed": {"boundaries": [0, 50, 50, 330, 4
 
 @pytest.fixture
 def short_segments(monkeypatch):
-    monkeypatch.setattr(tiles, "MIN_SEGMENT", 128)
+    monkeypatch.setattr(segments, "MIN_SEGMENT", 128)
 
 
 @pytest.fixture
 def bfloat16_tiles(monkeypatch):
-    monkeypatch.setattr(plan, "choose_tiles", lambda size, _, card: tiles.choose_tiles(size, torch.bfloat16, card))
+    monkeypatch.setattr(launches, "choose_tiles", lambda size, _, card: tiles.choose_tiles(size, torch.bfloat16, card))
 
 
 def infer(problem):
@@ -130,7 +131,7 @@ def test_wide_heads_that_no_descriptor_takes(key_size, value_size, shift):
 @pytest.mark.parametrize("form", [{}, {"boundaries": [0, 70, 70, 150]}], ids=["dense", "packed"])
 def test_single_pass(monkeypatch, form):
     monkeypatch.setattr(kernels, "choose_single_pass", lambda *_: tiles.SINGLE_PASS)
-    monkeypatch.delattr(kernels, "prepare")
+    monkeypatch.delattr(kernels, "bind_prepare")
     problem = random_problem((2, 150, 4, 64, 64), HOPPER_DTYPE, **form)
     problem.g[0, 64:100, 0] *= 64
     problem.g[0, 130, 1] = -torch.inf
@@ -148,7 +149,7 @@ def test_largest_heads():
 def test_segments_hand_on_a_state_that_lasts(short_segments, boundaries):
     problem = random_problem((2, 450, 2, 24, 40), boundaries=boundaries)
     problem.g /= 32
-    assert tiles.choose_segment_size(Sequences.of(problem.q, problem.cu_seqlens), 2, gpu.gpu_info(problem.q.device))
+    assert segments.choose_segment_size(Sequences.of(problem.q, problem.cu_seqlens), 2, gpu.gpu_info(problem.q.device))
     check(problem, backend="triton")
 
 

@@ -34,8 +34,8 @@ from fla_layers.ops.attention.records import AttentionLevel, Inputs
 from fla_layers.ops.attention.tiles import Tile, Tiles, choose_splits
 from fla_layers.ops.merge.kernels import prepare_stack
 from fla_layers.runtime.backend import matmul_precision
+from fla_layers.runtime.dispatch import Relaunch, layout_of, remember
 from fla_layers.runtime.gpu import ceil_div, gpu_info
-from fla_layers.runtime.launch import Relaunch, layout_of, remember
 from fla_layers.runtime.locate import search_chunk
 
 Launcher = Callable[..., tuple[Tensor, Tensor]]

@@ -13,8 +13,8 @@ from fla_layers.ops.cumsum.kernels.walk import walk_kernel
 from fla_layers.ops.cumsum.records import Task, sum_dtype
 from fla_layers.ops.cumsum.tiles import Tile, choose_plan, is_aligned, lies_in_rows, strides
 from fla_layers.runtime.backend import check_interpretable
+from fla_layers.runtime.dispatch import Relaunch, layout_of, on_device_of, remember
 from fla_layers.runtime.gpu import ceil_div, gpu_info
-from fla_layers.runtime.launch import Relaunch, layout_of, on_device_of, remember
 from fla_layers.runtime.sequences import Sequences, to_device
 
 _TRITON_DTYPES = {torch.int32: tl.int32, torch.int64: tl.int64, torch.float32: tl.float32, torch.float64: tl.float64}

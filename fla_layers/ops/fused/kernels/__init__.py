@@ -1,31 +1,14 @@
-"""The fused ops in Triton. All tensors are contiguous, and all arithmetic is in float32."""
+"""The fused ops in Triton, in float32 arithmetic. Each `bind_x` plans for a layout, and returns what computes."""
 
-from fla_layers.ops.fused.kernels.append import append_token
-from fla_layers.ops.fused.kernels.convolution import convolve, convolve_backward
-from fla_layers.ops.fused.kernels.losses import (
-    cross_entropy,
-    cross_entropy_backward,
-    losses_and_lse,
-    losses_leaving_gradient,
-)
-from fla_layers.ops.fused.kernels.norm import rms_norm, rms_norm_backward
-from fla_layers.ops.fused.kernels.pointwise import log_decay, log_decay_backward, swiglu, swiglu_backward
-from fla_layers.ops.fused.kernels.projections import project_few_rows, suits_one_launch
+from fla_layers.ops.fused.kernels.activation import bind_activation, bind_activation_backward
+from fla_layers.ops.fused.kernels.append import bind_append
+from fla_layers.ops.fused.kernels.convolution import bind_convolution, bind_convolution_backward
+from fla_layers.ops.fused.kernels.losses import bind_cross_entropy, bind_cross_entropy_backward, losses_leaving_gradient
+from fla_layers.ops.fused.kernels.pointwise import bind_log_decay, bind_log_decay_backward
+from fla_layers.ops.fused.kernels.projections import bind_few_rows
 
 __all__ = [
-    "append_token",
-    "convolve",
-    "convolve_backward",
-    "cross_entropy",
-    "cross_entropy_backward",
-    "log_decay",
-    "log_decay_backward",
-    "losses_and_lse",
+    "bind_activation", "bind_activation_backward", "bind_append", "bind_convolution", "bind_convolution_backward",
+    "bind_cross_entropy", "bind_cross_entropy_backward", "bind_few_rows", "bind_log_decay", "bind_log_decay_backward",
     "losses_leaving_gradient",
-    "project_few_rows",
-    "rms_norm",
-    "rms_norm_backward",
-    "suits_one_launch",
-    "swiglu",
-    "swiglu_backward",
-]
+]  # fmt: skip

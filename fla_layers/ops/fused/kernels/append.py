@@ -1,16 +1,20 @@
 """One token's keys and values into a cache, in one launch where PyTorch takes three."""
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fla_layers.ops.fused.kernels.launch import launch
+from fla_layers.ops.fused.records import Append
+from fla_layers.runtime.launch import Launch
 
 _BLOCK = tl.constexpr(1024)
 
 
-def append_token(keys: Tensor, values: Tensor, used: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
-    launch(append_kernel, len(k), 4, (keys, values, used, k, v, mask), len(keys) // len(k), k.shape[1:].numel())
+def bind_append(inputs: Append) -> Callable[[Append], None]:
+    rows, width = len(inputs.k), inputs.k.shape[1:].numel()
+    launch = Launch(append_kernel, rows, inputs.k.device, capacity=len(inputs.keys) // rows, WIDTH=width)
+    return lambda inputs: launch(*inputs[:6])
 
 
 @triton.jit(do_not_specialize=["capacity"], debug=True)  # which keeps the assertion

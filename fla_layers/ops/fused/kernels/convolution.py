@@ -4,6 +4,7 @@ Positions count from a sequence's first token, so its history lies at 1 - W to -
 tile also writes the next history, or the history's gradient, as a tile of BH rows.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops.fused.kernels.launch import empty_like, launch
 from fla_layers.ops.fused.kernels.pointwise import silu_and_slope
+from fla_layers.ops.fused.records import Convolution
 from fla_layers.runtime.gpu import ceil_div, next_power_of_2
+from fla_layers.runtime.launch import Launch, allocator
 from fla_layers.runtime.locate import clip, locate_sequence, search_chunk
 from fla_layers.runtime.sequences import Sequences
 
@@ -21,12 +23,13 @@ _TILE, _ONE_TOKEN_TILE = (32, 64), (1, 256)
 _SIZES = ["sequences", "time"]
 
 
-def _launch(kernel: Any, tile: tuple[int, int], tensors: tuple[Any, ...], weight: Tensor, boundaries: Any) -> None:
-    batch, time, channels = tensors[0].shape
-    sequences, width = Sequences(batch, time, boundaries), weight.shape[2]
-    programs = sequences.chunk_count(tile[0]) * ceil_div(channels, tile[1])
-    sizes = sequences.size, time, channels, width, *tile, next_power_of_2(width - 1)
-    launch(kernel, programs, 4, (*tensors, weight, boundaries), *sizes)
+def _launch(kernel: Any, tile: tuple[int, int], inputs: Convolution) -> Launch:
+    (batch, time, channels), width = inputs.x.shape, inputs.weight.shape[2]
+    sequences = Sequences(batch, time, inputs.cu_seqlens)
+    return Launch(
+        kernel, sequences.chunk_count(tile[0]) * ceil_div(channels, tile[1]), inputs.x.device, sequences=sequences.size,
+        time=time, C=channels, W=width, BT=tile[0], BC=tile[1], BH=next_power_of_2(width - 1),
+    )  # fmt: skip
 
 
 @triton.jit
@@ -105,17 +108,20 @@ def convolution_kernel(
             tl.store(next_history + slot, _read(x, history, end + back, channel, span, C, W), is_kept)
 
 
-def convolve(
-    x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, boundaries: Tensor | None,
-    lengths: Tensor | None, next_history: Tensor | None,
-) -> Tensor:  # fmt: skip
-    """Also fills `next_history`."""
-    y = torch.empty_like(x)
-    if weight.shape[2] == 1:
-        history = next_history = None
-    tile = _ONE_TOKEN_TILE if x.shape[1] == 1 else _TILE
-    _launch(convolution_kernel, tile, (x, bias, history, lengths, y, next_history), weight, boundaries)
-    return y
+def bind_convolution(inputs: Convolution) -> Callable[[Convolution], tuple[Tensor, Tensor | None]]:
+    (batch, time, channels), reach = inputs.x.shape, inputs.weight.shape[2] - 1
+    launch = _launch(convolution_kernel, _ONE_TOKEN_TILE if time == 1 else _TILE, inputs)
+    new_history = allocator(
+        (Sequences(batch, time, inputs.cu_seqlens).size, reach, channels), inputs.x.dtype, inputs.x.device
+    )
+
+    def convolve(inputs: Convolution) -> tuple[Tensor, Tensor | None]:
+        x, weight, bias, history, boundaries, lengths, output_history, _ = inputs.placed()
+        y, following = torch.empty_like(x), new_history() if output_history else None
+        launch(x, bias, history if reach else None, lengths, y, following if reach else None, weight, boundaries)
+        return y, following
+
+    return convolve
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -155,15 +161,21 @@ def convolution_input_gradients_kernel(
             tl.store(d_history + slot, _filter(d_sum, None, weight, None, back, channel, span, C, W, 1), is_kept)
 
 
-def convolve_backward(
-    dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, boundaries: Tensor | None
-) -> tuple[Tensor | None, ...]:
-    (batch, time, channels), width = x.shape, weight.shape[2]
-    history = None if width == 1 else history
-    d_sum, dx, d_history = torch.empty_like(x), torch.empty_like(x), empty_like(history)
-    chunks = Sequences(batch, time, boundaries).chunk_count(_TILE[0])
-    shares = x.new_empty(chunks, width + 1, channels, dtype=torch.float32)
-    _launch(convolution_tap_gradients_kernel, _TILE, (x, bias, history, dy, d_sum, shares), weight, boundaries)
-    _launch(convolution_input_gradients_kernel, _TILE, (d_sum, dx, d_history), weight, boundaries)
-    totals = shares.sum(0)
-    return dx, totals[:width].T[:, None], None if bias is None else totals[width], d_history
+def bind_convolution_backward(task: tuple[Convolution, Tensor]) -> Callable[[Any], tuple[Tensor | None, ...]]:
+    inputs = task[0]
+    (batch, time, channels), width = inputs.x.shape, inputs.weight.shape[2]
+    chunks = Sequences(batch, time, inputs.cu_seqlens).chunk_count(_TILE[0])
+    new_shares = allocator((chunks, width + 1, channels), torch.float32, inputs.x.device)
+    of_taps = _launch(convolution_tap_gradients_kernel, _TILE, inputs)
+    of_inputs = _launch(convolution_input_gradients_kernel, _TILE, inputs)
+
+    def gradients(task: tuple[Convolution, Tensor]) -> tuple[Tensor | None, ...]:
+        x, weight, bias, history, boundaries = task[0].placed()[:5]
+        history, d_history = (None, None) if history is None or width == 1 else (history, torch.empty_like(history))
+        d_sum, dx, shares = torch.empty_like(x), torch.empty_like(x), new_shares()
+        of_taps(x, bias, history, task[1], d_sum, shares, weight, boundaries)
+        of_inputs(d_sum, dx, d_history, weight, boundaries)
+        totals = shares.sum(0)
+        return dx, totals[:width].T[:, None], None if bias is None else totals[width], d_history
+
+    return gradients

@@ -1,20 +1,26 @@
 """Cross entropy. A program reads one token's V logits, BV at a time."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops.fused import pytorch
-from fla_layers.ops.fused.kernels.launch import launch
+from fla_layers.ops.fused.records import IGNORED, CrossEntropy
 from fla_layers.runtime.gpu import next_power_of_2
+from fla_layers.runtime.launch import Launch, allocator
+from fla_layers.runtime.op import define_op
 
-_IGNORED = tl.constexpr(pytorch.IGNORED)
+_IGNORED = tl.constexpr(IGNORED)
 
 
-def _launch(kernel: triton.JITFunction, tensors: tuple[Tensor | None, ...], logits: Tensor) -> None:
-    tokens, size = logits.shape
-    launch(kernel, tokens, 8, (logits, *tensors), size, min(next_power_of_2(size), 4096))
+def _launch(kernel: Any, logits: Tensor) -> Launch:
+    size = logits.shape[-1]
+    return Launch(
+        kernel, logits.numel() // size, logits.device, V=size, BV=min(next_power_of_2(size), 4096), num_warps=8
+    )
 
 
 @triton.jit
@@ -37,14 +43,15 @@ def cross_entropy_kernel(
     tl.store(lse + token, tl.where(is_valid, peak + log_total, float("nan")))  # or it would train on a wrong label
 
 
-def losses_and_lse(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    losses, lse = (logits.new_empty(len(labels), dtype=torch.float32) for _ in range(2))
-    _launch(cross_entropy_kernel, (labels, losses, lse), logits)
-    return losses, lse
+def bind_cross_entropy(inputs: tuple[Any, ...]) -> Callable[[Any], tuple[Tensor, Tensor]]:
+    """From logits and labels to the losses and the lse."""
+    launch, new = _launch(cross_entropy_kernel, inputs[0]), allocator(inputs[1].shape, torch.float32, inputs[0].device)
 
+    def score(inputs: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+        launch(inputs[0], inputs[1].long(), losses := new(), lse := new())
+        return losses, lse
 
-def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    return losses_and_lse(logits, labels)[0]
+    return score
 
 
 @triton.jit
@@ -62,14 +69,31 @@ def cross_entropy_backward_kernel(
         tl.store(d_logits + token * V + column, tl.where(label == _IGNORED, 0.0, gradient), column < V)
 
 
-def cross_entropy_backward(d_losses: Tensor, logits: Tensor, labels: Tensor, lse: Tensor) -> Tensor:
-    d_logits = torch.empty_like(logits)
-    _launch(cross_entropy_backward_kernel, (labels, lse, d_losses, d_logits), logits)
-    return d_logits
+def bind_cross_entropy_backward(task: tuple[CrossEntropy, Tensor, Tensor]) -> Callable[[Any], tuple[Tensor]]:
+    launch = _launch(cross_entropy_backward_kernel, task[0].logits)
+
+    def gradient(task: tuple[CrossEntropy, Tensor, Tensor]) -> tuple[Tensor]:
+        (logits, labels, _), lse, d_losses = task
+        launch(logits, labels.long(), lse, d_losses, d_logits := torch.empty_like(logits))
+        return (d_logits,)
+
+    return gradient
 
 
-def losses_leaving_gradient(logits: Tensor, labels: Tensor, scale: float) -> Tensor:
-    """Returns the losses, and overwrites `logits` with `scale` times the gradient of their sum."""
-    losses, lse = losses_and_lse(logits, labels)
-    _launch(cross_entropy_backward_kernel, (labels, lse, torch.full_like(lse, scale), logits), logits)
-    return losses
+def _bind_chunk(chunk: tuple[Tensor, Tensor, float | None]) -> Callable[[Any], Tensor]:
+    score, launch = bind_cross_entropy(chunk), _launch(cross_entropy_backward_kernel, chunk[0])
+
+    def run(chunk: tuple[Tensor, Tensor, float | None]) -> Tensor:
+        (logits, labels, scale), (losses, lse) = chunk, score(chunk)
+        if scale is not None:
+            launch(logits, labels, lse, torch.full_like(lse, scale), logits)
+        return losses
+
+    return run
+
+
+_score_chunk = define_op("losses_leaving_gradient", plan=_bind_chunk)
+
+
+def losses_leaving_gradient(logits: Tensor, labels: Tensor, scale: float | None) -> Tensor:
+    return _score_chunk((logits, labels, scale))

@@ -4,6 +4,7 @@ Its length comes as `groups` of GROUP elements, which lets loads be wide althoug
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,8 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops.fused.kernels.launch import launch
+from fla_layers.ops.fused.records import LogDecay
 from fla_layers.runtime.gpu import ceil_div
+from fla_layers.runtime.launch import Launch
 
 _BLOCK = tl.constexpr(2048)
 
@@ -37,10 +39,14 @@ def _elements(groups: tl.tensor, GROUP: tl.constexpr) -> tl.tuple:
     return element, element < groups.to(tl.int64) * GROUP
 
 
-def _launch(kernel: Any, tensors: tuple[Any, ...], *scalars: float | None) -> None:
-    x = tensors[0]
+def pointwise_launch(kernel: Any, x: Tensor, **bound: float | None) -> Launch:
     count, group = x.numel(), math.gcd(x.shape[-1] if x.ndim else 1, 8)
-    launch(kernel, ceil_div(count, _BLOCK.value), 4, tensors, *scalars, count // group, group)
+    return Launch(kernel, ceil_div(count, _BLOCK.value), x.device, groups=count // group, GROUP=group, **bound)
+
+
+def _decay_launch(kernel: Any, inputs: LogDecay) -> Launch:
+    floor = None if inputs.clamp_min is None else float(inputs.clamp_min)
+    return pointwise_launch(kernel, inputs.logits, scale=1 / float(inputs.normalizer), floor=floor)
 
 
 @triton.jit(do_not_specialize=["groups"])
@@ -54,10 +60,14 @@ def log_decay_kernel(
     tl.store(decay + element, result, inside)
 
 
-def log_decay(logits: Tensor, normalizer: float, clamp_min: float | None) -> Tensor:
-    decay = torch.empty_like(logits)
-    _launch(log_decay_kernel, (logits, decay), 1 / normalizer, clamp_min)
-    return decay
+def bind_log_decay(inputs: LogDecay) -> Callable[[LogDecay], Tensor]:
+    launch = _decay_launch(log_decay_kernel, inputs)
+
+    def log_decay(inputs: LogDecay) -> Tensor:
+        launch(inputs.logits, decay := torch.empty_like(inputs.logits))
+        return decay
+
+    return log_decay
 
 
 @triton.jit(do_not_specialize=["groups"])
@@ -78,11 +88,15 @@ def log_decay_backward_kernel(
     tl.store(d_logits + element, gradient * slope, inside)
 
 
-def log_decay_backward(d_decay: Tensor, saved: Tensor, normalizer: float, clamp_min: float | None) -> Tensor:
-    """`saved` is the output, or with `clamp_min` the logits."""
-    d_logits = torch.empty_like(d_decay)
-    _launch(log_decay_backward_kernel, (d_decay, saved.contiguous(), d_logits), 1 / normalizer, clamp_min)
-    return d_logits
+def bind_log_decay_backward(task: tuple[LogDecay, Tensor]) -> Callable[[Any], tuple[Tensor]]:
+    """Without `clamp_min`, the output stands in the place of the logits."""
+    launch = _decay_launch(log_decay_backward_kernel, task[0])
+
+    def gradient(task: tuple[LogDecay, Tensor]) -> tuple[Tensor]:
+        launch(task[1], task[0].logits, d_logits := torch.empty_like(task[1]))
+        return (d_logits,)
+
+    return gradient
 
 
 @triton.jit(do_not_specialize=["groups"])
@@ -91,12 +105,6 @@ def swiglu_kernel(gate: tl.tensor, up: tl.tensor, y: tl.tensor, groups: tl.tenso
     gates, ups = tl.load(gate + element, inside, 0.0), tl.load(up + element, inside, 0.0)
     silu, _ = silu_and_slope(gates.to(tl.float32))
     tl.store(y + element, silu * ups.to(tl.float32), inside)
-
-
-def swiglu(gate: Tensor, up: Tensor, dtype: torch.dtype) -> Tensor:
-    y = torch.empty_like(gate, dtype=dtype)
-    _launch(swiglu_kernel, (gate, up, y))
-    return y
 
 
 @triton.jit(do_not_specialize=["groups"])
@@ -112,10 +120,3 @@ def swiglu_backward_kernel(
     tl.store(d_up + element, gradient * silu, inside)
     if y is not None:
         tl.store(y + element, silu * ups, inside)
-
-
-def swiglu_backward(dy: Tensor, y: Tensor | None, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    """Also fills `y` with the forward pass's result."""
-    gradients = torch.empty_like(gate), torch.empty_like(up)
-    _launch(swiglu_backward_kernel, (dy, y, gate, up, *gradients))
-    return gradients

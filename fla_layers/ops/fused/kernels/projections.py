@@ -1,41 +1,40 @@
 """A few rows through several linear maps in one launch. When decoding, each product alone is mostly waiting."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops.fused.route import is_ordinary
+from fla_layers.ops.fused.records import Activation
 from fla_layers.runtime.gpu import ceil_div, gpu_info
-from fla_layers.runtime.launch import on_device_of
+from fla_layers.runtime.launch import Launch, allocator
 
 MOST_ROWS = 64
 MOST_WEIGHTS = 2**25  # larger products keep the card busy by themselves
 _BLOCK = 32
 
 
-def suits_one_launch(x: Tensor, matrices: Sequence[Tensor]) -> bool:
-    return (
-        len(matrices) > 1
-        and x.dtype.itemsize == 2
-        and x.numel() <= MOST_ROWS * x.shape[-1]
-        and 0 < sum(matrix.numel() for matrix in matrices) <= MOST_WEIGHTS
-        and all(is_ordinary(each) and each.is_contiguous() for each in matrices)
-        and all(each.dtype == x.dtype and each.device == x.device for each in matrices)
-    )
+def bind_few_rows(inputs: Activation) -> Callable[[Tensor, list[Tensor]], tuple[Tensor, ...]] | None:
+    """None where separate products are better."""
+    (*leading, channels), device, dtype, matrices = inputs.x.shape, inputs.x.device, inputs.dtype, inputs.matrices
+    rows, sizes = inputs.x.numel() // channels, tuple([len(matrix) for matrix in matrices])
+    if len(sizes) < 2 or dtype.itemsize != 2 or rows > MOST_ROWS or not 0 < sum(sizes) * channels <= MOST_WEIGHTS:
+        return None
+    if not all(matrix.is_contiguous() and matrix.dtype == dtype for matrix in matrices):
+        return None
+    buffers = [allocator((*leading, size), dtype, device) for size in sizes]
+    launch = Launch(
+        projections_kernel, sum(ceil_div(size, _BLOCK) for size in sizes), device, sizes=sizes, rows=rows,
+        CHANNELS=channels, ROWS=16 if rows <= 16 else MOST_ROWS, BLOCK=_BLOCK, STEP=128,
+        num_stages=5 if gpu_info(device).hopper_or_later else 2,
+    )  # fmt: skip
 
+    def project(x: Tensor, matrices: list[Tensor]) -> tuple[Tensor, ...]:
+        launch(x, tuple(matrices), outputs := tuple([new() for new in buffers]))
+        return outputs
 
-def project_few_rows(x: Tensor, matrices: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    rows, sizes = x.numel() // x.shape[-1], tuple(matrix.shape[0] for matrix in matrices)
-    outputs = tuple(x.new_empty(*x.shape[:-1], size) for size in sizes)
-    stages = 5 if gpu_info(x.device).hopper_or_later else 2
-    with on_device_of(x):
-        projections_kernel[(sum(ceil_div(size, _BLOCK) for size in sizes),)](
-            x, tuple(matrices), outputs, sizes, rows, CHANNELS=x.shape[-1], ROWS=16 if rows <= 16 else MOST_ROWS,
-            BLOCK=_BLOCK, STEP=128, num_stages=stages, enable_fp_fusion=True,
-        )  # fmt: skip
-    return outputs
+    return project
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -1,41 +1,55 @@
-"""GLA in Triton, with the same functions as the PyTorch path."""
+"""GLA in Triton. Each `bind_x` plans for a layout, and returns a function like `x` of the PyTorch path."""
+
+from collections.abc import Callable
 
 from torch import Tensor
 
-from fla_layers.ops.gla.kernels.gradients import chunk_gradients
-from fla_layers.ops.gla.kernels.plan import operand_dtype
-from fla_layers.ops.gla.kernels.prepare import prepare
-from fla_layers.ops.gla.kernels.recurrent import recurrent
-from fla_layers.ops.gla.kernels.single_pass import single_pass
-from fla_layers.ops.gla.kernels.sweep import sweep
-from fla_layers.ops.gla.records import Gradients, Inputs, Prepared
+from fla_layers.ops.gla.kernels.gradients import bind_gradients
+from fla_layers.ops.gla.kernels.prepare import bind_prepare
+from fla_layers.ops.gla.kernels.recurrent import bind_recurrent
+from fla_layers.ops.gla.kernels.single_pass import bind_single_pass
+from fla_layers.ops.gla.kernels.sweep import bind_pass
+from fla_layers.ops.gla.records import NOTHING_PREPARED, Backward, Gradients, Inputs, Results, Sweep
 from fla_layers.ops.gla.tiles import choose_single_pass
 from fla_layers.runtime.gpu import gpu_info
 
-__all__ = ["backward", "forward", "infer", "last_states", "operand_dtype", "prepare", "recurrent"]
+__all__ = ["bind_backward", "bind_forward", "bind_prepare", "bind_recurrent", "bind_sweep"]
 
 
-def forward(inputs: Inputs, prepared: Prepared, keep_state: bool) -> tuple[Tensor, Tensor | None]:
-    output, _, final_state = sweep(inputs, prepared, inputs.v, inputs.initial_state, keep_final=keep_state)
-    return output, final_state
+def bind_forward(inputs: Inputs) -> Callable[[Inputs], Results]:
+    if not inputs.keep_prepared and (tile := choose_single_pass(inputs, gpu_info(inputs.q.device))):
+        return bind_single_pass(inputs, tile)
+    prepare, sweep = bind_prepare(inputs), bind_pass(inputs, keep_output=True, keep_final=inputs.keep_state)
+
+    def forward(inputs: Inputs) -> Results:
+        prepared = prepare(inputs)
+        output, _, state = sweep(prepared, inputs.v, inputs.initial_state, inputs.cu_seqlens)
+        return output, state, *(prepared if inputs.keep_prepared else NOTHING_PREPARED)
+
+    return forward
 
 
-def infer(inputs: Inputs, keep_state: bool) -> tuple[Tensor, Tensor | None]:
-    """The forward pass, where no backward pass follows."""
-    tile = choose_single_pass(inputs, gpu_info(inputs.q.device))
-    return forward(inputs, prepare(inputs), keep_state) if tile is None else single_pass(inputs, tile, keep_state)
+def bind_sweep(task: Sweep) -> Callable[[Sweep], tuple[Tensor | None, Tensor | None]]:
+    sweep = bind_pass(task.inputs, task.reverse, keep_output=task.keep_output, keep_final=not task.keep_output)
+    return lambda task: sweep(task.prepared, task.x, task.initial, task.inputs.cu_seqlens)[::2]
 
 
-def last_states(inputs: Inputs, prepared: Prepared, x: Tensor, reverse: bool = False) -> Tensor | None:
-    return sweep(inputs, prepared, x, None, reverse=reverse, keep_output=False, keep_final=True)[2]
-
-
-def backward(inputs: Inputs, prepared: Prepared, d_output: Tensor, d_state: Tensor | None) -> Gradients:
+def bind_backward(task: Backward) -> Callable[[Backward], Gradients]:
+    inputs = task.inputs
+    prepare, gradients = bind_prepare(inputs), bind_gradients(inputs)
     # Sweeping again is cheap, and saves holding a state per chunk between the two passes.
-    _, states, _ = sweep(inputs, prepared, inputs.v, inputs.initial_state, keep_output=False, keep_states=True)
-    dv, d_states, d_initial = sweep(
-        inputs, prepared, d_output, d_state, reverse=True, keep_states=True, keep_final=inputs.initial_state is not None
+    sweep = bind_pass(inputs, keep_states=True)
+    sweep_back = bind_pass(
+        inputs, True, keep_output=True, keep_states=True, keep_final=inputs.initial_state is not None
     )
-    del prepared  # where this was the last reference, the gradients take its place in memory
-    dq, dk, dg = chunk_gradients(inputs, d_output, states, d_states)
-    return Gradients(dq, dk, dv, dg, d_initial)
+
+    def backward(task: Backward) -> Gradients:
+        inputs, saved, d_output, d_state = task
+        prepared = saved or list(prepare(inputs))
+        _, states, _ = sweep(prepared, inputs.v, inputs.initial_state, inputs.cu_seqlens)
+        dv, d_states, d_initial = sweep_back(prepared, d_output, d_state, inputs.cu_seqlens)
+        prepared.clear()
+        dq, dk, dg = gradients(inputs, d_output, states, d_states)
+        return dq, dk, dv, dg, d_initial
+
+    return backward

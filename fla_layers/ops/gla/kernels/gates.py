@@ -9,9 +9,9 @@ from fla_layers.ops.cumsum.inline import cumsum_from_middle, within
 from fla_layers.ops.gla import records
 from fla_layers.ops.recurrence.access import C
 
-LEVELS = tl.constexpr(records.CHUNK_SIZE.bit_length() - 1)
+LEVELS = tl.constexpr(C.value.bit_length() - 1)
 GATE_FLOOR = tl.constexpr(records.GATE_FLOOR)
-MILD_HALF_GATE = tl.constexpr(records.MILD_LOG_DECAY / records.CHUNK_SIZE / 2)
+MILD_HALF_GATE = tl.constexpr(records.MILD_LOG_DECAY / C.value / 2)
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 

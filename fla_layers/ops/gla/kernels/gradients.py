@@ -4,6 +4,8 @@ A chunk's first gate weighs every path from the incoming state. From each gate t
 k * dk - q * dq. Most of those steps cancel, but only if both products are built from the same rounded operands.
 """
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -11,36 +13,36 @@ from torch import Tensor
 
 from fla_layers.ops.cumsum.inline import centred_cumsum, leading_bits, sums_after, tile_cumsum
 from fla_layers.ops.gla.kernels.gates import GATE_FLOOR, LEVELS, causal, diagonal, exp, finite, is_mild, steep_level
-from fla_layers.ops.gla.kernels.plan import launch_options, tiles_for
-from fla_layers.ops.gla.kernels.steep import mark, owns_marked, plan_launches
+from fla_layers.ops.gla.kernels.launches import mark, mild_and_steep, owns_marked, tiles_for
 from fla_layers.ops.gla.records import Inputs
 from fla_layers.ops.recurrence.access import C, load_gates, load_tokens, locate_cell, store_tokens
 from fla_layers.runtime.gpu import ceil_div
+from fla_layers.runtime.launch import allocator
 
 
-def chunk_gradients(
-    inputs: Inputs, d_output: Tensor, states: Tensor, d_states: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v, g, *_ = inputs
-    tiling = tiles_for(inputs)
-    key_blocks = ceil_div(q.shape[3], tiling.gradients.keys)
-    per_head = g.shape[3] == 1
-    dq, dk = torch.empty_like(q), torch.empty_like(k)
-    dg = g.new_empty(*g.shape[:3], key_blocks, dtype=torch.float32) if per_head else torch.empty_like(g)
-    marks, grids = plan_launches(states.shape[:2].numel() * key_blocks, q.device)
-    for steep, programs, tile in zip((False, True), grids, (tiling.gradients, tiling.steep), strict=True):
-        gradients_kernel[(programs,)](
-            q, k, v, g, d_output, states, d_states, dq, dk, dg, marks, grids[0], inputs.scale,
-            V=v.shape[3], GATE_WIDTH=g.shape[3], BV=tile.values, STEEP=steep, **launch_options(inputs, tile),
-        )  # fmt: skip
-    return dq, dk, dg.sum(3, keepdim=True).to(g.dtype) if per_head else dg
+def bind_gradients(inputs: Inputs) -> Callable[[Inputs, Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]:
+    tile, (batch, time, heads, key_size) = tiles_for(inputs).gradients, inputs.q.shape
+    key_blocks, per_head = ceil_div(key_size, tile.keys), inputs.g.shape[3] == 1
+    new_shares = allocator((batch, time, heads, key_blocks), torch.float32, inputs.q.device)
+    tiles = inputs.sequences.chunk_count(C.value) * heads * key_blocks
+    mild, steep, new_marks = mild_and_steep(gradients_kernel, tiles, inputs, tile, V=inputs.v.shape[3], BV=tile.values)
+
+    def gradients(inputs: Inputs, d_output: Tensor, states: Tensor, d_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v, g = inputs[:4]
+        dq, dk, dg = torch.empty_like(q), torch.empty_like(k), new_shares() if per_head else torch.empty_like(g)
+        tensors = q, k, v, g, d_output, states, d_states, dq, dk, dg, new_marks(), inputs.cu_seqlens
+        mild(*tensors)
+        steep(*tensors)
+        return dq, dk, dg.sum(3, keepdim=True).to(g.dtype) if per_head else dg
+
+    return gradients
 
 
 @triton.jit(do_not_specialize=["tiles", "sequences", "length"])
 def gradients_kernel(
     q_in: tl.tensor, k_in: tl.tensor, v_in: tl.tensor, g_in: tl.tensor, d_output_in: tl.tensor, states_in: tl.tensor,
     d_states_in: tl.tensor, dq_out: tl.tensor, dk_out: tl.tensor, dg_out: tl.tensor, marks: tl.tensor,
-    tiles: tl.tensor, scale: tl.tensor, boundaries: tl.tensor, sequences: tl.tensor, length: tl.tensor,
+    boundaries: tl.tensor, tiles: tl.tensor, scale: tl.tensor, sequences: tl.tensor, length: tl.tensor,
     H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, GATE_WIDTH: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
     PRECISION: tl.constexpr, STEEP: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -1,41 +1,48 @@
 """First stage, parallel over chunks: fold the gates into q and k, and score each chunk against itself."""
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 
 from fla_layers.ops.cumsum.inline import centred_cumsum, sums_after, tile_cumsum
 from fla_layers.ops.gla.kernels.gates import LEVELS, causal, diagonal, exp, finite, is_mild, steep_level
-from fla_layers.ops.gla.kernels.plan import launch_options, operand_dtype, tiles_for
-from fla_layers.ops.gla.kernels.steep import mark, owns_marked, plan_launches
+from fla_layers.ops.gla.kernels.launches import mark, mild_and_steep, owns_marked, tiles_for
 from fla_layers.ops.gla.records import Inputs, Prepared
+from fla_layers.ops.gla.tiles import operand_dtype
 from fla_layers.ops.recurrence.access import (
     C,
-    described,
     in_prepared,
     load_gates,
     load_tokens,
     locate_cell,
     store_tokens,
+    with_tma,
 )
+from fla_layers.runtime.launch import allocator
 
 
-def prepare(inputs: Inputs) -> Prepared:
-    tiling, (q, k, _, g, *_) = tiles_for(inputs), inputs
-    prepared = Prepared.empty(q, inputs.sequences, operand_dtype(q.dtype))
-    marks, grids = plan_launches(prepared.decay.shape[:2].numel(), q.device)
-    for steep, programs, tile in zip((False, True), grids, (tiling.prepare, tiling.steep), strict=True):
-        prepare_kernel[(programs,)](
-            *(described(x, tile.keys, q.shape[2]) if tile.use_tma else x for x in (q, k, g)), *prepared, marks,
-            grids[0], inputs.scale, GATE_WIDTH=g.shape[3], STEEP=steep, **launch_options(inputs, tile),
-        )  # fmt: skip
-    return prepared
+def bind_prepare(inputs: Inputs) -> Callable[[Inputs], Prepared]:
+    tile, layouts = tiles_for(inputs).prepare, Prepared.layouts(inputs, operand_dtype(inputs.q.dtype))
+    buffers, (chunks, heads, _) = [allocator(*layout, inputs.q.device) for layout in layouts], layouts[3][0]
+    by_pointers, steep, new_marks = mild_and_steep(prepare_kernel, chunks * heads, inputs, tile)
+    mild = with_tma(by_pointers, dict.fromkeys(range(3 if tile.use_tma else 0), (tile.keys, heads)))
+
+    def prepare(inputs: Inputs) -> Prepared:
+        prepared = Prepared(*[new() for new in buffers])
+        tensors = inputs.q, inputs.k, inputs.g, *prepared, new_marks(), inputs.cu_seqlens
+        mild(*tensors)
+        steep(*tensors)
+        return prepared
+
+    return prepare
 
 
-@triton.jit(do_not_specialize=["cells", "sequences", "length"])
+@triton.jit(do_not_specialize=["tiles", "sequences", "length"])
 def prepare_kernel(
     q_in: tl.tensor, k_in: tl.tensor, g_in: tl.tensor, queries_out: tl.tensor, keys_out: tl.tensor,
-    scores_out: tl.tensor, decay_out: tl.tensor, marks: tl.tensor, cells: tl.tensor, scale: tl.tensor,
-    boundaries: tl.tensor, sequences: tl.tensor, length: tl.tensor,
+    scores_out: tl.tensor, decay_out: tl.tensor, marks: tl.tensor, boundaries: tl.tensor, tiles: tl.tensor,
+    scale: tl.tensor, sequences: tl.tensor, length: tl.tensor,
     H: tl.constexpr, K: tl.constexpr, GATE_WIDTH: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr,
     STEEP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -44,8 +51,8 @@ def prepare_kernel(
         place = locate_cell(tl.program_id(0), boundaries, sequences, length, H)
         mild = _prepare_cell(sources, targets, tl.program_id(0), place, scale, H, K, GATE_WIDTH, BK, PRECISION, STEEP)
         mark(marks, mild)
-    elif owns_marked(marks, cells):
-        for cell in tl.range(tl.program_id(0), cells, tl.num_programs(0), disable_licm=True):
+    elif owns_marked(marks, tiles):
+        for cell in tl.range(tl.program_id(0), tiles, tl.num_programs(0), disable_licm=True):
             if tl.load(marks + cell) > 0:
                 place = locate_cell(cell, boundaries, sequences, length, H)
                 _prepare_cell(sources, targets, cell, place, scale, H, K, GATE_WIDTH, BK, PRECISION, STEEP)

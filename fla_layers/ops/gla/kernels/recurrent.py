@@ -1,6 +1,6 @@
 """The recurrence itself, for decoding: each program keeps some columns of one state in registers."""
 
-from collections.abc import Hashable
+from collections.abc import Callable
 
 import torch
 import triton
@@ -9,10 +9,8 @@ from torch import Tensor
 
 from fla_layers.ops.gla.records import Inputs
 from fla_layers.runtime.gpu import ceil_div, next_power_of_2
-from fla_layers.runtime.launch import Relaunch, layout_of, remember
+from fla_layers.runtime.launch import Launch, allocator
 from fla_layers.runtime.locate import locate_sequence
-
-_launches: dict[Hashable, Relaunch] = {}
 
 
 def choose_tile(key_size: int, value_size: int) -> tuple[int, int, int]:
@@ -23,29 +21,29 @@ def choose_tile(key_size: int, value_size: int) -> tuple[int, int, int]:
     return keys, values, 8 if keys * values >= 4096 else 4
 
 
-def recurrent(inputs: Inputs, keep_state: bool, in_place: bool = False) -> tuple[Tensor, Tensor | None]:
-    q, k, v, g, initial_state, sequences, scale = inputs
-    _, length, heads, key_size = q.shape
-    count, value_size, boundaries = sequences.size, v.shape[3], sequences.boundaries
+def bind_recurrent(inputs: Inputs, in_place: bool) -> Callable[[Inputs], tuple[Tensor, Tensor | None]]:
+    (_, length, heads, key_size), value_size, count = inputs.q.shape, inputs.v.shape[3], inputs.sequences.size
     keys, values, warps = choose_tile(key_size, value_size)
-    output = torch.empty_like(v)
-    final_state = initial_state if in_place else inputs.new_states(count) if keep_state else None
-    key = keep_state, in_place, *map(layout_of, (q, k, v, g, initial_state, boundaries))
-    if (launch := _launches.get(key)) is None:
-        programs = count * heads * ceil_div(value_size, values)
-        launch = Relaunch(recurrent_kernel, programs, num_warps=warps, num_stages=1, enable_fp_fusion=True)
-        remember(_launches, key, launch)
-    launch(
-        q, k, v, g, initial_state, output, final_state, scale, boundaries, length,
-        heads, key_size, value_size, g.shape[3], keys, values, length == 1 and boundaries is None,
+    new_state = allocator(inputs.states_shape(count), torch.float32, inputs.q.device)
+    launch = Launch(
+        recurrent_kernel, count * heads * ceil_div(value_size, values), inputs.q.device, scale=inputs.output_scale,
+        length=length, H=heads, K=key_size, V=value_size, GATE_WIDTH=inputs.g.shape[3], BK=keys, BV=values,
+        ONE_TOKEN=length == 1 and inputs.cu_seqlens is None, num_warps=warps, num_stages=1,
     )  # fmt: skip
-    return output, final_state
+
+    def recurrent(inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+        output = torch.empty_like(inputs.v)
+        state = inputs.initial_state if in_place else new_state() if inputs.keep_state else None
+        launch(*inputs[:5], output, state, inputs.cu_seqlens)
+        return output, state
+
+    return recurrent
 
 
 @triton.jit(do_not_specialize=["length"])
 def recurrent_kernel(
     q_in: tl.tensor, k_in: tl.tensor, v_in: tl.tensor, g_in: tl.tensor, initial_in: tl.tensor, output_out: tl.tensor,
-    final_out: tl.tensor, scale: tl.tensor, boundaries: tl.tensor, length: tl.tensor, H: tl.constexpr, K: tl.constexpr,
+    final_out: tl.tensor, boundaries: tl.tensor, scale: tl.tensor, length: tl.tensor, H: tl.constexpr, K: tl.constexpr,
     V: tl.constexpr, GATE_WIDTH: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, ONE_TOKEN: tl.constexpr,
 ) -> None:  # fmt: skip
     VALUE_BLOCKS: tl.constexpr = (V + BV - 1) // BV

@@ -1,41 +1,48 @@
 """Both stages of the forward pass in one kernel, for heads of one tile and no gradient. Nothing prepared is stored.
 
-As in `steep.py`, a first launch takes all gates as mild. A second walks again through the heads in which some were not.
+As in the parallel stages, a first launch takes all gates as mild. A second walks again through the heads in
+which some were not.
 """
+
+from collections.abc import Callable
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from fla_layers.ops.cumsum.inline import centred_cumsum
 from fla_layers.ops.gla.kernels.gates import causal, is_mild
-from fla_layers.ops.gla.kernels.plan import launch_options, operand_type
+from fla_layers.ops.gla.kernels.launches import chunk_launch, mark, operand_type
 from fla_layers.ops.gla.kernels.prepare import load_tile, mild_tile, steep_tile
-from fla_layers.ops.gla.kernels.steep import mark
-from fla_layers.ops.gla.records import Inputs
+from fla_layers.ops.gla.records import NOTHING_PREPARED, Inputs, Results
 from fla_layers.ops.gla.tiles import Tile
-from fla_layers.ops.recurrence.access import C, described, load_tokens, store_tokens
+from fla_layers.ops.recurrence.access import C, load_tokens, store_tokens, with_tma
+from fla_layers.runtime.launch import allocator
 from fla_layers.runtime.locate import locate_sequence
 
 
-def single_pass(inputs: Inputs, tile: Tile, keep_state: bool) -> tuple[Tensor, Tensor | None]:
-    q, k, v, g, initial_state, sequences, scale = inputs
-    output, marks = torch.empty_like(v), q.new_empty(sequences.size * q.shape[2], dtype=torch.int8)
-    final_state = inputs.new_states(sequences.size) if keep_state else None
-    tokens = [described(x, tile.keys, q.shape[2]) for x in (q, k, v, g, output)]
-    for steep in (False, True):
-        single_pass_kernel[(len(marks),)](
-            *tokens, initial_state, final_state, marks, scale,
-            OPERAND=operand_type(q.dtype), STEEP=steep, **launch_options(inputs, tile),
-        )  # fmt: skip
-    return output, final_state
+def bind_single_pass(inputs: Inputs, tile: Tile) -> Callable[[Inputs], Results]:
+    count, heads, device = inputs.sequences.size, inputs.q.shape[2], inputs.q.device
+    new_marks = allocator([count * heads], torch.int8, device)
+    new_state = allocator(inputs.states_shape(count), torch.float32, device)
+    bound = {"scale": inputs.output_scale, "OPERAND": operand_type(inputs.q.dtype)}
+    launches = [chunk_launch(single_pass_kernel, count * heads, inputs, tile, STEEP=x, **bound) for x in (False, True)]
+    mild, steep = (with_tma(launch, dict.fromkeys(range(5), (tile.keys, heads))) for launch in launches)
+
+    def forward(inputs: Inputs) -> Results:
+        output, state = torch.empty_like(inputs.v), new_state() if inputs.keep_state else None
+        tensors = *inputs[:4], output, inputs.initial_state, state, new_marks(), inputs.cu_seqlens
+        mild(*tensors)
+        steep(*tensors)
+        return output, state, *NOTHING_PREPARED
+
+    return forward
 
 
 @triton.jit(do_not_specialize=["sequences", "length"])
 def single_pass_kernel(
     q_in: tl.tensor, k_in: tl.tensor, v_in: tl.tensor, g_in: tl.tensor, output_out: tl.tensor, initial_in: tl.tensor,
-    final_out: tl.tensor, marks: tl.tensor, scale: tl.tensor, boundaries: tl.tensor, sequences: tl.tensor,
+    final_out: tl.tensor, marks: tl.tensor, boundaries: tl.tensor, scale: tl.tensor, sequences: tl.tensor,
     length: tl.tensor, H: tl.constexpr, K: tl.constexpr, BK: tl.constexpr, OPERAND: tl.constexpr,
     PRECISION: tl.constexpr, STEEP: tl.constexpr,
 ) -> None:  # fmt: skip

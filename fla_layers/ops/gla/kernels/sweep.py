@@ -8,6 +8,7 @@ A few long sequences would leave the card idle, so they are cut into segments. A
 as (state written, decay); in the second, every segment folds the summaries before it into its starting state.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,72 +16,71 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops.gla.kernels.plan import launch_options, operand_type, tiles_for
-from fla_layers.ops.gla.records import Inputs, Prepared
-from fla_layers.ops.gla.tiles import Tile, choose_segment_size
-from fla_layers.ops.recurrence.access import C, described, in_prepared, load_tokens, locate_segment, store_tokens
+from fla_layers.ops.gla.kernels.launches import chunk_launch, operand_type, tiles_for
+from fla_layers.ops.gla.records import Inputs
+from fla_layers.ops.gla.tiles import Tile, operand_dtype
+from fla_layers.ops.recurrence.access import C, in_prepared, load_tokens, locate_segment, store_tokens, with_tma
+from fla_layers.ops.recurrence.segments import choose_segment_size
 from fla_layers.runtime.gpu import ceil_div, gpu_info
+from fla_layers.runtime.launch import allocator
 from fla_layers.runtime.locate import chunk_number
 
 
-def sweep(
-    inputs: Inputs,
-    prepared: Prepared,
-    x: Tensor,
-    initial: Tensor | None,
-    *,
-    reverse: bool = False,
-    keep_output: bool = True,
-    keep_states: bool = False,
+def bind_pass(
+    inputs: Inputs, reverse: bool = False, *, keep_output: bool = False, keep_states: bool = False,
     keep_final: bool = False,
-) -> tuple[Any, Any, Tensor | None]:
-    """Returns `out`, the [chunks, H, V, K] states on entry to each chunk, and the final states; None if not kept."""
-    sequences, tiles = inputs.sequences, tiles_for(inputs)
-    (chunks, heads, key_size), value_size = prepared.decay.shape, x.shape[3]
-    reads, writes = (prepared.keys, prepared.queries) if reverse else (prepared.queries, prepared.keys)
+) -> Callable[..., tuple[Any, Any, Any]]:  # fmt: skip
+    """The result returns `out`, the [chunks, H, V, K] states on entry to each chunk and the final ones, or None."""
+    sequences, tiles, device, dtype = inputs.sequences, tiles_for(inputs), inputs.q.device, inputs.q.dtype
+    (batch, time, heads, key_size), value_size = inputs.q.shape, inputs.v.shape[3]
 
     def programs(tile: Tile) -> int:
         return heads * ceil_div(key_size, tile.keys) * ceil_div(value_size, tile.values)
 
-    segment_size = choose_segment_size(sequences, programs(tiles.forward), gpu_info(x.device))
+    segment_size = choose_segment_size(sequences, programs(tiles.forward), gpu_info(device))
     segments = sequences.size if segment_size is None else sequences.chunk_count(segment_size)
-    summaries = summary_decay = None
 
-    def launch(tile: Tile, out: Tensor | None, *buffers: Tensor | None, summarise: bool = False) -> None:
-        operands: list[Any] = [reads, writes, prepared.scores, x, out]
-        if tile.use_tma:
-            operands[:2] = described(reads, tile.keys), described(writes, tile.keys)
+    def bind(tile: Tile, summarise: bool) -> Callable[..., None]:
+        widths = [(tile.keys, 1)] * 2 if tile.use_tma else []
         if tile.use_tma and not tile.fetch_ahead and key_size <= tile.keys:
-            operands[2:] = described(prepared.scores, C.value), *(described(y, tile.values, heads) for y in (x, out))
-        sweep_kernel[(segments * programs(tile),)](
-            *operands, prepared.decay, *buffers, summaries, summary_decay, segment_size, x.shape[:2].numel(),
-            V=value_size, BV=tile.values, OPERAND=operand_type(reads.dtype),
-            REVERSE=reverse, SUMMARISE=summarise, FETCH_AHEAD=tile.fetch_ahead, STAGES=tile.stages,
-            **launch_options(inputs, tile),
+            widths += [(C.value, 1), (tile.values, heads), (tile.values, heads)]
+        launch = chunk_launch(
+            sweep_kernel, segments * programs(tile), inputs, tile, segment_size=segment_size, all_tokens=batch * time,
+            V=value_size, BV=tile.values, OPERAND=operand_type(dtype), REVERSE=reverse, SUMMARISE=summarise,
+            FETCH_AHEAD=tile.fetch_ahead, STAGES=tile.stages,
         )  # fmt: skip
-
-    if segment_size is not None:
-        summaries, summary_decay = inputs.new_states(segments), prepared.decay.new_empty(segments, heads, key_size)
-        launch(tiles.states, None, None, None, None, summarise=True)
+        return with_tma(launch, dict(enumerate(widths)))
 
     tile = (tiles.reverse if reverse else tiles.forward) if keep_output else tiles.states
-    out, key_blocks = None, ceil_div(key_size, tile.keys)
-    if keep_output:
-        # Keys too wide for one program leave a partial output from each.
-        out = torch.empty_like(x) if key_blocks == 1 else x.new_empty(key_blocks, *x.shape, dtype=torch.float32)
-    states = reads.new_empty(chunks, heads, value_size, key_size) if keep_states else None
-    final = inputs.new_states(sequences.size) if keep_final else None
-    launch(tile, out, initial, states, final)
-    if out is not None and key_blocks > 1:
-        out = out.sum(0).to(x.dtype)
-    return out, states, final
+    summarise, launch = None if segment_size is None else bind(tiles.states, True), bind(tile, False)
+    # Keys too wide for one program leave a partial output from each.
+    parts = ceil_div(key_size, tile.keys) if keep_output else 0
+    new_parts = allocator((parts, *inputs.v.shape), torch.float32, device)
+    new_states = allocator((sequences.chunk_count(C.value), heads, value_size, key_size), operand_dtype(dtype), device)
+    new_final, new_summaries = (
+        allocator(inputs.states_shape(n), torch.float32, device) for n in (sequences.size, segments)
+    )
+
+    def sweep(prepared: Sequence[Tensor], x: Tensor, initial: Tensor | None, boundaries: Tensor | None) -> tuple:
+        queries, keys, scores, decay = prepared
+        operands = (keys, queries, scores, x) if reverse else (queries, keys, scores, x)
+        summaries: tuple[Tensor | None, ...] = None, None
+        if summarise is not None:
+            summaries = new_summaries(), decay.new_empty(segments, heads, key_size)
+            summarise(*operands, None, decay, None, None, None, *summaries, boundaries)
+        out = new_parts() if parts > 1 else torch.empty_like(x) if parts else None
+        states, final = new_states() if keep_states else None, new_final() if keep_final else None
+        launch(*operands, out, decay, initial, states, final, *summaries, boundaries)
+        return out if out is None or parts == 1 else out.sum(0).to(dtype), states, final
+
+    return sweep
 
 
 @triton.jit(do_not_specialize=["segment_size", "all_tokens", "sequences", "length"])
 def sweep_kernel(
     reads_in: tl.tensor, writes_in: tl.tensor, scores_in: tl.tensor, x_in: tl.tensor, parts_out: tl.tensor,
     decay_in: tl.tensor, initial_in: tl.tensor, states_out: tl.tensor, final_out: tl.tensor, summaries: tl.tensor,
-    summary_decay: tl.tensor, segment_size: tl.tensor, all_tokens: tl.tensor, boundaries: tl.tensor,
+    summary_decay: tl.tensor, boundaries: tl.tensor, segment_size: tl.tensor, all_tokens: tl.tensor,
     sequences: tl.tensor, length: tl.tensor,
     H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, OPERAND: tl.constexpr,
     PRECISION: tl.constexpr, REVERSE: tl.constexpr, SUMMARISE: tl.constexpr, FETCH_AHEAD: tl.constexpr,

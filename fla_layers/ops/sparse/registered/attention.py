@@ -9,8 +9,8 @@ from fla_layers.ops.attention.pytorch import sink_gradient
 from fla_layers.ops.attention.records import Results
 from fla_layers.ops.sparse.pattern import Part, flatten, unflatten
 from fla_layers.ops.sparse.records import QueryGradients
-from fla_layers.runtime.backend import accumulator_dtype, chosen_path
-from fla_layers.runtime.derivatives import register_op
+from fla_layers.runtime.backend import accumulator_dtype
+from fla_layers.runtime.dispatch import chosen_path, register_op
 
 
 def attend(q: Tensor, parts: list[Part], sink: Tensor | None, scale: float, backend: str) -> tuple[Tensor, Tensor]:

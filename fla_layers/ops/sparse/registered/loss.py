@@ -12,8 +12,9 @@ from torch.nn import functional as F
 from fla_layers.ops.sparse.pattern import flatten, narrow_pieces
 from fla_layers.ops.sparse.records import Scoring
 from fla_layers.ops.sparse.registered.scores import fresh_gradients, index_scoring
-from fla_layers.runtime.backend import accumulator_dtype, chosen_path
-from fla_layers.runtime.derivatives import check_computed, first_order_only, register_op
+from fla_layers.runtime.backend import accumulator_dtype
+from fla_layers.runtime.derivatives import check_computed, first_order_only
+from fla_layers.runtime.dispatch import chosen_path, register_op
 
 _HIDDEN = -1e30  # finite, so that a row without keys makes no NaN
 

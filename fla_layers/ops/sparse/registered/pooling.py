@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops.sparse.records import Entries
-from fla_layers.runtime.backend import accumulator_dtype, chosen_path
-from fla_layers.runtime.derivatives import register_op
+from fla_layers.runtime.backend import accumulator_dtype
+from fla_layers.runtime.dispatch import chosen_path, register_op
 from fla_layers.runtime.export import unguarded
 from fla_layers.runtime.sequences import Sequences, owners
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fla_layers.ops.sparse.pattern import FAR, Part, flatten, unflatten
 from fla_layers.ops.sparse.records import QueryGradients, Scoring
-from fla_layers.runtime.backend import accumulator_dtype, chosen_path
-from fla_layers.runtime.derivatives import register_op
+from fla_layers.runtime.backend import accumulator_dtype
+from fla_layers.runtime.dispatch import chosen_path, register_op
 
 
 def index_scores(q: Tensor, weights: Tensor, part: Part, scale: float, backend: str) -> Tensor:

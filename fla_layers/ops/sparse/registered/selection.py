@@ -7,8 +7,7 @@ from torch import Tensor
 
 from fla_layers.ops.sparse.pattern import Part, Spans, flatten, narrow_pieces
 from fla_layers.ops.sparse.registered.scores import index_scoring
-from fla_layers.runtime.backend import chosen_path
-from fla_layers.runtime.derivatives import register_op
+from fla_layers.runtime.dispatch import chosen_path, register_op
 
 
 def select_entries(q: Tensor, weights: Tensor, part: Part, k: int, backend: str) -> Tensor:

@@ -1,22 +1,34 @@
-"""The RMS norm, with or without a weight and a gate. A row is one head of D channels; a tile is BR rows of BD."""
+"""The RMS norm, with or without a weight and a gate. A row is one head of D channels; a tile is BR rows of BD.
 
-from functools import cache
+Without the norm it is SwiGLU, which is pointwise.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops.fused.kernels.launch import empty_like, launch
-from fla_layers.ops.fused.kernels.pointwise import silu_and_slope
+from fla_layers.ops.fused.kernels.pointwise import (
+    pointwise_launch,
+    silu_and_slope,
+    swiglu_backward_kernel,
+    swiglu_kernel,
+)
+from fla_layers.ops.fused.records import Activation
 from fla_layers.runtime.gpu import ceil_div, gpu_info, next_power_of_2
+from fla_layers.runtime.launch import Launch, allocator
+from fla_layers.runtime.records import made_contiguous
 
 
-@cache
-def choose_tile(size: int) -> tuple[int, int, int]:
-    """Rows, channels and warps: 16 elements for each thread, as far as the warps go."""
-    channels = next_power_of_2(size)
-    return max(2048 // channels, 1), channels, min(max(channels // 512, 4), 16)
+def _tiling(inputs: Activation) -> tuple[int, dict[str, Any]]:
+    """The number of tiles, and what both kernels bind: 16 elements for each thread, as far as the warps go."""
+    size = inputs.head_size or inputs.x.shape[-1]
+    rows, width = inputs.x.numel() // size, next_power_of_2(size)
+    height, warps = max(2048 // width, 1), min(max(width // 512, 4), 16)
+    return ceil_div(rows, height), dict(rows=rows, eps=inputs.eps, D=size, BR=height, BD=width, num_warps=warps)
 
 
 @triton.jit
@@ -52,13 +64,26 @@ def rms_norm_kernel(
     tl.store(y + element, values * _inverse_rms(values, eps, D) * gains, inside)
 
 
-def rms_norm(
-    x: Tensor, gate: Tensor | None, weight: Tensor | None, size: int, eps: float, dtype: torch.dtype
-) -> Tensor:
-    y, rows = torch.empty_like(x, dtype=dtype), x.numel() // size
-    height, width, warps = choose_tile(size)
-    launch(rms_norm_kernel, ceil_div(rows, height), warps, (x, gate, weight, y), rows, eps, size, height, width)
-    return y
+def bind_activation(inputs: Activation) -> Callable[[Activation], Tensor]:
+    new_result, is_normed = allocator(inputs.x.shape, inputs.dtype, inputs.x.device), inputs.eps is not None
+    if is_normed:
+        tiles, bound = _tiling(inputs)
+    launch = (
+        Launch(rms_norm_kernel, tiles, inputs.x.device, **bound)
+        if is_normed
+        else pointwise_launch(swiglu_kernel, inputs.x)
+    )
+    is_contiguous = all(x is None or x.is_contiguous() for x in inputs[:3])
+
+    def activate(inputs: Activation) -> Tensor:
+        (x, gate, weight), y = inputs[:3] if is_contiguous else made_contiguous(inputs[:3]), new_result()
+        if is_normed:
+            launch(x, gate, weight, y)
+        else:
+            launch(gate, x, y)
+        return y
+
+    return activate
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -94,16 +119,26 @@ def rms_norm_backward_kernel(
         tl.store(d_weights + channel * tl.num_programs(0) + tl.program_id(0), tl.sum(d_gains, 0), channel < D)
 
 
-def rms_norm_backward(
-    dy: Tensor, y: Tensor | None, x: Tensor, gate: Tensor | None, weight: Tensor | None, size: int, eps: float
-) -> tuple[Tensor | None, ...]:
-    """Also fills `y` with the forward pass's result."""
-    rows = x.numel() // size
-    height, width, warps = choose_tile(size)
-    programs = min(ceil_div(rows, height), gpu_info(x.device).multiprocessors * 16 // warps)
-    dx, d_gate = torch.empty_like(x), empty_like(gate)
-    # PyTorch sums a small matrix much faster along its rows.
-    d_weights = None if weight is None else x.new_empty(size, programs, dtype=torch.float32)
-    tensors = dy, y, x, gate, weight, dx, d_gate, d_weights
-    launch(rms_norm_backward_kernel, programs, warps, tensors, rows, eps, size, height, width)
-    return dx, d_gate, None if d_weights is None else d_weights.sum(1)
+def bind_activation_backward(inputs: Activation) -> Callable[[Activation, Tensor, Tensor | None], tuple[Any, ...]]:
+    """The result takes the activation's gradient, and memory into which to write the activation again."""
+    device, is_normed = inputs.x.device, inputs.eps is not None
+    if is_normed:
+        tiles, bound = _tiling(inputs)
+        programs = min(tiles, gpu_info(device).multiprocessors * 16 // bound["num_warps"])
+        launch = Launch(rms_norm_backward_kernel, programs, device, **bound)
+        # PyTorch sums a small matrix much faster along its rows.
+        new_shares = allocator((bound["D"], programs), torch.float32, device)
+    else:
+        launch = pointwise_launch(swiglu_backward_kernel, inputs.x)
+
+    def gradients(inputs: Activation, dy: Tensor, y: Tensor | None) -> tuple[Any, ...]:
+        x, gate, weight = made_contiguous(inputs[:3])
+        dx, d_gate = torch.empty_like(x), None if gate is None else torch.empty_like(gate)
+        shares = None if weight is None else new_shares()
+        if is_normed:
+            launch(dy, y, x, gate, weight, dx, d_gate, shares)
+        else:
+            launch(dy, y, gate, x, d_gate, dx)
+        return dx, d_gate, None if shares is None else shares.sum(1)
+
+    return gradients

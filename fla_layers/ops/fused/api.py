@@ -1,0 +1,124 @@
+"""The steps between a block's matrix products, each in one pass over memory, and the language-model loss."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from fla_layers.ops.fused import checks, plan, pytorch
+from fla_layers.ops.fused.records import Activation, Append, Convolution, CrossEntropy, LinearCrossEntropy, LogDecay
+from fla_layers.runtime.backend import Backend, needs_gradient
+
+
+def log_decay(
+    logits: Tensor, normalizer: float = 16, clamp_min: float | None = None, *, backend: Backend = "auto"
+) -> Tensor:
+    """GLA's gate: `logsigmoid(logits) / normalizer`, and at least `clamp_min`."""
+    return plan.log_decay(LogDecay(logits, normalizer, clamp_min, backend))
+
+
+def swiglu(gate: Tensor, up: Tensor, out_weight: Tensor | None = None, *, backend: Backend = "auto") -> Tensor:
+    """`silu(gate) * up`, for two tensors [..., C].
+
+    With `out_weight` [out, C], the result goes through that linear map, and is not kept for the backward pass.
+    """
+    return plan.swiglu(Activation(up, gate, None, [] if out_weight is None else [out_weight], None, None, backend))[0]
+
+
+def gated_rms_norm(
+    x: Tensor,
+    gate: Tensor | None,
+    weight: Tensor | None = None,
+    out_weight: Tensor | None = None,
+    *,
+    head_size: int | None = None,
+    eps: float = 1e-5,
+    backend: Backend = "auto",
+) -> Tensor:
+    """The RMS norm of each head of `x`, times `weight` and `silu(gate)`.
+
+    Args:
+        x, gate: [..., C], with the heads side by side. None leaves the gate out.
+        weight: [head_size], the same for all heads.
+        out_weight: [out, C]. The result goes through this linear map, and is not kept for the backward pass.
+        head_size: A divisor of C. None means C.
+    """
+    matrices = [] if out_weight is None else [out_weight]
+    return plan.gated_rms_norm(Activation(x, gate, weight, matrices, head_size, float(eps), backend))[0]
+
+
+def rms_norm_linears(
+    x: Tensor, weight: Tensor | None, matrices: Sequence[Tensor], *, eps: float = 1e-5, backend: Backend = "auto"
+) -> tuple[Tensor, ...]:
+    """`linear(rms_norm(x) * weight, matrix)` for each matrix [out, C]. The norm is not kept for the backward pass."""
+    if not (matrices := list(matrices)):
+        raise ValueError("matrices is empty, expected at least one")
+    return plan.rms_norm_linears(Activation(x, None, weight, matrices, None, float(eps), backend))
+
+
+def short_convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    history: Tensor | None = None,
+    output_history: bool = False,
+    *,
+    cu_seqlens: Tensor | None = None,
+    lengths: Tensor | None = None,
+    backend: Backend = "auto",
+) -> tuple[Tensor, Tensor | None]:
+    """Filters each channel over the last W tokens of the same sequence, then applies SiLU.
+
+    Args:
+        x: [B, T, C].
+        weight, bias: [C, 1, W] and [C], as a depthwise `nn.Conv1d` holds them. The last tap is the current token's.
+        history: [N, W - 1, C], the inputs before each sequence; zeros by default. It is not modified.
+        output_history: Also return the history that continues each sequence.
+        cu_seqlens: [N + 1] boundaries from 0 to T, for sequences packed into batch size 1.
+        lengths: [N], how many tokens of each sequence the next history follows, where the rest is padding.
+
+    Returns:
+        The output [B, T, C], and the next history or None, both in x's dtype.
+    """
+    inputs = Convolution(x, weight, bias, history, cu_seqlens, lengths, output_history, backend)
+    if output_history and needs_gradient(x, weight, bias, history):  # the kernel's history has no gradient
+        output, _ = plan.convolution(inputs._replace(output_history=False))
+        return output, pytorch.next_history(checks.cast_convolution(inputs).placed())
+    return plan.convolution(inputs)
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, *, backend: Backend = "auto") -> Tensor:
+    """The loss of each token, in float32 (float64 if `logits` are). The kernels make no float32 copy of `logits`.
+
+    Args:
+        logits: [..., vocabulary].
+        labels: [...]. The loss is 0 where they are -100; for any other outside the vocabulary, the kernels give NaN.
+    """
+    return plan.cross_entropy(CrossEntropy(logits, labels, backend))[0]
+
+
+def linear_cross_entropy(
+    hidden: Tensor, weight: Tensor, labels: Tensor, *, chunk_size: int | None = None, backend: Backend = "auto"
+) -> Tensor:
+    """`cross_entropy(linear(hidden, weight), labels).sum()`, with the logits of only `chunk_size` tokens at a time.
+
+    The gradients are computed at once, while each chunk's logits are at hand, so no matrix product runs twice.
+
+    Args:
+        hidden, weight: [..., D] and [vocabulary, D], in one dtype; autocast gives them its own.
+        chunk_size: None means as many tokens as make 2^27 logits on a GPU and 2^24 elsewhere, but at least 256.
+    """
+    wanted = needs_gradient(hidden), needs_gradient(weight)
+    return plan.linear_cross_entropy(LinearCrossEntropy(hidden, weight, labels, chunk_size, *wanted, backend))[0]
+
+
+def append_token(
+    keys: Tensor, values: Tensor, used: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, backend: Backend
+) -> None:
+    """Writes each row's `k` and `v` after the `used` slots of its room, and counts them unless `mask` is False there.
+
+    Args:
+        keys, values: [rows * capacity, Hkv, D], contiguous.
+        used, mask: [rows].
+        k, v: [rows, Hkv, D].
+    """
+    plan.append_token(Append(keys, values, used, k, v, mask, backend))

@@ -1,0 +1,108 @@
+"""Checks the inputs of the fused ops, and casts them as autocast would."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fla_layers.ops.fused.records import Activation, Convolution, CrossEntropy, LinearCrossEntropy, LogDecay
+from fla_layers.runtime.backend import autocast_dtype, autocast_is_on, follow_autocast, needs_gradient
+from fla_layers.runtime.checks import (
+    INDEX_DTYPES,
+    check_boundaries_layout,
+    check_device,
+    check_dtype,
+    check_floats,
+    check_index_table,
+    check_integers,
+    check_shape,
+)
+
+
+def check_log_decay(inputs: LogDecay) -> None:
+    check_floats(logits=inputs.logits)
+    if not inputs.normalizer > 0:
+        raise ValueError(f"normalizer is {inputs.normalizer!r}, expected a positive number")
+
+
+def check_activation(inputs: Activation) -> None:
+    x, gate, weight, matrices, size, eps, _ = inputs
+    # The first gives the shape.
+    named: dict[str, Any] = {"gate": gate, "up": x} if eps is None else {"x": x, "gate": gate}
+    (_, first), (name, second) = named.items()
+    check_floats(() if eps is None else ("gate",), **named)
+    check_floats(("weight",), x=x, weight=weight)
+    if second is not None and second.shape != first.shape:
+        raise ValueError(f"{name} has shape {list(second.shape)}, expected {list(first.shape)}")
+    if x.ndim == 0 and (eps is not None or matrices):
+        raise ValueError("x has shape [], expected [..., channels]")
+    if eps is not None:
+        size = x.shape[-1] if size is None else size
+        if size < 1 or x.shape[-1] % size:
+            raise ValueError(f"head_size is {size}, expected a positive divisor of the {x.shape[-1]} channels of x")
+        if weight is not None:
+            check_shape("weight", weight, head_size=size)
+    for matrix in matrices:
+        check_floats(**{"x": x, "a linear map": matrix})  # type: ignore[arg-type]
+        if matrix.ndim != 2 or matrix.shape[1] != x.shape[-1]:
+            raise ValueError(f"a linear map has shape {list(matrix.shape)}, expected [out, channels={x.shape[-1]}]")
+
+
+def cast_activation(inputs: Activation) -> Activation:
+    """The backward pass needs the matrices as they were multiplied. Without one, autocast's own cache serves."""
+    if inputs.matrices and autocast_is_on(inputs.x) and needs_gradient(*inputs[:3], *inputs.matrices):
+        return inputs._replace(matrices=[follow_autocast(matrix) for matrix in inputs.matrices])
+    return inputs
+
+
+def check_convolution(inputs: Convolution) -> None:
+    x, weight, bias, history, cu_seqlens, lengths = inputs[:6]
+    check_floats(("bias", "history"), x=x, weight=weight, bias=bias, history=history)
+    check_shape("x", x, batch=None, time=None, channels=None)
+    count, _, channels = x.shape
+    check_shape("weight", weight, channels=channels, inputs=1, width=None)
+    if weight.shape[2] == 0:
+        raise ValueError("weight has width 0, expected at least 1")
+    if bias is not None:
+        check_shape("bias", bias, channels=channels)
+    if cu_seqlens is not None:
+        check_boundaries_layout("cu_seqlens", cu_seqlens, x)
+        count = cu_seqlens.shape[0] - 1
+    if history is not None:
+        check_shape("history", history, sequences=count, reach=weight.shape[2] - 1, channels=channels)
+    if lengths is not None:
+        check_index_table("lengths", lengths, x.device, sequences=count)
+
+
+def cast_convolution(inputs: Convolution) -> Convolution:
+    x = follow_autocast(inputs.x)
+    return inputs._replace(x=x, history=None if inputs.history is None else inputs.history.to(x.dtype))
+
+
+def check_cross_entropy(inputs: CrossEntropy) -> None:
+    check_floats(logits=inputs.logits)
+    _check_labels("logits", inputs.logits, inputs.labels)
+
+
+def check_linear_cross_entropy(inputs: LinearCrossEntropy) -> None:
+    hidden, weight, labels, chunk_size = inputs[:4]
+    check_floats(hidden=hidden, weight=weight)
+    _check_labels("hidden", hidden, labels)
+    check_shape("weight", weight, vocabulary=None, hidden_size=hidden.shape[-1])
+    if (dtype := autocast_dtype(hidden)) != autocast_dtype(weight):
+        raise TypeError(f"hidden and weight have dtypes {dtype} and {autocast_dtype(weight)}, expected one dtype")
+    if chunk_size is not None:
+        check_integers(1, chunk_size=chunk_size)
+
+
+def cast_linear_cross_entropy(inputs: LinearCrossEntropy) -> LinearCrossEntropy:
+    rows = follow_autocast(inputs.hidden).reshape(inputs.labels.numel(), inputs.hidden.shape[-1])
+    return inputs._replace(hidden=rows, weight=follow_autocast(inputs.weight), labels=inputs.labels.long().flatten())
+
+
+def _check_labels(name: str, x: Tensor, labels: Tensor) -> None:
+    check_dtype("labels", labels, INDEX_DTYPES)
+    check_device("labels", labels, x.device)
+    if x.ndim == 0 or labels.shape != x.shape[:-1]:
+        raise ValueError(
+            f"labels has shape {list(labels.shape)}, expected all but the last of {name}'s {list(x.shape)}"
+        )

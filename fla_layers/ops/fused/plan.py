@@ -1,0 +1,186 @@
+"""The fused ops. A tracer gets their PyTorch expressions, which it can fuse with their neighbours."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fla_layers.ops.fused import checks, pytorch
+from fla_layers.ops.fused.records import Activation, LinearCrossEntropy, LogDecay
+from fla_layers.runtime.backend import accumulator_dtype, backend_module, needs_gradient
+from fla_layers.runtime.derivatives import check_computed
+from fla_layers.runtime.op import define_op
+from fla_layers.runtime.records import made_contiguous, tensors_of
+
+_define = partial(define_op, remedy="backend='torch'")
+
+
+def _plan(binder: str, inputs: Any) -> Callable[[Any], Any] | None:
+    """From that function of the kernels. A backward pass has its forward pass's inputs first, and then cotangents."""
+    forward = inputs if hasattr(inputs, "backend") else inputs[0]
+    path = backend_module(__package__, forward.backend, forward.k if hasattr(forward, "k") else forward[0])
+    if path is pytorch:
+        return None
+    run = getattr(path, binder)(inputs)
+    return run if all(x.is_contiguous() for x in tensors_of(inputs)) else lambda inputs: run(made_contiguous(inputs))
+
+
+def _backward_op(name: str) -> Callable[..., Any]:
+    op = define_op(f"{name}_backward", plan=partial(_plan, f"bind_{name}_backward"))
+    return lambda saved, cotangent, *_: op((*saved, cotangent))
+
+
+def _save_decay(inputs: LogDecay, decay: Tensor) -> tuple[LogDecay]:
+    """Unless it was clamped, the output tells the gradient, and the recurrence keeps that anyway."""
+    return (LogDecay(decay, *inputs[1:]) if inputs.clamp_min is None else inputs,)
+
+
+log_decay = _define(
+    "log_decay", check=checks.check_log_decay, plan=partial(_plan, "bind_log_decay"), expression=pytorch.log_decay,
+    save=_save_decay, backward=_backward_op("log_decay"),
+)  # fmt: skip
+convolution = _define(
+    "short_convolution", check=checks.check_convolution, cast=checks.cast_convolution,
+    plan=partial(_plan, "bind_convolution"), expression=pytorch.convolution,
+    save=lambda inputs, _: (inputs,), backward=_backward_op("convolution"),
+)  # fmt: skip
+cross_entropy = _define(
+    "cross_entropy", check=checks.check_cross_entropy, plan=partial(_plan, "bind_cross_entropy"),
+    expression=pytorch.cross_entropy, save=lambda inputs, results: (inputs, results[1]),
+    backward=_backward_op("cross_entropy"),
+)  # fmt: skip
+append_token = _define("append_token", plan=partial(_plan, "bind_append"), expression=pytorch.append_token)
+
+
+def _plan_activation(inputs: Activation) -> Callable[[Activation], tuple[Tensor, ...]] | None:
+    """Keeps only its inputs. The backward kernel writes the activation again, for the matrices' gradients."""
+    path = backend_module(__package__, inputs.backend, inputs.x)
+    if path is pytorch:
+        return None
+    activate = path.bind_activation(inputs)
+    if not inputs.matrices:
+        return lambda inputs: (activate(inputs),)
+    if not needs_gradient(*tensors_of(inputs)) and (project := path.bind_few_rows(inputs)):
+        return lambda inputs: project(activate(inputs), inputs.matrices)
+
+    def run(inputs: Activation) -> tuple[Tensor, ...]:
+        y = activate(inputs)
+        return tuple([F.linear(y, matrix) for matrix in inputs.matrices])
+
+    return run
+
+
+_ActivationBackward = tuple[Activation, list[bool], tuple[Tensor | None, ...]]  # which matrices learn; cotangents
+
+
+def _plan_activation_backward(task: _ActivationBackward) -> Callable[[_ActivationBackward], tuple[Any, ...]]:
+    inputs, learning, _ = task
+    gradients = backend_module(__package__, inputs.backend, inputs.x).bind_activation_backward(inputs)
+    if not inputs.matrices:
+        return lambda task: gradients(task[0], task[2][0].contiguous(), None)  # type: ignore[union-attr]
+    rows, sizes = inputs.x.shape[:-1].numel(), [len(matrix) for matrix in inputs.matrices]
+    # For many narrow maps, two large products repay the copy. For SwiGLU's two wide ones they do not.
+    joins, writes_y = len(sizes) > 2 and all(learning), any(learning)
+
+    def run(task: _ActivationBackward) -> tuple[Any, ...]:
+        inputs, learning, cotangents = task
+        matrices = inputs.matrices
+        lefts = [
+            matrices[0].new_zeros(rows, size) if d is None else d.reshape(rows, size)
+            for d, size in zip(cotangents, sizes, strict=True)
+        ]
+        if joins:
+            lefts, matrices = [torch.cat(lefts, 1)], [torch.cat(matrices)]
+        dy = torch.mm(lefts[0], matrices[0])
+        for index in range(1, len(lefts)):
+            dy.addmm_(lefts[index], matrices[index])
+        y: Any = torch.empty_like(dy) if writes_y else None
+        d_inputs = gradients(inputs, dy, y)
+        if joins:
+            return *d_inputs, torch.mm(lefts[0].t(), y).split_with_sizes(sizes)
+        return *d_inputs, [torch.mm(d.t(), y) if learns else None for d, learns in zip(lefts, learning, strict=True)]
+
+    return run
+
+
+_activation_backward = define_op("activation_backward", plan=_plan_activation_backward)
+swiglu, gated_rms_norm, rms_norm_linears = (
+    _define(
+        name, check=checks.check_activation, cast=checks.cast_activation, plan=_plan_activation,
+        expression=pytorch.activation,
+        save=lambda inputs, _: (inputs, [matrix.requires_grad for matrix in inputs.matrices]),
+        backward=lambda saved, *cotangents: _activation_backward((saved[0], saved[1], cotangents)),
+    )
+    for name in ("swiglu", "gated_rms_norm", "rms_norm_linears")
+)  # fmt: skip
+
+
+def _gradient_scale(dtype: torch.dtype) -> float:
+    """A loss scale comes only with the backward pass, too late to keep small probabilities within float16's range."""
+    return 2.0**14 if dtype == torch.float16 else 1.0
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """Scaled gradients would overflow a float16 result."""
+    if a.dtype != torch.float16:
+        return a @ b
+    return torch.mm(a, b, out_dtype=torch.float32) if a.is_cuda and not torch.version.hip else a.float() @ b.float()
+
+
+def _new_sums(inputs: LinearCrossEntropy) -> tuple[Tensor, Tensor, Tensor]:
+    """For the summed loss, and those of its gradients that are asked for, times `_gradient_scale`."""
+    hidden, weight, dtype = inputs.hidden, inputs.weight, accumulator_dtype(inputs.hidden.dtype)
+    return (
+        hidden.new_zeros((), dtype=dtype),
+        hidden.new_empty(hidden.shape if inputs.for_hidden else 0, dtype=dtype),
+        weight.new_zeros(weight.shape if inputs.for_weight else 0, dtype=dtype),
+    )
+
+
+def _plan_in_chunks(inputs: LinearCrossEntropy) -> Callable[[LinearCrossEntropy], tuple[Tensor, Tensor, Tensor]]:
+    path = backend_module(__package__, inputs.backend, inputs.hidden, inputs.weight)
+    size = inputs.chunk_size or 256 * max(
+        (2**27 if inputs.hidden.is_cuda else 2**24) // max(256 * len(inputs.weight), 1), 1
+    )
+    scale = _gradient_scale(inputs.hidden.dtype) if inputs.for_hidden or inputs.for_weight else None
+
+    def run(inputs: LinearCrossEntropy) -> tuple[Tensor, Tensor, Tensor]:
+        hidden, weight, labels = inputs.hidden, inputs.weight, inputs.labels.contiguous()
+        total, d_hidden, d_weight = _new_sums(inputs)
+        buffer = hidden.new_empty(min(size, len(hidden)), len(weight))
+        for start in range(0, len(hidden), size):
+            chunk = hidden[start : start + size]
+            logits = torch.mm(chunk, weight.T, out=buffer[: len(chunk)])
+            total += path.losses_leaving_gradient(logits, labels[start : start + size], scale).sum()
+            if inputs.for_hidden:
+                d_hidden[start : start + size] = _product(logits, weight)
+            if inputs.for_weight:
+                d_weight += _product(logits.T, chunk)
+        return total, d_hidden, d_weight
+
+    return run
+
+
+def _save_gradients(inputs: LinearCrossEntropy, results: tuple[Tensor, ...]) -> tuple[Any, ...]:
+    return results[1:], [x.requires_grad for x in inputs[:2]], inputs[4:6], inputs.hidden.dtype
+
+
+def _scale_gradients(saved: tuple[Any, ...], d_total: Tensor, *_: None) -> list[Tensor | None]:
+    gradients, needed, computed, dtype = saved
+    check_computed("linear_cross_entropy", needed, computed)
+    factor = d_total / _gradient_scale(dtype)
+    return [
+        torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype)) if is_needed else None
+        for gradient, is_needed in zip(gradients, needed, strict=True)
+    ]
+
+
+# Registered, because a compiler that saw the loop would unroll it, and could hold all its chunks at once.
+linear_cross_entropy = define_op(
+    "linear_cross_entropy", check=checks.check_linear_cross_entropy, cast=checks.cast_linear_cross_entropy,
+    plan=_plan_in_chunks, fake=_new_sums, save=_save_gradients, backward=_scale_gradients,
+    remedy="cross_entropy on all logits, or a model's return_logits=True",
+)  # fmt: skip

@@ -1,0 +1,82 @@
+"""The inputs of the fused ops, as `api` describes them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fla_layers.runtime.backend import Backend, autocast_dtype
+from fla_layers.runtime.sequences import placed_boundaries, to_device
+
+IGNORED = -100
+
+
+class LogDecay(NamedTuple):
+    logits: Tensor
+    normalizer: float
+    clamp_min: float | None
+    backend: Backend
+
+
+class Activation(NamedTuple):
+    """`rms_norm(x) * weight * silu(gate)`, through each of the matrices if there are any."""
+
+    x: Tensor
+    gate: Tensor | None
+    weight: Tensor | None
+    matrices: list[Tensor]
+    head_size: int | None
+    eps: float | None  # None leaves the norm out, which gives SwiGLU
+    backend: Backend
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the result before the matrices."""
+        leading = self.gate if self.eps is None and self.gate is not None else self.x
+        return autocast_dtype(leading) if self.matrices else leading.dtype
+
+
+class Convolution(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    history: Tensor | None
+    cu_seqlens: Tensor | None
+    lengths: Tensor | None
+    output_history: bool
+    backend: Backend
+
+    def placed(self) -> "Convolution":
+        """With its tables on the device of `x`."""
+        if self.cu_seqlens is None and self.lengths is None:
+            return self
+        return self._replace(
+            cu_seqlens=None if self.cu_seqlens is None else placed_boundaries("cu_seqlens", self.cu_seqlens, self.x),
+            lengths=None if self.lengths is None else to_device(self.lengths, self.x.device),
+        )
+
+
+class CrossEntropy(NamedTuple):
+    logits: Tensor
+    labels: Tensor
+    backend: Backend
+
+
+class LinearCrossEntropy(NamedTuple):
+    hidden: Tensor
+    weight: Tensor
+    labels: Tensor
+    chunk_size: int | None
+    for_hidden: bool  # whether to compute that gradient
+    for_weight: bool
+    backend: Backend
+
+
+class Append(NamedTuple):
+    keys: Tensor
+    values: Tensor
+    used: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None
+    backend: Backend

@@ -1,0 +1,66 @@
+"""What the launches of the chunk kernels share.
+
+A parallel stage has two. The first takes every tile as mild, which nearly all are, and marks those that were not. The
+second does the marked ones again. In one kernel, the steep code would cost the mild code its registers.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fla_layers.ops.gla.records import Inputs
+from fla_layers.ops.gla.tiles import Tile, Tiles, choose_tiles, operand_dtype
+from fla_layers.runtime.backend import matmul_precision
+from fla_layers.runtime.gpu import ceil_div, gpu_info
+from fla_layers.runtime.launch import Launch, allocator
+
+_MOST_PER_PROGRAM = tl.constexpr(32)
+
+
+def operand_type(dtype: torch.dtype) -> tl.dtype:
+    return tl.bfloat16 if operand_dtype(dtype) == torch.bfloat16 else tl.float32
+
+
+def tiles_for(inputs: Inputs) -> Tiles:
+    return choose_tiles(inputs.q.shape[3], operand_dtype(inputs.q.dtype), gpu_info(inputs.q.device))
+
+
+def chunk_launch(kernel: Any, programs: int, inputs: Inputs, tile: Tile, **bound: Any) -> Launch:
+    _, length, heads, key_size = inputs.q.shape
+    return Launch(
+        kernel, programs, inputs.q.device, sequences=inputs.sequences.size, length=length, H=heads, K=key_size,
+        BK=tile.keys, PRECISION=matmul_precision(inputs.q), num_warps=tile.warps, num_stages=tile.stages,
+        **({"maxnreg": tile.registers} if tile.registers else {}), **bound,
+    )  # fmt: skip
+
+
+def mild_and_steep(
+    kernel: Any, tiles: int, inputs: Inputs, tile: Tile, **bound: Any
+) -> tuple[Launch, Launch, Callable[[], Tensor]]:
+    """Both launches, and the allocator of the marks. Few programs make the second quick where it is idle."""
+    device, bound = (
+        inputs.q.device,
+        bound | {"tiles": tiles, "scale": inputs.output_scale, "GATE_WIDTH": inputs.g.shape[3]},
+    )
+    few = max(ceil_div(tiles, _MOST_PER_PROGRAM.value), min(tiles, 2 * gpu_info(device).multiprocessors))
+    return (
+        chunk_launch(kernel, tiles, inputs, tile, STEEP=False, **bound),
+        chunk_launch(kernel, few, inputs, tiles_for(inputs).steep, STEEP=True, **bound),
+        allocator([tiles], torch.int8, device),
+    )
+
+
+@triton.jit
+def mark(marks: tl.tensor, is_mild: tl.tensor) -> None:
+    tl.store(marks + tl.program_id(0), tl.where(is_mild, 0, 1))
+
+
+@triton.jit
+def owns_marked(marks: tl.tensor, tiles: tl.tensor) -> tl.tensor:
+    """In the second launch, program p owns tile p and every `num_programs`-th after it."""
+    own = tl.program_id(0) + tl.arange(0, _MOST_PER_PROGRAM) * tl.num_programs(0)
+    return tl.max(tl.load(marks + own, own < tiles, 0)) > 0

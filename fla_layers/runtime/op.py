@@ -1,0 +1,213 @@
+"""The one way to define an op. docs/architecture.md follows a call through it."""
+
+from collections.abc import Callable, Hashable, Sequence
+from operator import is_
+from typing import Any, NamedTuple, TypeVar, get_args, get_type_hints
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from fla_layers.runtime import records
+from fla_layers.runtime.backend import autocast_is_on, check_backend, needs_gradient
+from fla_layers.runtime.checks import remember
+from fla_layers.runtime.derivatives import Derivatives, is_transformed, refuse_derivatives
+from fla_layers.runtime.records import PLAIN_TENSORS, SPECIAL_KEYS, layout_of, tensors_of
+
+_Inputs = TypeVar("_Inputs", bound=tuple)
+_Results = TypeVar("_Results")
+
+_torch: Any = torch._C
+_library = torch.library.Library("fla_layers", "FRAGMENT")
+_all_plans: list[dict[Hashable, Any]] = []
+
+
+class _Plan(NamedTuple):
+    cast: Callable[[Any], Any] | None
+    run: Callable[[Any], Any]
+    is_differentiated: bool
+
+
+def define_op(
+    name: str,
+    *,
+    plan: Callable[[_Inputs], Callable[[_Inputs], _Results] | None],
+    check: Callable[[_Inputs], None] | None = None,
+    cast: Callable[[_Inputs], _Inputs] | None = None,
+    fake: Callable[[_Inputs], _Results] | None = None,
+    expression: Callable[[_Inputs], _Results] | None = None,
+    save: Callable[[_Inputs, _Results], tuple] | None = None,
+    backward: Callable[..., Sequence[Any]] | None = None,
+    tangent: Callable[[Any, Tensor], Tensor] | None = None,
+    mutates: tuple[str, ...] = (),
+    remedy: str = "",
+) -> Callable[[_Inputs], _Results]:
+    """An op from a record of inputs to None, a tensor, or a flat tuple of tensors and None.
+
+    A layout is all that `records.layout_of` sees, with the modes of gradients, autocast and TF32.
+
+    Args:
+        plan: Runs once for each layout, and returns the function that computes. That function must keep no tensor,
+            and has to check whatever depends on values. It runs without autocast, unless there is an `expression`.
+        check: Runs before `plan`, on arguments as they came, and raises if their layout is wrong. A field named
+            `backend` is checked in any case.
+        cast: Runs in each call, outside the op, to convert or view the checked inputs. If it returns the same fields,
+            it is left out for that layout.
+        fake: Gives empty results. With it, tracers see the op `fla_layers::<name>`, whose schema comes from this
+            function's annotations. There an empty tensor stands for each None among the results.
+        expression: Or else tracers see this PyTorch expression, which autograd differentiates. So do eager calls for
+            which `plan` returns None. An op with neither is for the backward pass of such a one.
+        save: Maps inputs and results to what the backward pass needs, nested at will. By default that is the inputs.
+        backward: Maps what was saved, and a gradient or None for each result, to the gradients of the inputs. They
+            are nested like the inputs, and may end early. It usually calls another op, which has plans of its own.
+        tangent: Maps what was saved, and the first input's tangent, to the result's. With it `backward` must be
+            differentiable, and all transforms work. Without it, all but first-order gradients are refused.
+        mutates: The inputs that the op overwrites.
+        remedy: What to advise when a derivative is refused.
+    """
+    plans: dict[Hashable, _Plan] = {}
+    _all_plans.append(plans)
+    derivatives = Derivatives(name, save, backward, tangent, remedy)
+
+    def make_plan(inputs: _Inputs, is_checked: bool) -> _Plan:
+        converted = inputs if is_checked else checked(inputs)
+        tensors, run = tensors_of(converted), plan(converted)
+        is_differentiated = run is not None and needs_gradient(*tensors)
+        if expression is None and autocast_is_on(tensors[0]):
+            run = _without_autocast(run)
+        return _Plan(None if all(map(is_, converted, inputs)) else cast, run or expression, is_differentiated)  # type: ignore[arg-type]
+
+    def checked(inputs: _Inputs) -> _Inputs:
+        check_backend(getattr(inputs, "backend", "auto"))
+        if check is not None:
+            check(inputs)
+        return inputs if cast is None else cast(inputs)
+
+    def call(inputs: _Inputs, is_dispatched: bool = False) -> Any:
+        """Each line costs every call time on the host, which is what most calls wait for."""
+        if is_dynamo_compiling():
+            return trace(inputs)
+        is_watched = not is_dispatched and (
+            _torch._dispatch_tls_local_include_set().raw_repr() & SPECIAL_KEYS
+            or _torch._is_torch_function_mode_enabled()
+            or forward_ad._current_level >= 0
+        )
+        if is_watched and (fake is not None or (expression is not None and _is_traced())):
+            return trace(inputs)
+        autocast = _torch._is_any_autocast_enabled() and _autocast_dtypes()
+        tf32 = _torch._get_fp32_precision_getter("cuda", "matmul")
+        try:
+            key: Hashable = layout_of(inputs), is_dispatched, torch.is_grad_enabled(), autocast, tf32
+            found = plans.get(key)
+        except TypeError:
+            key = found = None
+        if found is None:
+            if key is None and not is_dispatched:
+                return trace(inputs)
+            found = make_plan(inputs, is_dispatched)
+            if key is not None:
+                remember(plans, key, found)
+        convert, run, is_differentiated = found
+        if convert is not None:
+            inputs = convert(inputs)
+        for field in mutates:  # a kernel writes behind autograd's back, which may have saved this tensor
+            _torch._increment_version((getattr(inputs, field),))
+        return derivatives.record(run, inputs) if is_differentiated and not is_dispatched else run(inputs)
+
+    def trace(inputs: _Inputs) -> Any:
+        inputs = checked(inputs)
+        if expression is not None:
+            return expression(inputs)
+        if fake is None:
+            return below_dispatcher(_in_memory(name, inputs))
+        if tangent is not None and is_transformed():
+            return derivatives.transform(dispatch, inputs)
+        return dispatch(inputs)
+
+    def dispatch(inputs: _Inputs) -> Any:
+        results = registered(*records.to_arguments(inputs))
+        return tuple(results) if isinstance(results, list) else results
+
+    below_dispatcher = torch._disable_dynamo(lambda inputs: call(inputs, True))
+    if fake is not None:
+        registered = _register(name, below_dispatcher, fake, derivatives, mutates)
+    return call
+
+
+def forget_plans() -> None:
+    """For those who change what plans are made from, such as the tiles."""
+    for plans in _all_plans:
+        plans.clear()
+
+
+def _register(
+    name: str, run: Callable[[Any], Any], fake: Callable[[Any], Any], derivatives: Derivatives, mutates: tuple[str, ...]
+) -> Any:
+    kind, returned = get_type_hints(fake).values()
+    parameters = [
+        f"Tensor({argument}!) {argument}" if argument in mutates else f"{schema_type} {argument}"
+        for schema_type, argument in records.schema_of(kind)
+    ]
+    count = 1 if returned is Tensor else len(get_args(returned))
+    results = "Tensor[]" if ... in get_args(returned) else f"({', '.join(['Tensor'] * count)})"
+    _library.define(f"{name}({', '.join(parameters)}) -> {results}", tags=[torch.Tag.pt2_compliant_tag])
+    op = getattr(torch.ops.fla_layers, name).default
+
+    def on_arguments(function: Callable[[Any], Any]) -> Callable[..., Any]:
+        def kernel(*arguments: object) -> Any:
+            results = function(inputs := records.from_arguments(kind, iter(arguments)))
+            if not isinstance(results, tuple):
+                return results
+            return tuple([tensors_of(inputs)[0].new_empty(0) if x is None else x for x in results])
+
+        return kernel
+
+    def differentiate(keys: Any, *arguments: object) -> Any:
+        """The op itself refuses what it has no rule for, so an exported graph does too."""
+        tensors = tensors_of(arguments)
+        refuse_derivatives(name, *tensors)
+
+        def below_autograd(_: object = None) -> Any:
+            with _torch._AutoDispatchBelowAutograd():
+                results = op.redispatch(keys & _torch._after_autograd_keyset, *arguments)
+            return tuple(results) if isinstance(results, list) else results
+
+        if not needs_gradient(*tensors):
+            return below_autograd()
+        return derivatives.record(below_autograd, records.from_arguments(kind, iter(arguments)))
+
+    _library.impl(name, on_arguments(run), "CompositeExplicitAutograd")
+    _library.impl(name, differentiate, "Autograd", with_keyset=True)
+    torch.library.register_fake(op, on_arguments(fake), lib=_library)
+    return op
+
+
+def _in_memory(name: str, inputs: _Inputs) -> _Inputs:
+    """What the dispatcher would do for a registered op: autograd may hand a backward pass lazy zeros."""
+    skeleton = records.take_tensors(inputs, tensors := [])  # type: ignore[var-annotated]
+    if any(type(x) not in PLAIN_TENSORS for x in tensors):
+        raise NotImplementedError(f"fla_layers::{name} has no rule for subclasses of Tensor; use backend='torch'")
+    return records.put_tensors(skeleton, iter([x.clone() if x._is_zerotensor() or x.is_neg() else x for x in tensors]))
+
+
+def _is_traced() -> bool:
+    """By export, torch.func, forward mode, torch.jit or make_fx, none of which sees a launch."""
+    return (
+        torch.compiler.is_compiling()
+        or is_transformed()
+        or _torch._is_tracing()
+        or _torch._get_dispatch_mode(_torch._TorchDispatchModeKey.PROXY) is not None
+    )
+
+
+def _autocast_dtypes() -> Hashable:
+    return tuple([torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu")])
+
+
+def _without_autocast(run: Any) -> Callable[[Any], Any]:
+    def guarded(inputs: Any) -> Any:
+        with _torch._DisableAutocast():
+            return run(inputs)
+
+    return guarded
