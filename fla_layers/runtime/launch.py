@@ -30,8 +30,9 @@ class Launch:
     A call gives the first arguments. They must have the same dtypes, alignment and constant values each time.
     """
 
-    def __init__(self, kernel: Any, programs: int, device: torch.device, /, **bound: Any) -> None:
-        self._kernel, self._programs, self._device = kernel, programs, -1 if device.index is None else device.index
+    def __init__(self, kernel: Any, grid: int | tuple[int, ...], device: torch.device, /, **bound: Any) -> None:
+        self._kernel, self._device = kernel, -1 if device.index is None else device.index
+        self._grid = (*grid, 1, 1)[:3] if isinstance(grid, tuple) else (grid, 1, 1)
         self._bound = {"enable_fp_fusion": True, **bound}  # Triton 3.9 warns unless it is told
         self._launcher: tuple[Any, ...] | None = None
 
@@ -46,7 +47,7 @@ class Launch:
                 self(*arguments)
         elif self._launcher is None or getattr(hook, "calls", hook):  # a profiler's hooks
             check_interpretable(*tensors_of(arguments))
-            built = self._kernel[self._programs, 1, 1](*arguments, **self._bound)
+            built = self._kernel[self._grid](*arguments, **self._bound)
             if built is not None:  # the interpreter builds nothing
                 last = tuple([self._bound[name] for name in self._kernel.arg_names[len(arguments) :]])
                 self._launcher = *_launcher_of(built), last
@@ -54,7 +55,7 @@ class Launch:
             launch, fixed, takes_tuple, last = self._launcher
             arguments += last
             stream = _torch._cuda_getCurrentRawStream(device)
-            launch(self._programs, 1, 1, stream, *fixed, *((arguments,) if takes_tuple else arguments))
+            launch(*self._grid, stream, *fixed, *((arguments,) if takes_tuple else arguments))
 
 
 def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
