@@ -24,7 +24,8 @@ from fla_layers.ops.attention import kernels as attention_kernels
 from fla_layers.ops.attention import records
 from fla_layers.ops.cumsum import kernels as scan_kernels
 from fla_layers.ops.cumsum.records import Task
-from fla_layers.ops.merge import kernels as merge_kernels
+from fla_layers.ops.merge.plan import merge_backward
+from fla_layers.ops.merge.records import Backward as MergeBackward
 from fla_layers.ops.sparse import kernels as sparse_kernels
 from fla_layers.ops.sparse.pattern import Band, Part, SparsePattern
 from fla_layers.ops.sparse.records import Entries, QueryGradients, Scoring
@@ -74,9 +75,9 @@ def launch_merges(dtype):
     for size in (2**power for power in range(4, 14)):
         for rows, states in [(1, 2), (1, 3), (2**22 // size, 3)][: 3 if size <= 512 else 1]:
             v, s = torch.empty(rows, states, 2, size, dtype=dtype), torch.empty(rows, states, 2)
-            merge_kernels.merge_stack(v, s, 1.0, dtype)
-        merge_kernels.merge_in_place(v[0], s[0], v[0], s[0], s[0, :, 0].bool(), 1.0)
-        merge_kernels.spread(v[0, 0], v[0], s[0])
+            ops.merge_states(v, s, backend="triton")
+        ops.merge_state_in_place(v[0], s[0], v[0], s[0], s[0, :, 0].bool(), backend="triton")
+        merge_backward(MergeBackward(v[0], s[0], v[0, 0], "triton"))
 
 
 def launch_scans(dtype, inner):

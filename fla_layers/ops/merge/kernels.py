@@ -1,11 +1,11 @@
-"""Merging in Triton, with the same functions as the PyTorch path.
+"""Merging in Triton. Each `bind_x` plans for a layout, and returns a function like `x` of the PyTorch path.
 
 A row is one head of one token. Kernels call the head count H and the head size D; BR, BS and BD are tiles of rows,
 states and channels.
 """
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,22 +13,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.runtime.dispatch import Relaunch, layout_of, remember
+from fla_layers.ops.merge.records import Backward, InPlace, Pair, Stack
 from fla_layers.runtime.gpu import GpuInfo, ceil_div, gpu_info, next_power_of_2
-
-_launches: dict[Hashable, Callable[..., None]] = {}
+from fla_layers.runtime.launch import Launch, allocator
 
 
 class Tile(NamedTuple):
     rows: int
     states: int
     channels: int
-    warps: int = 4
-
-    def launch(self, kernel: Any, rows: int, *scalars: Any) -> Callable[..., None]:
-        """Takes the kernel's tensors, which come before `rows` and `scalars`."""
-        relaunch = Relaunch(kernel, ceil_div(rows, self.rows), num_warps=self.warps, enable_fp_fusion=True)
-        return lambda *tensors: relaunch(*tensors, rows, *scalars, self.rows, self.channels)
 
 
 def choose_tile(rows: int, states: int, head_size: int, gpu: GpuInfo) -> Tile:
@@ -39,6 +32,16 @@ def choose_tile(rows: int, states: int, head_size: int, gpu: GpuInfo) -> Tile:
     if rows * channels < 4 * 2048 * gpu.multiprocessors:
         return Tile(512 // channels, 16, channels)
     return Tile(2048 // channels, 4, channels)
+
+
+def _launch(kernel: Any, shape: Sequence[int], states: int, device: torch.device, /, **bound: float) -> Launch:
+    """Over the rows of `shape`, [..., heads, D], with the tile for so many `states`."""
+    rows, size = math.prod(shape[:-1]), shape[-1]
+    tile = choose_tile(rows, states, size, gpu_info(device))
+    if kernel is merge_stack_kernel:
+        bound |= {"states": states, "BS": tile.states}
+    sizes = {"rows": rows, "H": shape[-2], "D": size, "BR": tile.rows, "BD": tile.channels}
+    return Launch(kernel, ceil_div(rows, tile.rows), device, **sizes, **bound, num_warps=4)
 
 
 @triton.jit
@@ -92,22 +95,23 @@ def merge_stack_kernel(
     tl.store(merged_s + row, result_s, row < rows)
 
 
-def prepare_stack(rows: int, states: int, heads: int, size: int, log_base: float, gpu: GpuInfo) -> Callable[..., None]:
-    """The result takes v, s and the merged v and s, in the same layout each time."""
-    tile = choose_tile(rows, states, size, gpu)
-    return tile.launch(merge_stack_kernel, rows, states, log_base / math.log(2), heads, size, tile.states)
+def stack_launch(shape: Sequence[int], states: int, device: torch.device, base: float = math.e) -> Launch:
+    """It takes v, s, and the merged v, which has this `shape`, and s."""
+    return _launch(merge_stack_kernel, shape, states, device, log2_base=math.log2(base))
 
 
-def merge_stack(v: Tensor, s: Tensor, log_base: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    *leading, states, heads, size = v.shape
-    merged_v, merged_s = v.new_empty(*leading, heads, size, dtype=dtype), s.new_empty(*leading, heads)
-    gpu = gpu_info(v.device)
-    key = layout_of(v), layout_of(s), log_base, dtype, gpu
-    launch = _launches.get(key)
-    if launch is None:
-        launch = remember(_launches, key, prepare_stack(merged_s.numel(), states, heads, size, log_base, gpu))
-    launch(v, s, merged_v, merged_s)
-    return merged_v, merged_s
+def bind_stack(inputs: Stack) -> Callable[[Stack], tuple[Tensor, Tensor]]:
+    (*leading, states, heads, size), device = inputs.v.shape, inputs.v.device
+    shape = *leading, heads, size
+    launch = stack_launch(shape, states, device, inputs.base)
+    new_v, new_s = allocator(shape, inputs.v.dtype, device), allocator(shape[:-1], inputs.s.dtype, device)
+
+    def stack(inputs: Stack) -> tuple[Tensor, Tensor]:
+        merged = new_v(), new_s()
+        launch(inputs.v, inputs.s, *merged)
+        return merged
+
+    return stack
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -133,36 +137,29 @@ def merge_pair_kernel(
     tl.store(merged_s + row, result_s, chosen)
 
 
-def _launch_pair(*tensors: Tensor, mask: Tensor | None, log_base: float) -> None:
-    gpu = gpu_info(tensors[0].device)
-    key = *map(layout_of, tensors), layout_of(mask), log_base, gpu
-    launch = _launches.get(key)
-    if launch is None:
-        rows, (heads, size) = tensors[1].numel(), tensors[0].shape[-2:]
-        tile = choose_tile(rows, 2, size, gpu)
-        launch = remember(_launches, key, tile.launch(merge_pair_kernel, rows, log_base / math.log(2), heads, size))
-    launch(*tensors, mask)
+def pair_launch(shape: Sequence[int], device: torch.device, base: float = math.e) -> Launch:
+    """It takes two states whose v has this `shape`, the merged state, which may be the first, and a mask or None."""
+    return _launch(merge_pair_kernel, shape, 2, device, log2_base=math.log2(base))
 
 
-def merge_pair(v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor, log_base: float) -> tuple[Tensor, Tensor]:
-    merged = torch.empty_like(v_a), torch.empty_like(s_a)
-    _launch_pair(v_a, s_a, v_b, s_b, *merged, mask=None, log_base=log_base)
-    return merged
+def bind_pair(inputs: Pair) -> Callable[[Pair], tuple[Tensor, Tensor]]:
+    launch = pair_launch(inputs.v_a.shape, inputs.v_a.device, inputs.base)
+
+    def pair(inputs: Pair) -> tuple[Tensor, Tensor]:
+        merged = torch.empty_like(inputs.v_a), torch.empty_like(inputs.s_a)
+        launch(*inputs[:4], *merged, None)
+        return merged
+
+    return pair
 
 
-def merge_in_place(
-    v: Tensor, s: Tensor, v_other: Tensor, s_other: Tensor, mask: Tensor | None, log_base: float
-) -> None:
-    state = v.contiguous(), s.contiguous()
-    mask = None if mask is None else mask.contiguous()
-    _launch_pair(*state, v_other, s_other, *state, mask=mask, log_base=log_base)
-    for target, merged in zip((v, s), state, strict=True):
-        if merged is not target:
-            target.copy_(merged)
+def bind_in_place(inputs: InPlace) -> Callable[[InPlace], None]:
+    launch = pair_launch(inputs.v.shape, inputs.v.device, inputs.base)
+    return lambda inputs: launch(*inputs[:4], inputs.v, inputs.s, inputs.mask)
 
 
 @triton.jit(do_not_specialize=["rows", "states"])
-def spread_kernel(
+def merge_gradients_kernel(
     d_merged: tl.tensor, v: tl.tensor, weights: tl.tensor, dv: tl.tensor, dots: tl.tensor,
     rows: tl.tensor, states: tl.tensor, H: tl.constexpr, D: tl.constexpr, BR: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -175,10 +172,12 @@ def spread_kernel(
     tl.store(dots + row, tl.sum(gradient * values, 1, keep_dims=True), row < rows)
 
 
-def spread(d_merged: Tensor, v: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    states, heads, size = v.shape[-3:]
-    dv, dots = torch.empty_like(v), torch.empty_like(weights)
-    rows = dots.numel()
-    tile = choose_tile(rows, 1, size, gpu_info(v.device))
-    tile.launch(spread_kernel, rows, states, heads, size)(d_merged, v, weights, dv, dots)
-    return dv, dots
+def bind_backward(task: Backward) -> Callable[[Backward], tuple[Tensor, Tensor]]:
+    launch = _launch(merge_gradients_kernel, task.v.shape, 1, task.v.device, states=task.v.shape[-3])
+
+    def backward(task: Backward) -> tuple[Tensor, Tensor]:
+        dv, dots = torch.empty_like(task.v), torch.empty_like(task.weights)
+        launch(task.d_merged, task.v, task.weights, dv, dots)
+        return dv, dots
+
+    return backward

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from fla_layers.ops.merge.records import Backward, InPlace, Pair, Stack
+
 
 def shares(s: Tensor, log_base: float) -> tuple[Tensor, Tensor]:
     """For s [..., states, heads]: each state's share of the whole, and the merged s."""
@@ -13,12 +15,7 @@ def shares(s: Tensor, log_base: float) -> tuple[Tensor, Tensor]:
     weights = ((s - peak).masked_fill(s == math.inf, 0) * log_base).exp()
     total = weights.sum(-2, keepdim=True)
     # The peak alone makes a total of 1, so the clamp touches only empty rows.
-    return weights / total.clamp_min(1), (peak + total.log() / log_base).squeeze(-2)
-
-
-def merge_stack(v: Tensor, s: Tensor, log_base: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    weights, merged = shares(s, log_base)
-    return _weighted(v, weights).sum(-3).to(dtype), merged
+    return weights / total.clamp_min(1), peak.squeeze(-2) + total.squeeze(-2).log() / log_base
 
 
 def merge_pair(v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor, log_base: float) -> tuple[Tensor, Tensor]:
@@ -26,18 +23,26 @@ def merge_pair(v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor, log_base: flo
     return _weighted(v_a, weights[..., 0, :]).add_(_weighted(v_b, weights[..., 1, :])).to(v_a.dtype), merged
 
 
-def merge_in_place(
-    v: Tensor, s: Tensor, v_other: Tensor, s_other: Tensor, mask: Tensor | None, log_base: float
-) -> None:
-    merged_v, merged_s = merge_pair(v, s.to(s_other.dtype), v_other, s_other, log_base)
+def stack(inputs: Stack) -> tuple[Tensor, Tensor]:
+    weights, merged = shares(inputs.s, math.log(inputs.base))
+    return _weighted(inputs.v, weights).sum(-3).to(inputs.v.dtype), merged
+
+
+def pair(inputs: Pair) -> tuple[Tensor, Tensor]:
+    return merge_pair(*inputs[:4], math.log(inputs.base))
+
+
+def in_place(inputs: InPlace) -> None:
+    v, s, v_other, s_other, mask, base, _ = inputs
+    merged_v, merged_s = merge_pair(v, s.to(s_other.dtype), v_other, s_other, math.log(base))
     v.copy_(merged_v if mask is None else torch.where(mask[..., None, None], merged_v, v))
     s.copy_(merged_s if mask is None else torch.where(mask[..., None], merged_s, s))
 
 
-def spread(d_merged: Tensor, v: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradient of v [..., states, heads, D], and the dot product of each state's v with `d_merged`."""
-    d_merged = d_merged.unsqueeze(-3).to(weights.dtype)
-    return (d_merged * weights[..., None]).to(v.dtype), (d_merged * v).sum(-1)
+def backward(task: Backward) -> tuple[Tensor, Tensor]:
+    """The gradient of v, and the dot product of each state's v with `d_merged`."""
+    d_merged = task.d_merged.unsqueeze(-3).to(task.weights.dtype)
+    return (d_merged * task.weights[..., None]).to(task.v.dtype), (d_merged * task.v).sum(-1)
 
 
 def _weighted(v: Tensor, weights: Tensor) -> Tensor:

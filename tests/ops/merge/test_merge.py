@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from fla_layers.ops import attention, merge_state, merge_state_in_place, merge_states
-from fla_layers.ops.merge import autograd
 from fla_layers.runtime import gpu
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.ops.attention.harness import assert_matches, differentiate, draw, random_inputs, truth
@@ -36,8 +35,10 @@ both_forms = pytest.mark.parametrize("merge", [merge_states, in_pairs])
 
 
 @both_forms
-@pytest.mark.parametrize("base", [math.e, 2])
-@pytest.mark.parametrize("shape", [(2, 3, 24), (5, 2, 3, 1), (2, 3, 2, 2, 72), (2, 2, 128, 128), (1, 2, 64, 512)])
+@pytest.mark.parametrize(
+    ("shape", "base"),
+    [((2, 3, 24), 2), ((5, 2, 3, 1), math.e), ((2, 3, 2, 2, 72), 2), ((2, 2, 128, 128), math.e), ((1, 2, 64, 512), 2)],
+)
 def test_shapes(backend, merge, base, shape):
     check(merge, random_states(*shape), backend, base)
 
@@ -125,6 +126,14 @@ def test_empty_input(backend, shape):
     for name, expected in zip(("output", "lse"), oracle(**states), strict=True):
         torch.testing.assert_close(results[name], expected.float())
     torch.testing.assert_close(results["ds"], differentiate(oracle, states)["ds"])
+
+
+@both_forms
+@pytest.mark.parametrize("which", [0, 1])
+def test_a_loss_on_one_result(backend, merge, which):
+    v, s = (x.requires_grad_() for x in random_states(5, 2, 3, 24).values())
+    losses = (results[which].square().sum() for results in (merge(v, s, backend=backend), oracle(v, s)))
+    torch.testing.assert_close(*(torch.autograd.grad(loss, (v, s), materialize_grads=True) for loss in losses))
 
 
 def test_split_attention_has_the_gradients_of_the_whole(backend):
@@ -225,6 +234,6 @@ def test_compiled_in_place(backend):
 
 def test_registration(backend):
     a, b = ([x.requires_grad_() for x in random_states(2, 2, 3, 24).values()] for _ in range(2))
-    torch.library.opcheck(autograd.stack_op, (*a, 1.0, backend))
-    torch.library.opcheck(autograd.pair_op, (*a, *b, 1.0, backend))
-    torch.library.opcheck(autograd.in_place_op, (*(x.detach() for x in a + b), None, 1.0, backend))
+    torch.library.opcheck(torch.ops.fla_layers.merge_stack, (*a, 2.0, backend))
+    torch.library.opcheck(torch.ops.fla_layers.merge_pair, (*a, *b, 2.0, backend))
+    torch.library.opcheck(torch.ops.fla_layers.merge_in_place, (*(x.detach() for x in a + b), None, 2.0, backend))

@@ -32,7 +32,7 @@ from fla_layers.ops.attention.kernels.visibility import (
 )
 from fla_layers.ops.attention.records import AttentionLevel, Inputs
 from fla_layers.ops.attention.tiles import Tile, Tiles, choose_splits
-from fla_layers.ops.merge.kernels import prepare_stack
+from fla_layers.ops.merge.kernels import stack_launch
 from fla_layers.runtime.backend import matmul_precision
 from fla_layers.runtime.dispatch import Relaunch, layout_of, remember
 from fla_layers.runtime.gpu import ceil_div, gpu_info
@@ -126,7 +126,7 @@ def _prepare(inputs: Inputs) -> Launcher:
             options["launch_pdl"] = True
         launches.append(_prepare_level(options, programs + overlap, splits, first_state, states))
         first_state += splits
-    merge = prepare_stack(rows, states, inputs.q.shape[2], size, 1.0, gpu_info(inputs.q.device))
+    merge = stack_launch((*inputs.q.shape[:3], size), states, inputs.q.device)
 
     def launch(
         q: Tensor, levels: Sequence[Any], sink: Tensor | None = None, later_keys: Sequence[Tensor | None] = ()

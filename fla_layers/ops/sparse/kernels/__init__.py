@@ -1,6 +1,5 @@
 """The sparse ops in Triton, with the same functions as the PyTorch path. Tensors are contiguous and not empty."""
 
-from fla_layers.ops.merge.kernels import merge_in_place
 from fla_layers.ops.sparse.kernels.blocks import block_argmax, block_positions
 from fla_layers.ops.sparse.kernels.gradients import attend_backward
 from fla_layers.ops.sparse.kernels.loss import divergence
@@ -21,6 +20,5 @@ __all__ = [
     "divergence",
     "head_sums",
     "head_sums_backward",
-    "merge_in_place",
     "top_k",
 ]

@@ -1,6 +1,5 @@
 """The sparse ops in plain PyTorch. The functions of the same names in `kernels` say what each returns."""
 
-from fla_layers.ops.merge.pytorch import merge_in_place
 from fla_layers.ops.sparse.pytorch.attention import attend, attend_backward
 from fla_layers.ops.sparse.pytorch.pooling import compress, compress_backward
 from fla_layers.ops.sparse.pytorch.scores import block_peaks, divergence, head_sums, head_sums_backward
@@ -17,6 +16,5 @@ __all__ = [
     "divergence",
     "head_sums",
     "head_sums_backward",
-    "merge_in_place",
     "top_k",
 ]

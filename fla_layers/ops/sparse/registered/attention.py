@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fla_layers.ops.attention.pytorch import sink_gradient
 from fla_layers.ops.attention.records import Results
+from fla_layers.ops.merge import merge_state_in_place
 from fla_layers.ops.sparse.pattern import Part, flatten, unflatten
 from fla_layers.ops.sparse.records import QueryGradients
 from fla_layers.runtime.backend import accumulator_dtype
@@ -38,7 +39,7 @@ def _forward(
     for part in others:
         if all(x.numel() for x in part.tensors):
             with chosen_path("sparse", backend, q) as path:
-                path.merge_in_place(*state, *path.attend(q, part, None, scale), None, 1.0)
+                merge_state_in_place(*state, *path.attend(q, part, None, scale), backend=backend)
     return state
 
 
