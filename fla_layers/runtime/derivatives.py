@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 from fla_layers.runtime.records import per_tensor, put_tensors, take_tensors
 
+_has_storage = torch._C._has_storage
 _is_in_torch_func = torch._C._are_functorch_transforms_active
 
 
@@ -22,12 +23,7 @@ class Derivatives:
     ) -> None:  # fmt: skip
         self.name, self.save, self.backward, self.tangent, self.remedy = name, save, backward, tangent, remedy
         # The class names the node in profiles. `Function.apply` would first search each argument for torch.func.
-        self._apply = super(torch.autograd.Function, type(name, (_Node,), {})).apply  # type: ignore[misc]
-
-    def record(self, run: Callable[[Any], Any], inputs: tuple) -> Any:
-        """`run(inputs)`, as one node of autograd's graph."""
-        tensors: list[Tensor] = []
-        return self._apply((self, run, inputs, take_tensors(inputs, tensors), tensors), *tensors)
+        self.apply = super(torch.autograd.Function, type(name, (_Node,), {})).apply  # type: ignore[misc]
 
     def transform(self, op: Callable[..., Any], inputs: tuple) -> Any:
         """`op(inputs)` under forward mode or torch.func, for which a registered op can have no rule."""
@@ -36,9 +32,8 @@ class Derivatives:
         return _Transformable.apply(partial(op, self, take_tensors(inputs, tensors)), *tensors)
 
     def keep(self, ctx: Any, inputs: tuple, skeleton: tuple, tensors: list[Tensor], results: Any) -> list[Tensor]:
-        ctx.derivatives, ctx.inputs, ctx.saved = self, skeleton, skeleton
-        if self.save is not None:
-            ctx.saved = take_tensors(self.save(inputs, results), tensors := [])
+        saved = skeleton if self.save is None else take_tensors(self.save(inputs, results), tensors := [])
+        ctx.call = self, skeleton, saved
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
         return tensors
@@ -54,24 +49,24 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        op, given = ctx.derivatives, [x for x in cotangents if x is not None]
+        (op, skeleton, saved), tensors = ctx.call, ctx.saved_tensors
+        saved, given = put_tensors(saved, iter(tensors)), [x for x in cotangents if x is not None]
         if op.backward is None:
             _refuse(op.name, "gradients")
-        tensors = ctx.saved_tensors
-        saved = put_tensors(ctx.saved, iter(tensors))
+        if (
+            op.tangent is None
+            and given
+            and (torch.is_grad_enabled() or forward_ad._current_level >= 0 or not all(map(_has_storage, given)))
+        ):
 
-        def gradients() -> tuple[Tensor | None, ...]:
-            return tuple(per_tensor(ctx.inputs, op.backward(saved, *cotangents) if given else ()))
+            def gradients() -> tuple[Tensor | None, ...]:
+                return tuple(per_tensor(skeleton, op.backward(saved, *cotangents)))
 
-        if op.tangent is not None:
-            return None, *gradients()
-        if torch.is_grad_enabled():
-            given += tensors
-        elif not torch.compiler.is_dynamo_compiling():
-            # Unless the graph is retained, `saved` then has the last references, which the op may drop early.
-            ctx.maybe_clear_saved_tensors()
+            return None, *first_order_only(op.name, gradients, *given, *tensors, remedy=op.remedy)
+        if op.tangent is None and not torch.compiler.is_dynamo_compiling():
+            ctx.maybe_clear_saved_tensors()  # unless the graph is retained, the op may now free them midway
         del tensors
-        return None, *first_order_only(op.name, gradients, *given, remedy=op.remedy)
+        return None, *per_tensor(skeleton, op.backward(saved, *cotangents) if given else ())
 
 
 class _Transformable(_Node):
@@ -89,7 +84,8 @@ class _Transformable(_Node):
 
     @staticmethod
     def jvp(ctx: Any, _: None, change: Tensor, *others: None) -> Tensor:  # type: ignore[override]
-        return ctx.derivatives.tangent(put_tensors(ctx.saved, iter(ctx.saved_tensors)), change)
+        derivatives, _, saved = ctx.call
+        return derivatives.tangent(put_tensors(saved, iter(ctx.saved_tensors)), change)
 
 
 def is_transformed() -> bool:
@@ -119,7 +115,7 @@ def first_order_only(name: str, gradients: Callable[[], Any], *sources: Tensor |
     tensors = [x for x in sources if x is not None]
     if forward_ad._current_level >= 0:
         refuse_derivatives(name, *tensors, remedy=remedy)
-    if not all(map(torch._C._has_storage, tensors)):
+    if not all(map(_has_storage, tensors)):
         _refuse(name, "batched gradients (vmap)", remedy)
     return _Undifferentiable.apply(name, remedy, gradients, *tensors) if torch.is_grad_enabled() else gradients()
 

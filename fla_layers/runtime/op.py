@@ -13,7 +13,7 @@ from fla_layers.runtime import records
 from fla_layers.runtime.backend import autocast_is_on, check_backend, needs_gradient
 from fla_layers.runtime.checks import remember
 from fla_layers.runtime.derivatives import Derivatives, is_transformed, refuse_derivatives
-from fla_layers.runtime.records import PLAIN_TENSORS, SPECIAL_KEYS, layout_of, tensors_of
+from fla_layers.runtime.records import SPECIAL_KEYS, layout_of, tensors_of
 
 _Inputs = TypeVar("_Inputs", bound=tuple)
 _Results = TypeVar("_Results")
@@ -26,7 +26,7 @@ _all_plans: list[dict[Hashable, Any]] = []
 class _Plan(NamedTuple):
     cast: Callable[[Any], Any] | None
     run: Callable[[Any], Any]
-    is_differentiated: bool
+    skeleton: tuple | None  # of the inputs, if they need gradients
 
 
 def define_op(
@@ -72,11 +72,13 @@ def define_op(
 
     def make_plan(inputs: _Inputs, is_checked: bool) -> _Plan:
         converted = inputs if is_checked else checked(inputs)
-        tensors, run = tensors_of(converted), plan(converted)
-        is_differentiated = run is not None and needs_gradient(*tensors)
+        tensors: list[Tensor] = []
+        skeleton, run = records.take_tensors(converted, tensors), plan(converted)
+        if run is None or is_checked or not needs_gradient(*tensors):
+            skeleton = None
         if expression is None and autocast_is_on(tensors[0]):
             run = _without_autocast(run)
-        return _Plan(None if all(map(is_, converted, inputs)) else cast, run or expression, is_differentiated)  # type: ignore[arg-type]
+        return _Plan(None if all(map(is_, converted, inputs)) else cast, run or expression, skeleton)  # type: ignore[arg-type]
 
     def checked(inputs: _Inputs) -> _Inputs:
         check_backend(getattr(inputs, "backend", "auto"))
@@ -97,23 +99,28 @@ def define_op(
             return trace(inputs)
         autocast = _torch._is_any_autocast_enabled() and _autocast_dtypes()
         tf32 = _torch._get_fp32_precision_getter("cuda", "matmul")
+        tensors: list[Tensor] = []
         try:
-            key: Hashable = layout_of(inputs), is_dispatched, torch.is_grad_enabled(), autocast, tf32
+            key: Hashable = layout_of(inputs, tensors), is_dispatched, torch.is_grad_enabled(), autocast, tf32
             found = plans.get(key)
-        except TypeError:
+        except (TypeError, RuntimeError):
             key = found = None
         if found is None:
-            if key is None and not is_dispatched:
+            is_special = key is None or records.have_special_keys(tensors)
+            if is_special and not is_dispatched:
                 return trace(inputs)
             found = make_plan(inputs, is_dispatched)
-            if key is not None:
+            if not is_special:
                 remember(plans, key, found)
-        convert, run, is_differentiated = found
+        convert, run, skeleton = found
         if convert is not None:
-            inputs = convert(inputs)
+            tensors = tensors_of(inputs := convert(inputs))
         for field in mutates:  # a kernel writes behind autograd's back, which may have saved this tensor
             _torch._increment_version((getattr(inputs, field),))
-        return derivatives.record(run, inputs) if is_differentiated and not is_dispatched else run(inputs)
+        if skeleton is not None:
+            return derivatives.apply((derivatives, run, inputs, skeleton, tensors), *tensors)
+        del tensors  # a backward pass may free some midway
+        return run(inputs)
 
     def trace(inputs: _Inputs) -> Any:
         inputs = checked(inputs)
@@ -175,7 +182,9 @@ def _register(
 
         if not needs_gradient(*tensors):
             return below_autograd()
-        return derivatives.record(below_autograd, records.from_arguments(kind, iter(arguments)))
+        inputs, tensors = records.from_arguments(kind, iter(arguments)), []
+        skeleton = records.take_tensors(inputs, tensors)
+        return derivatives.apply((derivatives, below_autograd, inputs, skeleton, tensors), *tensors)
 
     _library.impl(name, on_arguments(run), "CompositeExplicitAutograd")
     _library.impl(name, differentiate, "Autograd", with_keyset=True)
@@ -186,7 +195,7 @@ def _register(
 def _in_memory(name: str, inputs: _Inputs) -> _Inputs:
     """What the dispatcher would do for a registered op: autograd may hand a backward pass lazy zeros."""
     skeleton = records.take_tensors(inputs, tensors := [])  # type: ignore[var-annotated]
-    if any(type(x) not in PLAIN_TENSORS for x in tensors):
+    if any(not records.is_ordinary(x) for x in tensors):
         raise NotImplementedError(f"fla_layers::{name} has no rule for subclasses of Tensor; use backend='torch'")
     return records.put_tensors(skeleton, iter([x.clone() if x._is_zerotensor() or x.is_neg() else x for x in tensors]))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cache, reduce
-from itertools import islice
+from itertools import islice, zip_longest
 from operator import is_, or_
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -23,32 +23,40 @@ _KEYS = [
 # Any other dispatch key means a tracer, a mode, a lazy view or another device.
 SPECIAL_KEYS = ~reduce(or_, (_torch.DispatchKeySet(_torch._parse_dispatch_key(key)) for key in _KEYS)).raw_repr()
 # A subclass may be fake, sharded or quantised: its memory is not for a kernel to read.
-PLAIN_TENSORS = (Tensor, nn.Parameter)
+PLAIN_TENSORS = frozenset([Tensor, nn.Parameter])
 
 _NESTED = (tuple, list)
 _SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str", torch.dtype: "ScalarType"}
-_keys_of = _torch._dispatch_keys
 _fields_of = cache(get_type_hints)
 
 
 def is_ordinary(x: Tensor) -> bool:
-    return type(x) in PLAIN_TENSORS
+    return type(x) is Tensor or type(x) is nn.Parameter
 
 
-def layout_of(record: Sequence[Any]) -> Hashable:
-    """All of a record but its tensors' values. Raises `TypeError` at a tensor that only the dispatcher can handle."""
+def layout_of(record: Sequence[Any], tensors: list[Tensor]) -> Hashable:
+    """All of a record but the values of its tensors, which it adds to `tensors`.
+
+    A tensor with special keys differs from all ordinary ones, or makes this raise `TypeError` or `RuntimeError`.
+    """
     layout: list[Any] = [type(record)]
     for x in record:
         kind = type(x)
-        if kind in PLAIN_TENSORS and not _keys_of(x).raw_repr() & SPECIAL_KEYS:
-            layout += x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.data_ptr() % 16
+        if kind in PLAIN_TENSORS:
+            tensors.append(x)
+            # Lazy zeros have no address.
+            layout += x.shape, x.stride(), x.dtype, x.device, x.requires_grad, (x.data_ptr() or 1) % 16, x.is_neg()
         elif isinstance(x, _NESTED):
-            layout.append(layout_of(x))
-        elif isinstance(x, Tensor):
-            raise TypeError
-        else:
+            layout.append(layout_of(x, tensors))
+        elif x is None or not isinstance(x, Tensor):
             layout += kind, x  # True == 1, but a check may take only one of them
+        else:
+            raise TypeError
     return tuple(layout)
+
+
+def have_special_keys(tensors: list[Tensor]) -> bool:
+    return any(_torch._dispatch_keys(x).raw_repr() & SPECIAL_KEYS for x in tensors)
 
 
 def take_tensors(record: Any, tensors: list[Tensor]) -> Any:
@@ -91,8 +99,7 @@ def made_contiguous(record: Any) -> Any:
 def per_tensor(skeleton: Sequence[Any], values: Sequence[Any]) -> list[Any]:
     """`values` is nested like the record, but may end early at any depth. Returns one value or None for each tensor."""
     found = []
-    for index, x in enumerate(skeleton):
-        value = values[index] if index < len(values) else None
+    for x, value in zip_longest(skeleton, values):
         if x is Tensor:
             found.append(value)
         elif isinstance(x, _NESTED):

@@ -1,7 +1,9 @@
 """What `define_op` promises, on a small op of its own and on every real one."""
 
+import cProfile
 import gc
 import io
+import pstats
 import weakref
 from collections import Counter
 from typing import NamedTuple
@@ -165,3 +167,26 @@ def test_plans_keep_no_tensor_and_serve_new_values(name, backend):
 def test_a_lazy_zero_gradient_is_read_as_zeros(function):
     x = torch.randn(1, 3, 1, 4, device=DEVICE, requires_grad=True)
     assert not torch.autograd.grad(function(x, backend="triton").sgn().sum(), x)[0].any()
+
+
+@pytest.mark.parametrize("special", [torch._neg_view, lambda x: torch._efficientzerotensor(x.shape, device=x.device)])
+def test_a_lazy_tensor_does_not_take_the_plan_of_an_ordinary_one(special):
+    x = torch.randn(1, 3, 1, 4, device=DEVICE)
+    for function in (lambda v: chunk_gla(x, x, v, None, backend="triton")[0], lambda v: swiglu(x, v, backend="triton")):
+        function(x)
+        assert_close(function(special(x)), function(special(x).clone()).double(), 1e-5)
+
+
+@pytest.mark.gpu
+def test_a_bound_launch_skips_tritons_python_unless_a_profiler_listens():
+    from triton import knobs
+
+    x, seen = torch.randn(8, device=DEVICE), []
+    expected = swiglu(x, x)
+    (profile := cProfile.Profile()).runcall(swiglu, x, x)
+    assert not [file for file, _, _ in pstats.Stats(profile).stats if "/triton/" in file]
+    knobs.runtime.launch_enter_hook.add(seen.append)
+    try:
+        assert torch.equal(swiglu(x, x), expected) and len(seen) == 1
+    finally:
+        knobs.runtime.launch_enter_hook.remove(seen.append)

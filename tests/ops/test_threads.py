@@ -1,16 +1,18 @@
 """Every op runs in a thread that has never touched the GPU, as a server's or a streamer's."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from fla_layers import ops
-from fla_layers.runtime.dispatch import on_device_of
+from fla_layers.runtime import launch
 from tests.ops.calls import IN_PLACE, NAMES, bound, calls
 from tests.ops.test_toolchain import run_python
+
+UNCHECKED_CALL = launch.Launch.__call__
 
 
 def in_fresh_thread(work):
@@ -18,22 +20,26 @@ def in_fresh_thread(work):
         return pool.submit(work).result()
 
 
-def test_a_context_is_bound_once_for_each_thread_and_device(monkeypatch):
-    class Guard(nullcontext):
-        def __init__(self, x):
-            super().__init__()
-            self.idx = x.index
+def test_a_launch_selects_its_device_and_binds_a_context_once_for_each_thread(monkeypatch):
+    @contextmanager
+    def guard(index):
+        current.append(index)
+        yield
+        current.pop()
 
     def work():
-        for index in (0, -1, 1, 0, 1):
-            on_device_of(SimpleNamespace(index=index))
+        for index in (0, None, 0, 1, 0):
+            kernel = {(1, 1, 1): lambda **_: launched_on.append(current[-1])}
+            launch.Launch(kernel, 1, SimpleNamespace(index=index))()
 
-    bound_devices = []
-    monkeypatch.setattr(torch.cuda, "device_of", Guard)
+    current, bound_devices, launched_on = [0], [], []
+    monkeypatch.setattr(launch, "_torch", SimpleNamespace(_cuda_getDevice=lambda: current[-1]))
+    monkeypatch.setattr(launch.Launch, "__call__", UNCHECKED_CALL)
+    monkeypatch.setattr(torch.cuda, "device", guard)
     monkeypatch.setattr(torch.cuda, "set_device", bound_devices.append)
     in_fresh_thread(work)
     in_fresh_thread(work)
-    assert bound_devices == [0, 1, 0, 1]
+    assert bound_devices == [0, 1] * 2 and launched_on == [0, 0, 0, 1, 0] * 2
 
 
 @pytest.mark.gpu
@@ -66,7 +72,7 @@ BESIDE_A_CAPTURE = """
 from concurrent.futures import ThreadPoolExecutor
 import torch
 from fla_layers.ops import chunk_gla
-from fla_layers.runtime.dispatch import on_device_of
+from fla_layers.runtime.launch import Launch
 
 def in_fresh_thread(work):
     with ThreadPoolExecutor(1) as pool:
@@ -80,7 +86,7 @@ def capture():
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         output = chunk_gla(q, q, q, g)[0]  # this thread's first op
-        in_fresh_thread(lambda: on_device_of(q))
+        in_fresh_thread(Launch({(1, 1, 1): lambda **_: None}, 1, q.device))  # binds a context, and runs nothing
     graph.replay()
     assert torch.equal(output, expected)
 

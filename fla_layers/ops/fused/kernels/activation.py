@@ -73,17 +73,16 @@ def bind_activation(inputs: Activation) -> Callable[[Activation], Tensor]:
         if is_normed
         else pointwise_launch(swiglu_kernel, inputs.x)
     )
-    is_contiguous = all(x is None or x.is_contiguous() for x in inputs[:3])
 
     def activate(inputs: Activation) -> Tensor:
-        (x, gate, weight), y = inputs[:3] if is_contiguous else made_contiguous(inputs[:3]), new_result()
+        (x, gate, weight), y = inputs[:3], new_result()
         if is_normed:
             launch(x, gate, weight, y)
         else:
             launch(gate, x, y)
         return y
 
-    return activate
+    return _on_contiguous(activate, inputs)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -132,7 +131,7 @@ def bind_activation_backward(inputs: Activation) -> Callable[[Activation, Tensor
         launch = pointwise_launch(swiglu_backward_kernel, inputs.x)
 
     def gradients(inputs: Activation, dy: Tensor, y: Tensor | None) -> tuple[Any, ...]:
-        x, gate, weight = made_contiguous(inputs[:3])
+        x, gate, weight = inputs[:3]
         dx, d_gate = torch.empty_like(x), None if gate is None else torch.empty_like(gate)
         shares = None if weight is None else new_shares()
         if is_normed:
@@ -141,4 +140,11 @@ def bind_activation_backward(inputs: Activation) -> Callable[[Activation, Tensor
             launch(dy, y, gate, x, d_gate, dx)
         return dx, d_gate, None if shares is None else shares.sum(1)
 
-    return gradients
+    return _on_contiguous(gradients, inputs)
+
+
+def _on_contiguous(run: Callable[..., Any], inputs: Activation) -> Callable[..., Any]:
+    """The matrices may have any strides."""
+    if all(x is None or x.is_contiguous() for x in inputs[:3]):
+        return run
+    return lambda inputs, *others: run(made_contiguous(inputs[:3]), *others)
