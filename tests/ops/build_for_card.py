@@ -63,11 +63,12 @@ def launch_attention(dtype, key_size, value_size):
     levels = []
     for groups in (1, 8, 256):
         boundaries = torch.arange(groups + 1)
-        level = records.AttentionLevel(k, v, boundaries, boundaries, None, boundaries, True, boundaries)
+        level = records.AttentionLevel(k, v, boundaries, boundaries, True, None, boundaries, boundaries)
         levels += [level, level._replace(k=k[:, :16], v=v[:, :16], page_table=torch.zeros(groups, 4).int())]
-    inputs = records.Inputs(q, levels, torch.empty(2), 100, 1.0)
-    output, lse = attention_kernels.forward(inputs)
-    attention_kernels.backward(inputs, levels[0], records.Results(output, lse, output, lse))
+    inputs = records.Inputs(q, levels, torch.empty(2), 100, 1.0, "triton")
+    output, lse = attention_kernels.bind_forward(inputs)(inputs)
+    results = records.Results(output, lse, output, lse)
+    attention_kernels.bind_backward(inputs, levels[0], torch.float32)(inputs, levels[0], results)
 
 
 def launch_merges(dtype):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fla_layers.ops import KVLevel, cascade_attention, chunk_local_cumsum
-from fla_layers.ops.cascade.assertions import _is_valid
+from fla_layers.ops.cascade.checks import _is_valid
 from fla_layers.ops.cumsum.checks import assert_indices
 from fla_layers.runtime.checks import assert_on_device
 

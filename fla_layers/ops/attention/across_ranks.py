@@ -13,12 +13,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import functional as F
 
-from fla_layers.ops.attention.autograd import running
 from fla_layers.ops.attention.checks import checked_keys, checked_queries, checked_window
-from fla_layers.ops.attention.records import AttentionLevel, Results
+from fla_layers.ops.attention.plan import attend_unchecked, attention_backward
+from fla_layers.ops.attention.records import AttentionLevel, Backward, Inputs, Results
 from fla_layers.ops.merge import merge_state
 from fla_layers.runtime.backend import Backend, accumulator_dtype
-from fla_layers.runtime.checks import checked_scale
 from fla_layers.runtime.collectives import not_compiled, start_all_to_all
 from fla_layers.runtime.derivatives import first_order_only, refuse_transforms
 from fla_layers.runtime.sequences import boundaries_of, ranges, to_device
@@ -34,11 +33,12 @@ class _Round(NamedTuple):
     later_keys: Tensor | None
 
 
-class _Plan(NamedTuple):
+class _Schedule(NamedTuple):
     group: ProcessGroup
     cu_seqlens: Tensor
     rounds: list[_Round]
-    options: tuple[int | None, float, Backend]  # window, scale, backend
+    window: int | None
+    backend: Backend
 
 
 @not_compiled
@@ -49,12 +49,11 @@ def attention_across_ranks(
     q, window = checked_queries(q, batch=None, time=None), checked_window(window)
     k, v = checked_keys("", k, v, q, batch=1, keys=q.shape[1])
     refuse_transforms("attention_across_ranks", q, k, v)
-    rounds = list(_plan_rounds(counts, group.rank(), window, q.device))
-    options = window, checked_scale(None, q.shape[3]), backend
-    return _AcrossRanks.apply(q, k, v, _Plan(group, boundaries_of(counts[group.rank()]), rounds, options))
+    rounds = list(_rounds(counts, group.rank(), window, q.device))
+    return _AcrossRanks.apply(q, k, v, _Schedule(group, boundaries_of(counts[group.rank()]), rounds, window, backend))
 
 
-def _plan_rounds(counts: Tensor, rank: int, window: int | None, device: torch.device) -> Iterator[_Round]:
+def _rounds(counts: Tensor, rank: int, window: int | None, device: torch.device) -> Iterator[_Round]:
     """Leaves out the rounds in which no rank sends anything."""
     ranks, own, so_far = len(counts), counts[rank], counts.cumsum(0)
     for distance in range(1, ranks):
@@ -76,49 +75,48 @@ def _plan_rounds(counts: Tensor, rank: int, window: int | None, device: torch.de
         )
 
 
-def _levels(k: Tensor, v: Tensor, plan: _Plan) -> Iterator[AttentionLevel]:
+def _levels(k: Tensor, v: Tensor, schedule: _Schedule) -> Iterator[AttentionLevel]:
     """This rank's own keys, then those of each round. The next are on their way while the caller works on these."""
-    level = AttentionLevel(k, v, plan.cu_seqlens, plan.cu_seqlens, causal=True)
-    for tokens, sent, received, cu_seqlens_k, later_keys in plan.rounds:
-        arrival = start_all_to_all(torch.stack([k[0, tokens], v[0, tokens]], 1), sent, received, plan.group)
+    level = AttentionLevel(k, v, schedule.cu_seqlens, schedule.cu_seqlens, causal=True)
+    for tokens, sent, received, cu_seqlens_k, later_keys in schedule.rounds:
+        arrival = start_all_to_all(torch.stack([k[0, tokens], v[0, tokens]], 1), sent, received, schedule.group)
         yield level
         keys, values = arrival()[None].unbind(2)
-        level = AttentionLevel(keys, values, plan.cu_seqlens, cu_seqlens_k, later_keys=later_keys)
+        level = AttentionLevel(keys, values, schedule.cu_seqlens, cu_seqlens_k, later_keys=later_keys)
     yield level
 
 
 class _AcrossRanks(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: _Plan) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, schedule: _Schedule) -> Tensor:
         def attend(level: AttentionLevel) -> tuple[Tensor, Tensor]:
-            with running(q, [level], None, *plan.options) as (path, inputs):
-                output, lse = path.forward(inputs)
+            output, lse = attend_unchecked(Inputs(q, [level], None, schedule.window, None, schedule.backend))
             return output.to(lse.dtype), lse
 
-        levels = _levels(k, v, plan)
+        levels = _levels(k, v, schedule)
         output, lse = attend(next(levels))
         for level in levels:
             if level.max_keys:
-                output, lse = merge_state(output, lse, *attend(level), backend=plan.options[2])
-        output, ctx.plan = output.to(q.dtype), plan
+                output, lse = merge_state(output, lse, *attend(level), backend=schedule.backend)
+        output, ctx.schedule = output.to(q.dtype), schedule
         ctx.save_for_backward(q, k, v, output, lse)
         return output
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, output, lse = ctx.saved_tensors
-        gradients = partial(_gradients, q, k, v, Results(output, lse, d_output.contiguous(), None), ctx.plan)
+        gradients = partial(_gradients, q, k, v, Results(output, lse, d_output.contiguous(), None), ctx.schedule)
         return *first_order_only("attention_across_ranks", gradients, d_output, q, k, v), None
 
 
-def _gradients(q: Tensor, k: Tensor, v: Tensor, results: Results, plan: _Plan) -> tuple[Tensor, ...]:
+def _gradients(q: Tensor, k: Tensor, v: Tensor, results: Results, schedule: _Schedule) -> tuple[Tensor, ...]:
     def differentiate(level: AttentionLevel) -> tuple[Tensor, Tensor]:
         """The gradient of q, and those of k and v as they travel."""
-        with running(q, [level], None, *plan.options) as (path, inputs):
-            dq, dk, dv = path.backward(inputs, inputs.levels[0], results)
+        inputs = Inputs(q, [level], None, schedule.window, None, schedule.backend)
+        dq, dk, dv = attention_backward(Backward(inputs, results, results.lse.dtype))
         return dq, torch.stack([dk[0], dv[0]], 1)
 
-    levels = _levels(k, v, plan)
+    levels = _levels(k, v, schedule)
     dq, d_keys = (x.to(accumulator_dtype(q.dtype)) for x in differentiate(next(levels)))
     returning: list[tuple[Tensor, Callable[[], Tensor]]] = []
 
@@ -127,12 +125,12 @@ def _gradients(q: Tensor, k: Tensor, v: Tensor, results: Results, plan: _Plan) -
             tokens, arrival = returning.pop()
             d_keys.index_add_(0, tokens, arrival().to(d_keys.dtype))
 
-    for level, (tokens, sent, received, *_) in zip(levels, plan.rounds, strict=True):
+    for level, (tokens, sent, received, *_) in zip(levels, schedule.rounds, strict=True):
         d_received = k.new_empty(0, 2, *k.shape[2:])
         if level.max_keys:
             more, d_received = differentiate(level)
             dq += more
         collect()
-        returning.append((tokens, start_all_to_all(d_received, received, sent, plan.group)))
+        returning.append((tokens, start_all_to_all(d_received, received, sent, schedule.group)))
     collect()
     return dq.to(q.dtype), *d_keys[None].to(k.dtype).unbind(2)

@@ -2,11 +2,9 @@
 
 from torch import Tensor
 
-from fla_layers.ops.attention.autograd import attend
-from fla_layers.ops.attention.checks import check_causal, checked_keys, checked_queries, checked_window
-from fla_layers.ops.attention.records import AttentionLevel
-from fla_layers.runtime.backend import Backend, accumulator_dtype, check_backend
-from fla_layers.runtime.checks import check_boundaries, check_device, check_dtype, check_shape, checked_scale
+from fla_layers.ops.attention import plan
+from fla_layers.ops.attention.records import AttentionLevel, Inputs
+from fla_layers.runtime.backend import Backend
 
 
 def attention(
@@ -39,23 +37,5 @@ def attention(
         The output [B, T, H, V] in v's dtype, and the natural log-sum-exp [B, T, H] in float32 (float64 if v is).
         A query that sees nothing gets 0 and -inf.
     """
-    check_backend(backend)
-    check_causal("causal", causal)
-    window = checked_window(window)
-    if window is not None and not causal:
-        raise ValueError(f"window is {window} and causal is False, expected causal=True: a window looks back")
-    q = checked_queries(q, batch=None, time=None)
-    k, v = checked_keys("", k, v, q, batch=q.shape[0], keys=None)
-    if sink is not None:
-        check_dtype("sink", sink)
-        check_device("sink", sink, q.device)
-        check_shape("sink", sink, heads=q.shape[2])
-        sink = sink.to(accumulator_dtype(q.dtype))
-    if cu_seqlens_q is not None and cu_seqlens_k is not None:
-        check_boundaries("cu_seqlens_q", cu_seqlens_q, q)
-        check_boundaries("cu_seqlens_k", cu_seqlens_k, k)
-        check_shape("cu_seqlens_k", cu_seqlens_k, boundaries=cu_seqlens_q.shape[0])
-    elif cu_seqlens_q is not None or cu_seqlens_k is not None:
-        raise ValueError("got one of cu_seqlens_q and cu_seqlens_k, expected both or neither; they may be one tensor")
-    level = AttentionLevel(k, v, cu_seqlens_q, cu_seqlens_k, causal=causal)
-    return attend(q, [level], sink, window, checked_scale(scale, q.shape[3]), backend)
+    level = AttentionLevel(k, v, cu_seqlens_q, cu_seqlens_k, causal)
+    return plan.attention(Inputs(q, [level], sink, window, scale, backend))

@@ -3,8 +3,9 @@
 Small neighbouring groups share a block, so many short groups cost few calls.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,8 +13,59 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops.attention.records import AttentionLevel, Inputs
-from fla_layers.ops.attention.spans import Span, Tokens, column
-from fla_layers.runtime.sequences import to_device
+from fla_layers.runtime.sequences import index_table, to_device
+
+
+class Span(NamedTuple):
+    start: int
+    size: int  # at least 1
+
+
+class Tokens:
+    """Positions `first` to `end` of each span, as one batch. A span that ends sooner repeats its last token."""
+
+    def __init__(self, spans: Sequence[Span], first: int, end: int) -> None:
+        self.spans, self.first, self.end, self.width = spans, first, end, end - first
+        self.is_padded = min(span.size for span in spans) < end
+        steps = {b.start - a.start for a, b in pairwise(spans)} or {1}
+        self._step = steps.pop() if len(steps) == 1 and not self.is_padded else None  # where a view will do
+
+    def read(self, x: Tensor) -> Tensor:
+        """From [tokens, ...] to [spans, width, ...]."""
+        if self._step is not None:
+            whole = x[self.spans[0].start + self.first : self.spans[-1].start + self.end]
+            return whole.unfold(0, self.width, self._step).movedim(-1, 1)
+        return x.index_select(0, to_device(self._index.flatten(), x.device)).unflatten(0, self._index.shape)
+
+    def read_pages(self, pool: Tensor, page_table: Tensor) -> Tensor:
+        """The same from [pages, page_size, ...], where tokens count through all entries of the table."""
+        page, offset = page_table.flatten()[self._index // pool.shape[1]], self._index % pool.shape[1]
+        return pool[to_device(page, pool.device), to_device(offset, pool.device)]
+
+    def write(self, x: Tensor, padded: Tensor) -> None:
+        if self._step is not None:
+            self.read(x).copy_(padded)
+            return
+        real = (self._positions < self._sizes).flatten().nonzero().squeeze(1)
+        source = padded.flatten(0, 1).index_select(0, to_device(real, x.device))
+        x.index_copy_(0, to_device(self._index.flatten()[real], x.device), source)
+
+    @cached_property
+    def _positions(self) -> Tensor:
+        return torch.arange(self.first, self.end, device="cpu")
+
+    @cached_property
+    def _sizes(self) -> Tensor:
+        return _column([span.size for span in self.spans], self._positions.device)
+
+    @cached_property
+    def _index(self) -> Tensor:
+        starts = _column([span.start for span in self.spans], self._positions.device)
+        return starts + torch.minimum(self._positions, self._sizes - 1)
+
+
+def _column(values: list[int], device: torch.device) -> Tensor:
+    return index_table(values, device)[:, None]
 
 
 class Limits(NamedTuple):
@@ -62,8 +114,8 @@ class _Batch:
 
 def blocks(inputs: Inputs, level: AttentionLevel) -> Iterator[Block]:
     """Leaves out the blocks that the causal mask or the window hides."""
-    limits, heads = choose_limits(inputs.q.device), inputs.q.shape[2]
-    key_elements = level.k.shape[2] * max(level.k.shape[3], level.v.shape[3])
+    limits, heads = choose_limits(inputs.q.device), inputs.q.shape[-2]
+    key_elements = level.k.shape[-2] * max(level.k.shape[-1], level.v.shape[-1])
     batches: list[_Batch] = []
     for queries, keys in _groups(inputs, level):
         if not batches or not batches[-1].admits(queries, keys, heads, key_elements, limits):
@@ -76,8 +128,8 @@ def blocks(inputs: Inputs, level: AttentionLevel) -> Iterator[Block]:
 
 def _groups(inputs: Inputs, level: AttentionLevel) -> Iterator[tuple[Span, Span]]:
     """The queries of each group, and the keys that any of them sees. Tokens count through the whole batch."""
-    all_queries = _spans(level.cu_seqlens_q, level.groups, inputs.q.shape[1])
-    all_keys = _spans(level.cu_seqlens_k, level.groups, level.k.shape[1])
+    all_queries = _spans(level.cu_seqlens_q, level.groups, inputs.q.shape[-3])
+    all_keys = _spans(level.cu_seqlens_k, level.groups, level.k.shape[-3])
     used = [keys.size for keys in all_keys] if level.used_keys is None else level.used_keys.tolist()
     later = None if level.later_keys is None else level.later_keys.tolist()
     for group, (queries, keys, size) in enumerate(zip(all_queries, all_keys, used, strict=True)):
@@ -104,8 +156,8 @@ def _cut(
 
     def hidden(queries: Tokens, keys: Tokens) -> Tensor:
         position = torch.arange(queries.first, queries.end, device=device)
-        present = position < column([span.size for span in batch.queries], device)
-        end = ((column(ends, device) + slope * position) * present)[..., None]
+        present = position < _column([span.size for span in batch.queries], device)
+        end = ((_column(ends, device) + slope * position) * present)[..., None]
         key = torch.arange(keys.first, keys.end, device=device)
         if window is None:
             return key >= end

@@ -2,36 +2,72 @@
 
 from torch import Tensor
 
-from fla_layers.ops.attention.records import AttentionLevel
-from fla_layers.runtime.backend import follow_autocast
-from fla_layers.runtime.checks import check_device, check_dtype, check_shape
+from fla_layers.ops.attention.records import AttentionLevel, Inputs
+from fla_layers.runtime.backend import accumulator_dtype, autocast_dtype, follow_autocast
+from fla_layers.runtime.checks import check_boundaries_layout, check_device, check_dtype, check_shape, checked_scale
 
 MAX_HEAD_SIZE = 256
 MAX_HEADS = 4096  # keeps the offsets within one tile in 32 bits
 MAX_LENGTH = 2**29  # keeps the positions within one sequence in 32 bits
 
 
-def checked_queries(q: Tensor, **leading: None) -> Tensor:
-    """Returns q [*leading, heads, dim] in the dtype to compute in."""
+def check_inputs(inputs: Inputs) -> None:
+    """Those of `attention`."""
+    q, (level,), sink, window = inputs[:4]
+    check_causal("causal", level.causal)
+    checked_window(window)
+    if window is not None and not level.causal:
+        raise ValueError(f"window is {window} and causal is False, expected causal=True: a window looks back")
+    check_queries(q, batch=None, time=None)
+    check_keys("", level.k, level.v, q, batch=q.shape[0], keys=None)
+    checked_scale(inputs.scale, q.shape[3])
+    if sink is not None:
+        check_dtype("sink", sink)
+        check_device("sink", sink, q.device)
+        check_shape("sink", sink, heads=q.shape[2])
+    if level.cu_seqlens_q is not None and level.cu_seqlens_k is not None:
+        check_boundaries_layout("cu_seqlens_q", level.cu_seqlens_q, q)
+        check_boundaries_layout("cu_seqlens_k", level.cu_seqlens_k, level.k)
+        check_shape("cu_seqlens_k", level.cu_seqlens_k, boundaries=level.groups + 1)
+    elif level.cu_seqlens_q is not None or level.cu_seqlens_k is not None:
+        raise ValueError("got one of cu_seqlens_q and cu_seqlens_k, expected both or neither; they may be one tensor")
+
+
+def cast_inputs(inputs: Inputs) -> Inputs:
+    q, levels, sink, window = inputs[:4]
+    if any(autocast_dtype(x) != x.dtype for level in levels for x in level[:2]):
+        levels = [level._replace(k=follow_autocast(level.k), v=follow_autocast(level.v)) for level in levels]
+    if any(_lacks_pages(level) for level in levels):
+        levels = [_without_keys(level) if _lacks_pages(level) else level for level in levels]
+    sink = None if sink is None else sink.to(accumulator_dtype(q.dtype))
+    return Inputs(follow_autocast(q), levels, sink, checked_window(window), *inputs[4:])
+
+
+def _lacks_pages(level: AttentionLevel) -> bool:
+    return level.page_table is not None and 0 in (*level.k.shape[:2], level.page_table.shape[1])
+
+
+def _without_keys(level: AttentionLevel) -> AttentionLevel:
+    return level._replace(k=level.k.flatten(0, 1)[:0], v=level.v.flatten(0, 1)[:0], page_table=None)
+
+
+def check_queries(q: Tensor, **leading: None) -> None:
+    """For q [*leading, heads, dim]."""
     check_dtype("q", q)
     check_shape("q", q, **leading, heads=None, key_size=None)
     _check_head_size("q", q)
     if q.shape[-2] > MAX_HEADS:
         raise ValueError(f"q has {q.shape[-2]} heads, expected at most {MAX_HEADS} in the layout [..., heads, dim]")
-    return follow_autocast(q)
 
 
-def checked_keys(prefix: str, k: Tensor, v: Tensor, q: Tensor, **leading: int | None) -> tuple[Tensor, Tensor]:
-    """Returns k and v, both [*leading, kv_heads, dim], in the dtype of q. `prefix` comes before their names."""
+def check_keys(prefix: str, k: Tensor, v: Tensor, q: Tensor, **leading: int | None) -> None:
+    """For k and v [*leading, kv_heads, dim], before autocast's cast. `prefix` comes before their names."""
     for name, x in ((prefix + "k", k), (prefix + "v", v)):
         check_dtype(name, x)
         check_device(name, x, q.device)
-    if not q.dtype == k.dtype == v.dtype:
-        k, v = follow_autocast(k), follow_autocast(v)
-    if not q.dtype == k.dtype == v.dtype:
-        raise TypeError(
-            f"q, {prefix}k and {prefix}v have dtypes {q.dtype}, {k.dtype} and {v.dtype}, expected one dtype"
-        )
+    of_q, of_k, of_v = autocast_dtype(q), autocast_dtype(k), autocast_dtype(v)
+    if not of_q == of_k == of_v:
+        raise TypeError(f"q, {prefix}k and {prefix}v have dtypes {of_q}, {of_k} and {of_v}, expected one dtype")
     check_shape(prefix + "k", k, **leading, kv_heads=None, key_size=q.shape[-1])
     if v.shape[:-1] != k.shape[:-1]:
         raise ValueError(
@@ -42,15 +78,26 @@ def checked_keys(prefix: str, k: Tensor, v: Tensor, q: Tensor, **leading: int | 
     heads, kv_heads = q.shape[-2], k.shape[-2]
     if heads != kv_heads and (kv_heads == 0 or heads % kv_heads):
         raise ValueError(f"{prefix}k has {kv_heads} heads, expected a divisor of the {heads} heads of q")
-    return k, v
 
 
-def check_lengths(q: Tensor, level: AttentionLevel) -> None:
-    """For use inside the op: while tracing, a limit on a length would become a constraint on dynamic shapes."""
-    if level.max_keys > MAX_LENGTH:
-        raise ValueError(f"k has room for {level.max_keys} keys in a sequence, expected at most {MAX_LENGTH}")
-    if q.shape[1] * q.shape[2] > MAX_LENGTH * level.k.shape[2]:
-        raise ValueError(f"q has shape {list(q.shape)}, expected at most {MAX_LENGTH} queries for each head of k")
+def checked_queries(q: Tensor, **leading: None) -> Tensor:
+    check_queries(q, **leading)
+    return follow_autocast(q)
+
+
+def checked_keys(prefix: str, k: Tensor, v: Tensor, q: Tensor, **leading: int | None) -> tuple[Tensor, Tensor]:
+    check_keys(prefix, k, v, q, **leading)
+    return follow_autocast(k), follow_autocast(v)
+
+
+def check_lengths(inputs: Inputs) -> None:
+    """For the plan: while tracing, a limit on a length would become a constraint on dynamic shapes."""
+    q = inputs.q
+    for level in inputs.levels:
+        if level.max_keys > MAX_LENGTH:
+            raise ValueError(f"k has room for {level.max_keys} keys in a sequence, expected at most {MAX_LENGTH}")
+        if q.shape[-3] * q.shape[-2] > MAX_LENGTH * level.k.shape[-2]:
+            raise ValueError(f"q has shape {list(q.shape)}, expected at most {MAX_LENGTH} queries for each head of k")
 
 
 def checked_window(window: int | None) -> int | None:

@@ -8,9 +8,8 @@ import math
 import torch
 from torch import Tensor
 
-from fla_layers.ops.attention.blocks import Block, blocks
-from fla_layers.ops.attention.records import AttentionLevel, Gradients, Inputs, Results
-from fla_layers.ops.attention.spans import Tokens
+from fla_layers.ops.attention.blocks import Block, Tokens, blocks
+from fla_layers.ops.attention.records import AttentionLevel, Inputs, Results
 from fla_layers.ops.merge.pytorch import merge_pair
 from fla_layers.runtime.backend import accumulator_dtype
 
@@ -18,19 +17,19 @@ LN_2 = math.log(2)
 
 
 def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
-    dtype = accumulator_dtype(inputs.q.dtype)
-    output = inputs.q.new_zeros(*inputs.q.shape[:3], inputs.levels[0].v.shape[3], dtype=dtype)
-    lse = inputs.q.new_full(inputs.q.shape[:3], -math.inf, dtype=dtype)
+    dtype, scale = accumulator_dtype(inputs.q.dtype), inputs.score_scale
+    output = inputs.q.new_zeros(inputs.output_shape, dtype=dtype)
+    lse = inputs.q.new_full(inputs.q.shape[:-1], -math.inf, dtype=dtype)
     if inputs.sink is not None:
         lse.copy_(inputs.sink)
-    q, state = inputs.q.flatten(0, 1), (output.flatten(0, 1), lse.flatten(0, 1))
+    q, state = inputs.q.flatten(0, -3), (output.flatten(0, -3), lse.flatten(0, -2))
 
     for level in inputs.levels if lse.numel() else ():
-        heads, table = level.k.shape[2], level.page_table
-        sources = [x.flatten(0, 1) if table is None else x for x in (level.k, level.v)]
+        heads, table = level.k.shape[-2], level.page_table
+        sources = [x.flatten(0, -3) if table is None else x for x in (level.k, level.v)]
         for block in blocks(inputs, level):
             k, v = (block.keys.read(x) if table is None else block.keys.read_pages(x, table) for x in sources)
-            scores = _scores(block, _rows(block.queries.read(q), heads) * (inputs.scale / LN_2), _rows(k, heads))
+            scores = _scores(block, _rows(block.queries.read(q), heads) * (scale / LN_2), _rows(k, heads))
             peak = scores.amax(-1, keepdim=True).clamp_min_(torch.finfo(dtype).min)
             weights = scores.sub_(peak).exp2_()
             total = weights.sum(-1, keepdim=True)
@@ -42,25 +41,25 @@ def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
     return output.to(inputs.q.dtype), lse
 
 
-def backward(inputs: Inputs, level: AttentionLevel, results: Results) -> Gradients:
-    """For a level without pages."""
+def backward(inputs: Inputs, level: AttentionLevel, results: Results) -> tuple[Tensor, Tensor, Tensor]:
+    """For a level without pages: dq in the accumulator's dtype, dk and dv."""
     gradients = [x.new_zeros(x.shape, dtype=results.lse.dtype) for x in (inputs.q, level.k, level.v)]
-    dq, dk, dv = (x.flatten(0, 1) for x in gradients)
+    dq, dk, dv = (x.flatten(0, -3) for x in gradients)
     lse, baseline = row_terms(results)
     log_total = (lse / LN_2).clamp_min_(torch.finfo(lse.dtype).min)
-    of_queries = [x.flatten(0, 1) for x in (inputs.q, results.d_output, log_total[..., None], baseline[..., None])]
-    of_keys = [x.flatten(0, 1) for x in (level.k, level.v)]
-    heads = level.k.shape[2]
+    of_queries = [x.flatten(0, -3) for x in (inputs.q, results.d_output, log_total[..., None], baseline[..., None])]
+    of_keys = [x.flatten(0, -3) for x in (level.k, level.v)]
+    heads, scale = level.k.shape[-2], inputs.score_scale
 
     for block in blocks(inputs, level) if lse.numel() else ():
         q, d_output, log_total, baseline = (_rows(block.queries.read(x), heads) for x in of_queries)
         k, v = (_rows(block.keys.read(x), heads) for x in of_keys)
-        weights = _scores(block, q * (inputs.scale / LN_2), k).sub_(log_total).exp2_()
+        weights = _scores(block, q * (scale / LN_2), k).sub_(log_total).exp2_()
         d_scores = (d_output @ v.mT).sub_(baseline).mul_(weights)
-        _add(block.queries, dq, d_scores @ k, inputs.scale)
-        _add(block.keys, dk, d_scores.mT @ q, inputs.scale)
+        _add(block.queries, dq, d_scores @ k, scale)
+        _add(block.keys, dk, d_scores.mT @ q, scale)
         _add(block.keys, dv, weights.mT @ d_output, 1)
-    return Gradients(gradients[0], gradients[1].to(level.k.dtype), gradients[2].to(level.v.dtype))
+    return gradients[0], gradients[1].to(level.k.dtype), gradients[2].to(level.v.dtype)
 
 
 def sink_gradient(sink: Tensor, lse: Tensor, baseline: Tensor) -> Tensor:

@@ -1,8 +1,11 @@
-"""What the backends of softmax attention take and return."""
+"""What the ops of softmax attention take. Packed tensors may lack the batch axis, so axes count from the end."""
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+from fla_layers.runtime.checks import checked_scale
 
 
 class AttentionLevel(NamedTuple):
@@ -12,11 +15,10 @@ class AttentionLevel(NamedTuple):
     v: Tensor
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
+    causal: bool = False
     page_table: Tensor | None = None  # [groups, max_pages]
     used_keys: Tensor | None = None  # [groups]
-    causal: bool = False
     later_keys: Tensor | None = None  # [tokens]: how much of each query's window the later levels take
-    total_keys: int | None = None  # the last of cu_seqlens_k, where the host has seen it
 
     @property
     def groups(self) -> int:
@@ -25,15 +27,29 @@ class AttentionLevel(NamedTuple):
     @property
     def max_keys(self) -> int:
         """What the shapes say of the longest group."""
-        return self.k.shape[1] * (1 if self.page_table is None else self.page_table.shape[1])
+        return self.k.shape[-3] * (1 if self.page_table is None else self.page_table.shape[1])
+
+    @property
+    def tables(self) -> list[Tensor]:
+        return [x for x in self[2:] if isinstance(x, Tensor)]
 
 
 class Inputs(NamedTuple):
-    q: Tensor  # [batch, time, heads, K], contiguous
-    levels: list[AttentionLevel]
+    q: Tensor  # [batch, time, heads, K]
+    levels: list[AttentionLevel]  # where there are several, all are packed
     sink: Tensor | None
     window: int | None
-    scale: float
+    scale: float | None
+    backend: str
+    check_tables: bool = True  # those on a GPU
+
+    @property
+    def score_scale(self) -> float:
+        return checked_scale(self.scale, self.q.shape[-1])
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return *self.q.shape[:-1], self.levels[0].v.shape[-1]
 
 
 class Results(NamedTuple):
@@ -45,9 +61,7 @@ class Results(NamedTuple):
     d_lse: Tensor | None
 
 
-class Gradients(NamedTuple):
-    """Those of one level. dq may be in the accumulator's dtype."""
-
-    dq: Tensor
-    dk: Tensor
-    dv: Tensor
+class Backward(NamedTuple):
+    inputs: Inputs
+    results: Results
+    dq_dtype: torch.dtype

@@ -1,48 +1,35 @@
-"""Makes the index tables of each level ready for a backend."""
+"""Makes inputs ready for a backend: mostly, the index tables of their levels."""
 
 import torch
 from torch import Tensor
 
-from fla_layers.ops.attention.records import AttentionLevel
+from fla_layers.ops.attention.records import AttentionLevel, Inputs
 from fla_layers.runtime.sequences import check_boundary_values, owners, to_device
 
 
-def place_tables(
-    levels: list[AttentionLevel], queries: int, windowed: bool, device: torch.device
-) -> list[AttentionLevel]:
-    """Moves the tables to `device`, and checks the values of those that pass through the CPU."""
-    placed = []
-    for index, level in enumerate(levels):
-        if not is_ready(level, device):
-            moved = _with_tables_on(level, device)
-            prefix = f"levels[{index}]." if len(levels) > 1 else ""
-            _check_values(prefix, moved if device.type == "cpu" else level, queries)
-            level = moved
-        placed.append(level)
-    if windowed:
-        for index in reversed(range(len(placed) - 1)):
-            placed[index] = placed[index]._replace(later_keys=_keys_from(placed[index + 1], queries))
-    return placed
-
-
-def is_ready(level: AttentionLevel, device: torch.device) -> bool:
-    """The usual case in decoding, where host time counts: no table is on the CPU, or has to be."""
-    for table in (level.cu_seqlens_q, level.cu_seqlens_k, level.page_table, level.used_keys):
-        if table is not None and (table.is_cpu or table.device != device or not table.is_contiguous()):
-            return False
-    return True
-
-
-def _with_tables_on(level: AttentionLevel, device: torch.device) -> AttentionLevel:
-    tables = (level.cu_seqlens_q, level.cu_seqlens_k, level.page_table, level.used_keys, level.later_keys)
-    boundaries_q, boundaries_k, page_table, used_keys, later = (
-        x if x is None else to_device(x, device) for x in tables
+def is_ready(inputs: Inputs, device: torch.device) -> bool:
+    """The usual case on a GPU, where host time counts: there is nothing to move, copy or work out."""
+    tables = [x for level in inputs.levels for x in level.tables]
+    return (
+        (inputs.window is None or len(inputs.levels) == 1)
+        and all(x.device == device and not x.is_cpu for x in tables)
+        and all(x is None or x.is_contiguous() for x in (inputs.q, inputs.sink, *tables))
     )
-    on_host = (int(x[-1]) for x in (level.cu_seqlens_k, boundaries_k) if x is not None and x.is_cpu)
-    total_keys = None if page_table is None else next(on_host, None)
-    return AttentionLevel(
-        level.k, level.v, boundaries_q, boundaries_k, page_table, used_keys, level.causal, later, total_keys
-    )
+
+
+def made_ready(inputs: Inputs, device: torch.device, checks_values: bool = False) -> Inputs:
+    """Moves the tables to `device`. It can check the values of those that pass through the CPU."""
+    q, given, sink, window = inputs[:4]
+    tables = {id(x): x for level in given for x in level.tables}  # one tensor often serves as several
+    moved = {key: to_device(x, device) for key, x in tables.items()}
+    levels = [AttentionLevel._make([moved.get(id(x), x) for x in level]) for level in given]
+    for index, level in enumerate(levels if device.type == "cpu" else given):
+        if checks_values and level.cu_seqlens_q is not None:
+            _check_values(f"levels[{index}]." if len(levels) > 1 else "", level, q.shape[-3])
+    if window is not None:
+        for index in reversed(range(len(levels) - 1)):
+            levels[index] = levels[index]._replace(later_keys=_keys_from(levels[index + 1], q.shape[-3]))
+    return Inputs(q.contiguous(), levels, None if sink is None else sink.contiguous(), *inputs[3:])
 
 
 def _keys_from(level: AttentionLevel, queries: int) -> Tensor:
@@ -69,7 +56,9 @@ def _check_values(prefix: str, level: AttentionLevel, queries: int) -> None:
     if not boundaries_k.is_cpu:
         return
     values = boundaries_k.tolist()
-    check_boundary_values(prefix + "cu_seqlens_k", values, level.k.shape[1] if level.page_table is None else values[-1])
+    check_boundary_values(prefix + "cu_seqlens_k", values, level.max_keys if level.page_table is None else values[-1])
+    if level.page_table is None and level.used_keys is None:
+        return
     counts = boundaries_k.diff()
     if level.page_table is not None and counts.max() > level.max_keys:
         raise ValueError(

@@ -5,13 +5,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fla_layers.ops.attention.autograd import attend
-from fla_layers.ops.attention.checks import check_causal, checked_keys, checked_queries, checked_window
-from fla_layers.ops.attention.records import AttentionLevel
-from fla_layers.ops.cascade import repeats
-from fla_layers.ops.cascade.assertions import assert_tables
-from fla_layers.runtime.backend import Backend, check_backend
-from fla_layers.runtime.checks import check_boundaries_layout, check_flags, check_index_table, checked_scale
+from fla_layers.ops.attention import AttentionLevel, Inputs, define_attention
+from fla_layers.ops.cascade.checks import assert_tables, check_inputs
+from fla_layers.runtime.backend import Backend
+
+_cascade_attention = define_attention("cascade_attention", check_inputs, assert_tables)
 
 
 class KVLevel(NamedTuple):
@@ -58,52 +56,11 @@ def cascade_attention(
         The output [tokens, H, D] in the dtype of q, and the natural log-sum-exp [tokens, H] in float32 (float64 if
         q is). A query that sees nothing gets 0 and -inf.
     """
-    key = repeats.key_of(q, levels, scale, window, backend, check_tables)
-    if key is not None and (results := repeats.run(key, q, levels)):
-        if check_tables and q.is_cuda:
-            assert_tables(levels, q.shape[0])
-        return results
-
-    check_backend(backend)
-    check_flags(check_tables=check_tables)
-    given_q, q = q, checked_queries(q, tokens=None)[None]
-    if isinstance(levels, KVLevel) or not isinstance(levels, Sequence):
+    if type(levels) is not list and (isinstance(levels, KVLevel) or not isinstance(levels, Sequence)):
         raise TypeError(f"levels must be a list of KVLevel, got {type(levels).__name__}")
-    if not levels:
-        raise ValueError("levels is empty, expected at least one KVLevel")
-    checked = [_checked_level(f"levels[{index}]", level, q) for index, level in enumerate(levels)]
-    for index, level in enumerate(checked):
-        if level.v.shape[3] != checked[0].v.shape[3]:
-            raise ValueError(
-                f"levels[{index}].v has head size {level.v.shape[3]}, expected {checked[0].v.shape[3]} like levels[0].v"
-            )
-    if check_tables and q.is_cuda:
-        assert_tables(levels, q.shape[1])
-    window, scale = checked_window(window), checked_scale(scale, q.shape[3])
-    if key is None or q.dtype != given_q.dtype:
-        output, lse = attend(q, checked, None, window, scale, backend)
-    else:
-        output, lse = repeats.run_first(key, levels, q, checked, window, scale, backend)
-    return output.squeeze(0), lse.squeeze(0)
-
-
-def _checked_level(name: str, level: KVLevel, q: Tensor) -> AttentionLevel:
-    if not isinstance(level, KVLevel):
-        raise TypeError(f"{name} must be a KVLevel, got {type(level).__name__}")
-    check_causal(f"{name}.causal", level.causal)
-    check_boundaries_layout(f"{name}.cu_seqlens_q", level.cu_seqlens_q, q)
-    groups = level.cu_seqlens_q.shape[0] - 1
-    check_index_table(f"{name}.cu_seqlens_k", level.cu_seqlens_k, q.device, boundaries=groups + 1)
-    if level.used_keys is not None:
-        check_index_table(f"{name}.used_keys", level.used_keys, q.device, groups=groups)
-
-    if level.page_table is None:
-        k, v = checked_keys(f"{name}.", level.k, level.v, q, keys=None)
-        k, v = k[None], v[None]
-    else:
-        k, v = checked_keys(f"{name}.", level.k, level.v, q, pages=None, page_size=None)
-        check_index_table(f"{name}.page_table", level.page_table, q.device, groups=groups, max_pages=None)
-        if 0 in (*k.shape[:2], level.page_table.shape[1]):  # with no page to point at, it is a plain level of no keys
-            k, v = k.flatten(0, 1)[None, :0], v.flatten(0, 1)[None, :0]
-            level = level._replace(page_table=None)
-    return AttentionLevel(k, v, level.cu_seqlens_q, level.cu_seqlens_k, level.page_table, level.used_keys, level.causal)
+    converted = []
+    for index, level in enumerate(levels):
+        if not isinstance(level, KVLevel):
+            raise TypeError(f"levels[{index}] must be a KVLevel, got {type(level).__name__}")
+        converted.append(AttentionLevel(*level))
+    return _cascade_attention(Inputs(q, converted, None, window, scale, backend, check_tables))

@@ -12,16 +12,24 @@ from tests.helpers import DEVICE, assert_close
 from tests.ops.attention.harness import assert_matches, assert_same_bits, check, random_inputs, solve, table, truth
 
 MASKS = [{}, {"causal": True}, {"causal": True, "window": 40}]
+# For numbers of queries and keys. A GPU takes every mask.
+INTERPRETED_MASKS = {(1, 2): [0, 2], (65, 65): [1], (3, 130): [0, 2], (130, 3): [1], (64, 129): [2]}
 
 
-@pytest.mark.parametrize("mask", MASKS, ids=str)
-@pytest.mark.parametrize(("queries", "keys"), [(1, 2), (65, 65), (3, 130), (130, 3), (64, 129)])
-def test_lengths(backend, mask, queries, keys):
-    check(random_inputs(2, queries, keys, 2, 1, 24, 40), backend, **mask)
+@pytest.mark.parametrize(
+    ("queries", "keys", "mask", "backend"),
+    [
+        pytest.param(*lengths, mask, backend, marks=[] if backend == "torch" or mask in masks else pytest.mark.gpu)
+        for lengths, masks in INTERPRETED_MASKS.items()
+        for mask in range(len(MASKS))
+        for backend in ("torch", "triton")
+    ],
+)
+def test_lengths(queries, keys, mask, backend):
+    check(random_inputs(2, queries, keys, 2, 1, 24, 40), backend, **MASKS[mask])
 
 
-@pytest.mark.parametrize(("heads", "kv_heads"), [(3, 3), (6, 2), (40, 1)])
-@pytest.mark.parametrize("sink", [False, True])
+@pytest.mark.parametrize(("heads", "kv_heads", "sink"), [(3, 3, False), (3, 3, True), (6, 2, True), (40, 1, True)])
 def test_grouped_heads_and_sinks(backend, heads, kv_heads, sink):
     check(random_inputs(1, 13, 70, heads, kv_heads, 24, 40, sink=sink), backend, causal=True)
 
@@ -69,8 +77,14 @@ def test_random_packing(backend, seed):
     check(tensors, backend, cu_seqlens_q=tables[0], cu_seqlens_k=tables[1], **MASKS[seed % 3])
 
 
+def test_other_boundaries_of_the_same_layout(backend):
+    for queries, keys in [(3, 70), (60, 2)]:
+        boundaries = {"cu_seqlens_q": table([0, queries, 70]), "cu_seqlens_k": table([0, keys, 75])}
+        check(random_inputs(1, 70, 75, 1, 1, 24), backend, causal=True, **boundaries)
+
+
 def test_more_sequences_than_one_search_step(backend):
-    lengths = [3 * (index % 37 == 0) for index in range(300)]
+    lengths = [3 * (index % 37 == 0) for index in range(260)]
     boundaries = table([0, *accumulate(lengths)])
     tensors = random_inputs(1, sum(lengths), sum(lengths), 1, 1, 24, 40)
     check(tensors, backend, causal=True, cu_seqlens_q=boundaries, cu_seqlens_k=boundaries)

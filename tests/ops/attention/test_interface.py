@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from fla_layers.ops import attention
+from fla_layers.ops.attention import AttentionLevel, Inputs
+from fla_layers.runtime.records import to_arguments
 from tests.helpers import DEVICE
 from tests.ops.attention.harness import assert_matches, assert_same_bits, random_inputs, solve, table, truth
 
@@ -70,6 +72,12 @@ def test_results_may_be_changed_in_place(backend, keys):
     for result in attention(**tensors, backend=backend):
         doubled = 2 * result
         assert torch.equal(result.mul_(2), doubled)
+
+
+def test_registration():
+    q, k, v, sink = (x.requires_grad_() for x in random_inputs(2, 3, 5, 2, 1, 24, 40, sink=True).values())
+    arguments = to_arguments(Inputs(q, [AttentionLevel(k, v, causal=True)], sink, 4, None, "auto"))
+    torch.library.opcheck(torch.ops.fla_layers.attention, tuple(arguments))
 
 
 def test_exports_with_any_length():

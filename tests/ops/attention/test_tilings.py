@@ -1,5 +1,7 @@
 """Every tiling that ships, those of smaller cards too: a compiler can get any one of them wrong."""
 
+from itertools import product
+
 import pytest
 import torch
 
@@ -9,16 +11,16 @@ from tests.ops.attention.harness import assert_same_bits, check, random_inputs, 
 from tests.ops.cascade.harness import Cascade, Layout
 
 SMALL_CARD = gpu.GpuInfo(multiprocessors=84, shared_memory=99 * 1024)
-every_tiling = pytest.mark.parametrize(
-    ("dtype", "small_card"),
-    [
-        (torch.float32, False),
-        (torch.float16, False),
-        (torch.float16, True),
-        pytest.param(torch.bfloat16, False, marks=pytest.mark.gpu),
-        pytest.param(torch.bfloat16, True, marks=pytest.mark.gpu),
-    ],
-)
+HALF, FLOAT = torch.float16, torch.float32
+CARDS = [(FLOAT, False), *product([HALF, torch.bfloat16], [False, True])]
+
+
+def every_tiling(names, forms, interpreted):
+    """A GPU takes them all. The interpreter has no compiler to get them wrong, so it takes a covering selection."""
+    cases = [(*card, *form) for card, form in product(CARDS, forms)]
+    assert set(interpreted) <= set(cases)
+    cases = [pytest.param(*case, marks=[] if case in interpreted else pytest.mark.gpu) for case in cases]
+    return pytest.mark.parametrize(("dtype", "small_card", *names), cases)
 
 
 @pytest.fixture
@@ -27,14 +29,19 @@ def chosen_card(monkeypatch, small_card):
         monkeypatch.setattr(gpu, "_query", lambda _: SMALL_CARD)
 
 
-@every_tiling
-@pytest.mark.parametrize("size", [64, 128, 256])
+@every_tiling(["size"], [[64], [128], [256]], [(FLOAT, False, 64), (HALF, False, 128), (HALF, True, 256)])
 def test_causal(chosen_card, dtype, size):
     check(random_inputs(1, 140, 270, 1, 1, size, dtype=dtype), "triton", causal=True)
 
 
-@every_tiling
-@pytest.mark.parametrize(("size", "page_size"), [(64, 16), (128, 16), (256, 16), (40, None), (96, None), (136, None)])
+@every_tiling(
+    ["size", "page_size"],
+    [(64, 16), (128, 16), (256, 16), (40, None), (96, None), (136, None)],
+    [
+        (FLOAT, False, 128, 16), (FLOAT, False, 136, None), (HALF, False, 64, 16), (HALF, False, 96, None),
+        (HALF, False, 256, 16), (HALF, True, 128, 16), (HALF, True, 136, None), (FLOAT, False, 40, None),
+    ],
+)  # fmt: skip
 def test_many_some_and_few_rows(chosen_card, dtype, size, page_size):
     groups = [([24], [290]), ([9, 15], [70, 130]), ([3, 5, 4, 4, 5, 3], [3, 70, 5, 20, 9, 4])]
     layouts = [Layout(queries, keys, len(keys) > 2, page_size) for queries, keys in groups]

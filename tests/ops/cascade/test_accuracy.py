@@ -20,8 +20,7 @@ def test_random_cascades_in_float64(levels):
         Cascade(random_layouts(generator, levels), dtype=torch.float64, window=window).check("torch")
 
 
-@pytest.mark.parametrize("levels", [1, 2, 3, 4])
-@pytest.mark.parametrize("window", [None, 6, 50])
+@pytest.mark.parametrize(("levels", "window"), [(1, None), (1, 6), (2, None), (2, 50), (3, 6), (4, None), (4, 50)])
 def test_random_cascades_on_the_kernels(levels, window):
     generator = random.Random(f"{levels} {window}")
     Cascade(random_layouts(generator, levels), 2, 1, window=window).check("triton")

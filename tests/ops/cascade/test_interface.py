@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from fla_layers.ops import KVLevel, cascade_attention
-from fla_layers.ops.attention import autograd
+from fla_layers.ops.attention import AttentionLevel, Inputs
+from fla_layers.runtime.records import to_arguments
 from tests.ops.attention.harness import assert_same_bits, draw, table
 from tests.ops.cascade.harness import Cascade, Layout
 
@@ -63,6 +64,21 @@ def test_compiled_equals_eager_at_changing_lengths(backend):
 
 
 def test_registration(backend):
-    q, *keys = (draw(*shape, 2, 24).requires_grad_() for shape in [(1, 3), (4, 8), (4, 8), (1, 9), (1, 9)])
-    tables = [table([0, 3]), table([0, 12]), table([[3, 1]]), table([0, 1, 3]), table([0, 4, 9])]
-    torch.library.opcheck(autograd._forward, (q, keys, tables, draw(2).requires_grad_(), [7, 19], 8, 0.5, backend))
+    q, *keys = (draw(*shape, 2, 24).requires_grad_() for shape in [(3,), (4, 8), (4, 8), (9,), (9,)])
+    levels = [
+        AttentionLevel(*keys[:2], table([0, 3]), table([0, 12]), page_table=table([[3, 1]])),
+        AttentionLevel(*keys[2:], table([0, 1, 3]), table([0, 4, 9]), causal=True),
+    ]
+    arguments = to_arguments(Inputs(q, levels, None, 8, 0.5, backend))
+    torch.library.opcheck(torch.ops.fla_layers.cascade_attention, tuple(arguments))
+
+
+def test_exports_with_any_length():
+    class Shared(torch.nn.Module):
+        def forward(self, q, k, boundaries_q, boundaries_k):
+            level = KVLevel(k, k, boundaries_q, boundaries_k)
+            return cascade_attention(q, (level, level._replace(causal=True)))[0]
+
+    short, long = ((draw(n, 2, 8), draw(n + 2, 1, 8), table([0, n]), table([0, n + 2])) for n in (5, 9))
+    lengths = [{0: torch.export.Dim("queries")}, {0: torch.export.Dim("keys")}, None, None]
+    assert torch.equal(torch.export.export(Shared(), short, dynamic_shapes=lengths).module()(*long), Shared()(*long))

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from fla_layers.ops import KVLevel, cascade_attention
-from fla_layers.ops.attention import tables
-from fla_layers.ops.cascade import api, repeats
-from fla_layers.runtime import dispatch as relaunch
+from fla_layers.ops.attention import AttentionLevel, tables
+from fla_layers.runtime import checks as runtime_checks
+from fla_layers.runtime import op
 from tests.helpers import DEVICE, TOLERANCE, assert_close, no_waiting_for_the_gpu
 from tests.ops.attention.harness import draw, table
 from tests.ops.cascade.harness import Cascade, Layout
@@ -19,20 +19,17 @@ from tests.ops.cascade.harness import Cascade, Layout
 gpu = pytest.mark.gpu
 
 
-@pytest.fixture(autouse=True)
-def nothing_remembered(monkeypatch):
-    from fla_layers.ops.attention.kernels import outputs
-
-    monkeypatch.setattr(repeats, "_launchers", {})
-    monkeypatch.setattr(outputs, "_launchers", {})
-
-
 @pytest.fixture
 def checks(monkeypatch):
-    """Counts the calls that go the long way. The interpreter's tables pass for tables on a GPU."""
+    """Counts the plans that are made. The interpreter's tables pass for tables on a GPU."""
     if DEVICE == "cpu":
-        monkeypatch.setattr(tables, "is_ready", lambda level, _: level.cu_seqlens_q.is_contiguous())
-    monkeypatch.setattr(api, "check_backend", spy := mock.Mock(wraps=api.check_backend))
+        is_ready = tables.is_ready
+
+        def without_tables(inputs, device):
+            return is_ready(inputs._replace(levels=[AttentionLevel(*level[:2]) for level in inputs.levels]), device)
+
+        monkeypatch.setattr(tables, "is_ready", without_tables)
+    monkeypatch.setattr(op, "check_backend", spy := mock.Mock(wraps=op.check_backend))
     return spy
 
 
@@ -71,39 +68,47 @@ def assert_right(results, q, levels, **options):
         assert_close(x, true_x, TOLERANCE[results[0].dtype])
 
 
-# What differs from the plain step, the options, and whether its repeats go the short way.
+# What differs from the plain step, and the options.
 CHANGES = {
-    "rows": ({"rows": 3}, {}, True),
-    "strides": ({"change": torch.Tensor.contiguous}, {}, True),
-    "scale": ({}, {"scale": 0.3}, True),
-    "transposed q": ({"change_q": transposed}, {}, True),
-    "spaced keys": ({"change": spaced}, {}, False),
-    "window": ({}, {"window": 20}, False),
+    "rows": ({"rows": 3}, {}),
+    "strides": ({"change": torch.Tensor.contiguous}, {}),
+    "scale": ({}, {"scale": 0.3}),
+    "transposed q": ({"change_q": transposed}, {}),
+    "spaced keys": ({"change": spaced}, {}),
+    "window": ({}, {"window": 20}),
 }
 GPU_CHANGES = {
-    "shifted keys": ({"change": shifted}, {}, True),
-    "shifted q": ({"change_q": shifted}, {}, True),
-    "dtype": ({"dtype": torch.bfloat16}, {}, True),
-    "index dtype": ({"index_dtype": torch.int64}, {}, True),
-    "causal": ({"causal": True, "cu_seqlens_q": torch.tensor([0, 2, 2], dtype=torch.int32)}, {}, True),
-    "used keys": ({"used_keys": torch.tensor([4, 7])}, {}, True),
+    "shifted keys": ({"change": shifted}, {}),
+    "shifted q": ({"change_q": shifted}, {}),
+    "dtype": ({"dtype": torch.bfloat16}, {}),
+    "index dtype": ({"index_dtype": torch.int64}, {}),
+    "causal": ({"causal": True, "cu_seqlens_q": torch.tensor([0, 2, 2], dtype=torch.int32)}, {}),
+    "used keys": ({"used_keys": torch.tensor([4, 7])}, {}),
 }
 
 
 @pytest.mark.parametrize("name", [*CHANGES, *(pytest.param(name, marks=gpu) for name in GPU_CHANGES)])
 def test_repeats_equal_the_first_call_while_layouts_alternate(checks, name):
-    forms = [({}, {}, True), (CHANGES | GPU_CHANGES)[name]]
-    for changes, options, _ in forms:
+    forms = [({}, {}), (CHANGES | GPU_CHANGES)[name]]
+    for changes, options in forms:
         run(*step(**changes), **options)
+    steps = [(*step(**changes), options) for changes, options in forms]
+    repeats = [run(q, levels, **options) for q, levels, options in steps]
     assert checks.call_count == 2
-    for changes, options, short in forms:
-        q, levels = step(**changes)
-        checks.reset_mock()
-        results = run(q, levels, **options)
-        assert checks.called != short
-        with mock.patch.object(repeats, "_launchers", {}):
-            assert all(map(torch.equal, results, run(q, levels, **options)))
+    op.forget_plans()
+    for (q, levels, options), results in zip(steps, repeats, strict=True):
+        assert all(map(torch.equal, results, run(q, levels, **options)))
         assert_right(results, q, levels, **options)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
+def test_other_values_in_tables_of_the_same_layout(backend, device):
+    """They change the window's table, and how many keys the backward pass copies out of the pages."""
+    for shared, queries, own in [([9, 2], [1, 3], [2, 9]), ([4, 12], [3, 1], [10, 1])]:
+        layouts = [Layout(queries, shared, page_size=4), Layout(queries, own, True, spare=1)]
+        for layout in layouts:
+            layout.tables = {name: x.to(device) for name, x in layout.tables.items()}
+        Cascade(layouts, heads=2, kv_heads=1, window=6).check(backend)
 
 
 def test_a_level_without_pages_and_with_one_state(checks):
@@ -156,11 +161,11 @@ def test_autocast_is_followed_each_time(checks, q_dtype):
 
 
 def test_little_is_remembered_and_no_tensor(checks, monkeypatch):
-    monkeypatch.setattr(relaunch, "MOST_REMEMBERED", 2)
+    monkeypatch.setattr(runtime_checks, "MOST_REMEMBERED", 2)
     q, (_, level) = step()
     for scale in (0.1, 0.2, 0.3):
-        run(q, [level], scale=scale)
-        assert 1 <= len(repeats._launchers) <= 2
+        run(q.requires_grad_(), [level], scale=scale)[0].sum().backward()
+        assert 1 <= max(map(len, op._all_plans)) <= 2
     references = [weakref.ref(x) for x in (q, *level) if isinstance(x, torch.Tensor)]
     del q, level, _
     gc.collect()

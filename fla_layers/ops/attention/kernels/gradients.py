@@ -4,10 +4,14 @@ A score's gradient is its weight times (d_output . value - baseline). The first 
 base-2 lse in `terms` [2, H, rows], where the second can load them in order.
 """
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from fla_layers.ops.attention.kernels.launches import bind_level, level_launch, tile_count, tiles_for
 from fla_layers.ops.attention.kernels.layout import (
     LENGTHS,
     head_of_keys,
@@ -17,7 +21,6 @@ from fla_layers.ops.attention.kernels.layout import (
     row_index,
     store_vectors,
 )
-from fla_layers.ops.attention.kernels.plan import launch_options, tile_count, tiles_for, with_readable_keys
 from fla_layers.ops.attention.kernels.softmax import LOG2_E, row_terms
 from fla_layers.ops.attention.kernels.visibility import (
     key_range,
@@ -28,7 +31,8 @@ from fla_layers.ops.attention.kernels.visibility import (
     tile_start,
     visible_keys,
 )
-from fla_layers.ops.attention.records import AttentionLevel, Gradients, Inputs, Results
+from fla_layers.ops.attention.records import AttentionLevel, Inputs, Results
+from fla_layers.runtime.launch import allocator
 from fla_layers.runtime.locate import search_chunk
 
 
@@ -42,9 +46,8 @@ def _locate_terms(
 
 @triton.jit(do_not_specialize=[*LENGTHS, "tokens"])
 def query_gradients_kernel(
-    dq: tl.tensor, terms: tl.tensor, tokens: tl.tensor,
-    output: tl.tensor, lse: tl.tensor, d_output: tl.tensor, d_lse: tl.tensor,
-    q: tl.tensor, k: tl.tuple, v: tl.tuple, tables: tl.tuple, later_keys: tl.tensor,
+    dq: tl.tensor, terms: tl.tensor, output: tl.tensor, lse: tl.tensor, d_output: tl.tensor, d_lse: tl.tensor,
+    q: tl.tensor, k: tl.tuple, v: tl.tuple, tables: tl.tuple, later_keys: tl.tensor, tokens: tl.tensor,
     groups: tl.tensor, queries: tl.tensor, keys: tl.tensor, pages: tl.tensor, window: tl.tensor, scale: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, K: tl.constexpr, V: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, PRECISION: tl.constexpr,
@@ -90,8 +93,8 @@ def query_gradients_kernel(
 
 @triton.jit(do_not_specialize=[*LENGTHS, "tokens"])
 def key_gradients_kernel(
-    dk: tl.tensor, dv: tl.tensor, terms: tl.tensor, tokens: tl.tensor, d_output: tl.tensor,
-    q: tl.tensor, k: tl.tuple, v: tl.tuple, tables: tl.tuple, later_keys: tl.tensor,
+    dk: tl.tensor, dv: tl.tensor, terms: tl.tensor, d_output: tl.tensor,
+    q: tl.tensor, k: tl.tuple, v: tl.tuple, tables: tl.tuple, later_keys: tl.tensor, tokens: tl.tensor,
     groups: tl.tensor, queries: tl.tensor, keys: tl.tensor, pages: tl.tensor, window: tl.tensor, scale: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, K: tl.constexpr, V: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, PRECISION: tl.constexpr,
@@ -137,20 +140,21 @@ def key_gradients_kernel(
     store_vectors(dv + target * V, tl.where(used[:, None], value_result, 0.0), key < stored, V)
 
 
-def backward(inputs: Inputs, level: AttentionLevel, results: Results) -> Gradients:
-    q, tiles, level = inputs.q, tiles_for(inputs), with_readable_keys(level)
-    tokens, kv_heads = q.shape[0] * q.shape[1], level.k.shape[2]
-    dq = torch.empty_like(q, dtype=torch.float32 if len(inputs.levels) > 1 else q.dtype)
-    dk, dv = q.new_empty(level.k.shape), q.new_empty(level.v.shape)
-    terms = results.lse.new_empty(2, results.lse.numel())
+def bind_backward(inputs: Inputs, level: AttentionLevel, dq_dtype: torch.dtype) -> Callable[..., tuple[Tensor, ...]]:
+    q, tiles, arguments_of = inputs.q, tiles_for(inputs), bind_level(level)
+    tokens, kv_heads, has_keys = q.shape[:-2].numel(), level.k.shape[-2], level.k.numel() > 0
+    programs = tile_count(level, q.shape[-3] * q.shape[-2] // kv_heads, tiles.query_gradients.rows) * kv_heads
+    for_queries = level_launch(query_gradients_kernel, programs, inputs, level, tiles.query_gradients, tokens=tokens)
+    programs = tile_count(level, level.max_keys, tiles.key_gradients.keys) * kv_heads
+    for_keys = level_launch(key_gradients_kernel, programs, inputs, level, tiles.key_gradients, tokens=tokens)
+    new_dk, new_dv = (allocator(x.shape, q.dtype, q.device) for x in (level.k, level.v))
+    new_dq, new_terms = allocator(q.shape, dq_dtype, q.device), allocator((2, *q.shape[:-1]), torch.float32, q.device)
 
-    tile = tiles.query_gradients
-    programs = tile_count(level, q.shape[1] * q.shape[2] // kv_heads, tile.rows) * kv_heads
-    query_gradients_kernel[(programs,)](dq, terms, tokens, *results, **launch_options(inputs, level, tile))
-    if level.k.numel():
-        tile = tiles.key_gradients
-        programs = tile_count(level, level.max_keys, tile.keys) * kv_heads
-        key_gradients_kernel[(programs,)](
-            dk, dv, terms, tokens, results.d_output, **launch_options(inputs, level, tile)
-        )
-    return Gradients(dq, dk, dv)
+    def backward(inputs: Inputs, level: AttentionLevel, results: Results) -> tuple[Tensor, ...]:
+        arguments, dq, dk, dv, terms = arguments_of(level), new_dq(), new_dk(), new_dv(), new_terms()
+        for_queries(dq, terms, *results, inputs.q, *arguments)
+        if has_keys:
+            for_keys(dk, dv, terms, results.d_output, inputs.q, *arguments)
+        return dq, dk, dv
+
+    return backward

@@ -1,6 +1,6 @@
 """Where a group's queries and keys lie in memory.
 
-`tables` is a `plan.Tables`. `k` and `v` are each a pointer and the strides of its first three axes.
+`tables` is a `launches.Tables`. `k` and `v` are each a pointer and the strides of its first three axes.
 Whatever the tables hold, every address lies inside its tensor.
 """
 

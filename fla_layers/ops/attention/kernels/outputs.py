@@ -1,8 +1,6 @@
 """The forward pass. Each level, and each part of a level's keys, gives a state; `merge_states` joins them."""
 
-from collections.abc import Callable, Hashable, Sequence
-from itertools import zip_longest
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import triton
@@ -10,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from fla_layers.ops.attention.kernels.launches import bind_level, level_launch, tile_count, tiles_for
 from fla_layers.ops.attention.kernels.layout import (
     LENGTHS,
     head_of_keys,
@@ -20,7 +19,6 @@ from fla_layers.ops.attention.kernels.layout import (
     row_index,
     store_vectors,
 )
-from fla_layers.ops.attention.kernels.plan import Tables, launch_options, tile_count, tiles_for, with_readable_keys
 from fla_layers.ops.attention.kernels.softmax import LOG2_E, LOWEST, absorb, add_sink, finish
 from fla_layers.ops.attention.kernels.visibility import (
     key_range,
@@ -33,19 +31,15 @@ from fla_layers.ops.attention.kernels.visibility import (
 from fla_layers.ops.attention.records import AttentionLevel, Inputs
 from fla_layers.ops.attention.tiles import Tile, Tiles, choose_splits
 from fla_layers.ops.merge.kernels import stack_launch
-from fla_layers.runtime.backend import matmul_precision
-from fla_layers.runtime.dispatch import Relaunch, layout_of, remember
 from fla_layers.runtime.gpu import ceil_div, gpu_info
+from fla_layers.runtime.launch import allocator
 from fla_layers.runtime.locate import search_chunk
-
-Launcher = Callable[..., tuple[Tensor, Tensor]]
-_launchers: dict[Hashable, Launcher] = {}
 
 
 @triton.jit(do_not_specialize=[*LENGTHS, "splits", "first_state", "states"])
 def attention_kernel(
-    output: tl.tensor, lse: tl.tensor, sink: tl.tensor, splits: tl.tensor, first_state: tl.tensor, states: tl.tensor,
-    q: tl.tensor, k: tl.tuple, v: tl.tuple, tables: tl.tuple, later_keys: tl.tensor,
+    output: tl.tensor, lse: tl.tensor, sink: tl.tensor, q: tl.tensor, k: tl.tuple, v: tl.tuple, tables: tl.tuple,
+    later_keys: tl.tensor, splits: tl.tensor, first_state: tl.tensor, states: tl.tensor,
     groups: tl.tensor, queries: tl.tensor, keys: tl.tensor, pages: tl.tensor, window: tl.tensor, scale: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, K: tl.constexpr, V: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, PRECISION: tl.constexpr, OVERLAP: tl.constexpr,
@@ -94,78 +88,41 @@ def attention_kernel(
     tl.store(lse + target, result_lse, present)
 
 
-def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
-    levels = [with_readable_keys(level) for level in inputs.levels]
-    launch = launcher_for(inputs._replace(levels=levels))
-    return launch(inputs.q, levels, inputs.sink, [level.later_keys for level in levels])
-
-
-def launcher_for(inputs: Inputs) -> Launcher:
-    """For levels `with_readable_keys`.
-
-    The result reads only the addresses and dtypes of its tensors, and shapes its results after q. So it also takes
-    them without their batch axis, and the levels as `KVLevel`.
-    """
-    q = inputs.q
-    key = [layout_of(q), layout_of(inputs.sink), inputs.window, inputs.scale, matmul_precision(q), gpu_info(q.device)]
-    for level in inputs.levels:
-        tables = level.cu_seqlens_q, level.cu_seqlens_k, level.page_table, level.used_keys, level.later_keys
-        key += [*map(layout_of, (level.k, level.v, *tables)), level.causal]
-    return _launchers.get(tuple(key)) or remember(_launchers, tuple(key), _prepare(inputs))
-
-
-def _prepare(inputs: Inputs) -> Launcher:
-    tiles, rows, size = tiles_for(inputs), inputs.q.shape[:3].numel(), inputs.levels[0].v.shape[3]
+def bind_forward(inputs: Inputs) -> Callable[[Inputs], tuple[Tensor, Tensor]]:
+    device, shape, tiles = inputs.q.device, inputs.output_shape, tiles_for(inputs)
     plans = [_plan(inputs, level, tiles) for level in inputs.levels]
-    states, first_state = sum(splits for _, splits, _ in plans), 0
-    launches: list[Callable[..., None]] = []
-    overlap = len(plans) > 1 and _overlaps_launches(inputs.q.device)
+    states, first_state, launches = sum(splits for _, splits, _ in plans), 0, []
+    # From Hopper on, levels run at the same time, by programmatic dependent launch.
+    overlap = len(plans) > 1 and gpu_info(device).hopper_or_later and not triton.knobs.runtime.interpret
     for level, (tile, splits, programs) in zip(inputs.levels, plans, strict=True):
-        options = launch_options(inputs, level, tile) | {"OVERLAP": overlap}
-        if overlap and launches:
-            options["launch_pdl"] = True
-        launches.append(_prepare_level(options, programs + overlap, splits, first_state, states))
+        launch = level_launch(
+            attention_kernel, programs + overlap, inputs, level, tile, splits=splits, first_state=first_state,
+            states=states, OVERLAP=overlap, **({"launch_pdl": True} if overlap and first_state else {}),
+        )  # fmt: skip
+        launches.append((launch, bind_level(level)))
         first_state += splits
-    merge = stack_launch((*inputs.q.shape[:3], size), states, inputs.q.device)
+    merge, parts_shape = stack_launch(shape, states, device), (*shape[:-2], states, *shape[-2:])
+    new_output, new_lse = allocator(shape, inputs.q.dtype, device), allocator(shape[:-1], torch.float32, device)
+    new_parts, new_parts_lse = (allocator(x, torch.float32, device) for x in (parts_shape, parts_shape[:-1]))
 
-    def launch(
-        q: Tensor, levels: Sequence[Any], sink: Tensor | None = None, later_keys: Sequence[Tensor | None] = ()
-    ) -> tuple[Tensor, Tensor]:
-        *leading, _ = q.shape
-        parts = results = q.new_empty(*leading, size), q.new_empty(*leading, dtype=torch.float32)
-        if states > 1:  # [tokens, states, heads, size], and its lse
-            parts = results[1].new_empty(rows * states * size), results[1].new_empty(rows * states)
-        for launch_level, level, later in zip_longest(launches, levels, later_keys):
-            launch_level(*parts, sink, q, level, later)
+    def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
+        # Any copy of keys comes first, so that nothing runs between the launches.
+        levels = [(launch, of(level)) for (launch, of), level in zip(launches, inputs.levels, strict=True)]
+        results = new_output(), new_lse()
+        parts = results if states == 1 else (new_parts(), new_parts_lse())
+        for launch, arguments in levels:
+            launch(*parts, inputs.sink, inputs.q, *arguments)
         if states > 1:
             merge(*parts, *results)
         return results
 
-    return launch
-
-
-def _overlaps_launches(device: torch.device) -> bool:
-    """From Hopper on, by programmatic dependent launch."""
-    return gpu_info(device).hopper_or_later and not triton.knobs.runtime.interpret
-
-
-def _prepare_level(options: dict[str, Any], programs: int, *states: int) -> Callable[..., None]:
-    names = attention_kernel.arg_names
-    kernel = Relaunch(attention_kernel, programs, **{name: x for name, x in options.items() if name not in names})
-    scalars = [options[name] for name in names[names.index("groups") :]]
-    k_strides, v_strides = options["k"][1:], options["v"][1:]
-
-    def launch(output: Tensor, lse: Tensor, sink: Tensor | None, q: Tensor, level: Any, later: Tensor | None) -> None:
-        tables = Tables(level.cu_seqlens_q, level.cu_seqlens_k, level.used_keys, level.page_table)
-        kernel(output, lse, sink, *states, q, (level.k, *k_strides), (level.v, *v_strides), tables, later, *scalars)
-
-    return launch
+    return forward
 
 
 def _plan(inputs: Inputs, level: AttentionLevel, tiles: Tiles) -> tuple[Tile, int, int]:
     """The tile, splits and programs. The host cannot read the boundaries, so it assumes equal groups."""
-    batch, time, heads, _ = inputs.q.shape
-    kv_heads, groups, keys = level.k.shape[2], level.groups, level.max_keys
+    batch, (time, heads, _) = inputs.q.shape[:-3].numel(), inputs.q.shape[-3:]
+    kv_heads, groups, keys = level.k.shape[-2], level.groups, level.max_keys
     rows, busy_groups = time * heads // kv_heads, min(groups, batch * time)
     rows_per_group = ceil_div(batch * rows, busy_groups)
     tile = tiles.forward(rows_per_group, paged=level.page_table is not None)
