@@ -22,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 from fla_layers import ops
 from fla_layers.ops.attention import kernels as attention_kernels
 from fla_layers.ops.attention import records
-from fla_layers.ops.cumsum import kernels as scan_kernels
+from fla_layers.ops.cumsum.kernels import bind_scan
 from fla_layers.ops.cumsum.records import Task
 from fla_layers.ops.merge.plan import merge_backward
 from fla_layers.ops.merge.records import Backward as MergeBackward
@@ -81,20 +81,23 @@ def launch_merges(dtype):
         merge_backward(MergeBackward(v[0], s[0], v[0, 0], "triton"))
 
 
+def launch_scan(task):
+    bind_scan(task, task.x.device)(task.x, torch.empty_like(task.x), task.sequences.boundaries, None)
+
+
 def launch_scans(dtype, inner):
-    """A tile for short chunks, for long ones and for the relay; then the two that norm."""
+    """A tile for short chunks, for long ones and for the look-back; then the two that norm."""
     one_tile = 4096 // triton.next_power_of_2(inner) // max(dtype.itemsize // 4, 1)
     forms = [(2**16, {"chunk_size": size}) for size in (64, 2048, None)]
     for length, options in [*forms, (one_tile, {"normed": True}), (2**16, {"normed": True})]:
         x = torch.empty(1, length, inner, dtype=dtype)
-        scan_kernels.scan(Task(x, dtype, Sequences(1, length), **options), torch.empty_like(x))
+        launch_scan(Task(x, dtype, Sequences(1, length), **options))
 
 
 def launch_every_scan(dtype):
     for example in every_tiling(["nvidia" if gpu.gpu_info(torch.device("cpu")).nvidia else "other"]).values():
         if example.dtype == dtype:
-            task = example.task("cpu")
-            scan_kernels.scan(task, torch.empty_like(task.x))
+            launch_scan(example.task("cpu"))
 
 
 def launch_sparse(dtype, size):

@@ -20,7 +20,7 @@ _ON_BOTH = [
     "merges:float32/merge_pair_kernel/1",
     "merges:float32/merge_gradients_kernel/1",
     "scans:float64:64/walk_kernel/2",
-    "scans:float64:1/relay_kernel/1",
+    "scans:float64:1/lookback_kernel/1",
     "sparse-stages:float32/block_argmax_kernel/1",
     "sparse-stages:float32/block_positions_kernel/1",
     "sparse-stages:float32/compress_gradients_kernel/1",

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops.cumsum import checks
-from fla_layers.ops.cumsum.autograd import normed_scan, scan, scan_into
-from fla_layers.runtime.backend import Backend, accumulator_dtype, check_backend
+from fla_layers.ops.cumsum.plan import normed_scan, scan, scan_into
+from fla_layers.ops.cumsum.records import Scan, ScanInto
+from fla_layers.runtime.backend import Backend, accumulator_dtype
 from fla_layers.runtime.checks import FLOAT_DTYPES, check_dtype, check_index_table
 
 
@@ -33,7 +34,6 @@ def cumsum(
     Returns:
         The inclusive sums in the shape of `x`.
     """
-    check_backend(backend)
     axis = checks.checked_axis(x, dim)
     if dtype is not None:
         dtype = checks.checked_dtype("dtype", dtype, checks.RESULT_DTYPES)
@@ -52,8 +52,8 @@ def cumsum(
         sums = torch.view_as_complex(cumsum(parts, axis, reverse=reverse, backend=backend)).view(x.shape)
         return sums if out is None else out.copy_(sums)
     if out is None:
-        return scan(x, None, None, axis, None, reverse, dtype, True, backend)
-    scan_into(out, x, axis, reverse, backend)
+        return scan(Scan(x, axis, dtype, backend, reverse, True))
+    scan_into(ScanInto(out, Scan(x, axis, dtype, backend, reverse, True)))
     return out
 
 
@@ -70,11 +70,10 @@ def normed_cumsum(x: Tensor, dim: int = -1, *, dtype: torch.dtype | None = None,
             precision under a GPU's autocast. Sums accumulate in float32, or float64 if either dtype is.
         backend: "auto" takes Triton on a GPU and PyTorch elsewhere.
     """
-    check_backend(backend)
     axis = checks.checked_axis(x, dim)
     check_dtype("x", x, checks.REAL_DTYPES)
     dtype = checks.default_dtype(x, torch.get_default_dtype()) if dtype is None else dtype
-    return normed_scan(x, axis, checks.checked_dtype("dtype", dtype, FLOAT_DTYPES), backend)
+    return normed_scan(Scan(x, axis, checks.checked_dtype("dtype", dtype, FLOAT_DTYPES), backend))
 
 
 def chunk_local_cumsum(
@@ -100,7 +99,7 @@ def chunk_local_cumsum(
     Returns:
         The inclusive sums in the shape of `g`: float32, or float64 if `g` is.
     """
-    checks.check_timed_input("g", g, offsets, head_first, backend)
+    checks.check_timed_input("g", g, offsets, head_first)
     if isinstance(chunk_size, bool) or not isinstance(chunk_size, int):
         raise TypeError(f"chunk_size must be an int, got {type(chunk_size).__name__}")
     if chunk_size < 1:
@@ -109,10 +108,8 @@ def chunk_local_cumsum(
         if offsets is None:
             raise ValueError("indices lists the chunks of packed sequences, so it needs offsets, got None")
         check_index_table("indices", indices, g.device, chunks=None, columns=2)
-        if g.is_cuda and (indices.is_cuda or offsets.is_cuda):
-            checks.assert_indices(indices, offsets, chunk_size, g.device)
     axis = 2 if head_first else 1
-    return scan(g, offsets, indices, axis, chunk_size, reverse, accumulator_dtype(g.dtype), False, backend)
+    return scan(Scan(g, axis, accumulator_dtype(g.dtype), backend, reverse, False, chunk_size, offsets, indices))
 
 
 def chunk_global_cumsum(
@@ -136,6 +133,6 @@ def chunk_global_cumsum(
     Returns:
         The inclusive sums in the shape of `s`.
     """
-    checks.check_timed_input("s", s, offsets, head_first, backend)
+    checks.check_timed_input("s", s, offsets, head_first)
     dtype = s.dtype if dtype is None else checks.checked_dtype("dtype", dtype, FLOAT_DTYPES)
-    return scan(s, offsets, None, 2 if head_first else 1, None, reverse, dtype, False, backend)
+    return scan(Scan(s, 2 if head_first else 1, dtype, backend, reverse, offsets=offsets))

@@ -6,11 +6,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from fla_layers.runtime.backend import autocast_is_on, check_backend
+from fla_layers.runtime.backend import autocast_is_on
 from fla_layers.runtime.checks import (
     FLOAT_DTYPES,
     assert_on_device,
-    check_boundaries,
+    check_boundaries_layout,
     check_device,
     check_dtype,
     check_tensor,
@@ -55,12 +55,10 @@ def default_dtype(x: Tensor, for_integers: torch.dtype) -> torch.dtype:
     return x.dtype
 
 
-def cast_for_sum(x: Tensor, dtype: torch.dtype) -> Tensor:
+def dtype_to_read(source: torch.dtype, dtype: torch.dtype) -> torch.dtype:
     """torch.cumsum casts before it sums. Where that is the cast to the accumulator, the kernels do it as they read."""
     accumulates = dtype in (torch.int64, torch.float32, torch.float64)
-    if accumulates and x.dtype in REAL_DTYPES and torch.promote_types(x.dtype, dtype) == dtype:
-        return x
-    return x.to(dtype)
+    return source if accumulates and source in REAL_DTYPES and torch.promote_types(source, dtype) == dtype else dtype
 
 
 def check_out(out: Tensor, x: Tensor, dtype: torch.dtype | None) -> None:
@@ -73,8 +71,7 @@ def check_out(out: Tensor, x: Tensor, dtype: torch.dtype | None) -> None:
         raise RuntimeError(f"cumsum with out= has no gradient, but {'x' if x.requires_grad else 'out'} requires one")
 
 
-def check_timed_input(name: str, x: Tensor, offsets: Tensor | None, head_first: bool, backend: str) -> None:
-    check_backend(backend)
+def check_timed_input(name: str, x: Tensor, offsets: Tensor | None, head_first: bool) -> None:
     check_dtype(name, x)
     if x.ndim not in (3, 4):
         layout = "batch, heads, time" if head_first else "batch, time, heads"
@@ -82,7 +79,7 @@ def check_timed_input(name: str, x: Tensor, offsets: Tensor | None, head_first: 
     if offsets is not None:
         if head_first:
             raise ValueError("offsets needs head_first=False and input of shape [1, time, ...], got head_first=True")
-        check_boundaries("offsets", offsets, x)
+        check_boundaries_layout("offsets", offsets, x)
 
 
 def assert_indices(indices: Tensor, offsets: Tensor, chunk_size: int, device: torch.device) -> None:
@@ -100,8 +97,10 @@ def assert_indices(indices: Tensor, offsets: Tensor, chunk_size: int, device: to
     assert_on_device(is_valid, "indices must list each chunk of offsets once", [indices, offsets], chunk_size)
 
 
-def check_indices(indices: Tensor, offsets: Tensor, chunk_size: int) -> None:
-    if indices.device.type != "cpu" or offsets.device.type != "cpu":
+def check_indices(indices: Tensor, offsets: Tensor, chunk_size: int, device: torch.device) -> None:
+    if not (indices.is_cpu and offsets.is_cpu):
+        if device.type == "cuda":
+            assert_indices(indices, offsets, chunk_size, device)
         return
     expected = [
         [sequence, chunk]

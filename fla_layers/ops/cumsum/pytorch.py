@@ -60,17 +60,17 @@ def scan_in_blocks(x: Tensor, largest: bool = False) -> Tensor:
 
 
 def _scan_packed(x: Tensor, boundaries: Tensor, chunk_size: int, reverse: bool) -> Tensor:
-    """Doubles the reach of every sum in each step. Padding sequences to one length could take quadratic memory."""
+    """Doubles the span of every sum in each step. Padding sequences to one length could take quadratic memory."""
     length = x.shape[1]
     tokens = torch.arange(length, device=x.device)
     sequence = owners(boundaries, length)
-    reach = (tokens - boundaries[sequence]) % chunk_size
+    distance = (tokens - boundaries[sequence]) % chunk_size
     if reverse:
-        reach = torch.minimum(chunk_size - reach, boundaries[sequence + 1] - tokens) - 1
+        distance = torch.minimum(chunk_size - distance, boundaries[sequence + 1] - tokens) - 1
 
     x = x.clone()
     for step in range((chunk_size - 1).bit_length()):
         earlier, later = slice(None, -(1 << step)), slice(1 << step, None)
         target, source = (earlier, later) if reverse else (later, earlier)
-        x[:, target] += torch.where(reach[target, None] >= 1 << step, x[:, source], 0)
+        x[:, target] += torch.where(distance[target, None] >= 1 << step, x[:, source], 0)
     return x

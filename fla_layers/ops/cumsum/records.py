@@ -1,4 +1,4 @@
-"""What both backends are given."""
+"""The inputs of the scans' ops, and what both backends are given."""
 
 from typing import NamedTuple
 
@@ -9,6 +9,25 @@ from fla_layers.runtime.backend import accumulator_dtype
 from fla_layers.runtime.sequences import Sequences
 
 LONGEST_WALK = 2**30  # the kernels count rows within a chunk, and packed tokens, in 32 bits
+
+
+class Scan(NamedTuple):
+    """Sums along `axis`, within chunks if there is a `chunk_size`."""
+
+    x: Tensor
+    axis: int
+    dtype: torch.dtype  # of the result
+    backend: str
+    reverse: bool = False
+    casts_first: bool = False  # inside the op, so that the gradient does not pass back through `dtype`
+    chunk_size: int | None = None
+    offsets: Tensor | None = None
+    indices: Tensor | None = None
+
+
+class ScanInto(NamedTuple):
+    out: Tensor
+    scan: Scan
 
 
 class Task(NamedTuple):

@@ -1,4 +1,4 @@
-"""Which scan kernel runs, and on what tiles: a plain function of layout and card, from sweeps on an H200."""
+"""Which scan kernel runs, and on what tiles: a plain function of layout and GPU, from sweeps on an H200."""
 
 from typing import NamedTuple
 
@@ -15,16 +15,16 @@ class Tile(NamedTuple):
     chunks: int = 1
     warps: int = 4
     stages: int = 1
-    window: int = 0  # slots of the relay's board; times the columns, at least one for each thread
+    window: int = 0  # slots of the look-back's status array; times the columns, at least one for each thread
 
     @property
     def rows(self) -> int:
         return self.groups * self.depth
 
 
-class Plan(NamedTuple):
+class Tiling(NamedTuple):
     tile: Tile
-    lag: int | None = None  # in programs, between the relay's two reads of a tile; None for the walk
+    lag: int | None = None  # in programs, between the look-back's two reads of a tile; None for the walk
     registers: int | None = None  # a limit for each thread, so that one more program fits a multiprocessor
 
 
@@ -46,7 +46,7 @@ class _Layout(NamedTuple):
         return 1 if self.columns < 16 else 16 // self.words
 
 
-def choose_plan(task: Task, gpu: GpuInfo) -> Plan:
+def choose_tiling(task: Task, gpu: GpuInfo) -> Tiling:
     x = task.x
     _, length, inner = x.shape
     layout = _Layout(inner, is_aligned(x, task), x.itemsize, sum_dtype(x.dtype, task.dtype).itemsize // 4)
@@ -56,17 +56,17 @@ def choose_plan(task: Task, gpu: GpuInfo) -> Plan:
 
     if task.normed:
         if rows * layout.columns * layout.words <= (4096 if layout.aligned else 1024):
-            return Plan(_short_tile(layout, rows, packed))
+            return Tiling(_short_tile(layout, rows, packed))
     elif span <= _longest_short_span(layout, task.sequences.chunk_count(span), gpu):
-        return Plan(_short_tile(layout, min(rows, 128), packed))
+        return Tiling(_short_tile(layout, min(rows, 128), packed))
     else:
         tile = _long_tile(layout)
         # Packed input counts as one sequence: it may be one long one, however many others there are.
         in_flight = task.sequences.rows * ceil_div(inner, tile.columns) * tile.rows * tile.columns * layout.words
-        fills_card = in_flight >= 6144 * gpu.multiprocessors and span <= LONGEST_WALK
-        if task.chunk_size or span <= 8 * tile.rows or fills_card:
-            return Plan(tile)
-    return _relay_plan(layout, length, task.normed, gpu)
+        fills_gpu = in_flight >= 6144 * gpu.multiprocessors and span <= LONGEST_WALK
+        if task.chunk_size or span <= 8 * tile.rows or fills_gpu:
+            return Tiling(tile)
+    return _lookback_tiling(layout, length, task.normed, gpu)
 
 
 def lies_in_rows(x: Tensor) -> bool:
@@ -123,7 +123,7 @@ def _long_tile(layout: _Layout) -> Tile:
     return Tile(depth, 256 // columns, columns, warps=2) if layout.aligned else Tile(depth, 128 // columns, columns)
 
 
-def _relay_plan(layout: _Layout, length: int, normed: bool, gpu: GpuInfo) -> Plan:
+def _lookback_tiling(layout: _Layout, length: int, normed: bool, gpu: GpuInfo) -> Tiling:
     narrow_input = layout.item_size <= 2 and layout.words == 1 and not normed
     columns, registers = min(layout.columns, 64 if narrow_input else 32), None
     if columns == 1:
@@ -136,8 +136,8 @@ def _relay_plan(layout: _Layout, length: int, normed: bool, gpu: GpuInfo) -> Pla
         tile = Tile(16 // layout.words, (512 if layout.aligned else 128) // columns, columns, window=window)
         registers = 128 if layout.words == 1 and layout.aligned and not normed else None
 
-    # Long enough for the totals before a tile to be posted, and short enough for the tile to stay in the L2 cache.
+    # Long enough for the totals before a tile to be published, and short enough for the tile to stay in L2.
     lag = gpu.multiprocessors * 16384 // (tile.rows * columns * layout.words)
     if normed:  # which needs every total of its row
         lag += ceil_div(length, tile.rows) * ceil_div(layout.inner, columns)
-    return Plan(tile, lag, registers) if gpu.nvidia else Plan(tile._replace(warps=2), lag)  # of up to 64 threads
+    return Tiling(tile, lag, registers) if gpu.nvidia else Tiling(tile._replace(warps=2), lag)  # of up to 64 threads

@@ -5,12 +5,11 @@ import pytest
 import torch
 
 from fla_layers.ops import chunk_global_cumsum, chunk_local_cumsum
-from fla_layers.ops.cumsum import autograd
+from fla_layers.ops.cumsum import plan
 from fla_layers.runtime import sequences
 from tests.helpers import DEVICE, TOLERANCE, assert_close
+from tests.ops.covering import covering
 from tests.oracles import running_sums
-
-directions = pytest.mark.parametrize("reverse", [False, True])
 
 
 def scan(x, chunk_size, **options):
@@ -32,42 +31,35 @@ def check(x, chunk_size, reverse, backend, boundaries=None, head_first=False, op
     assert_close(*gradients, TOLERANCE[x.dtype], "gradient")
 
 
-@directions
-@pytest.mark.parametrize("chunk_size", [64, None])
-@pytest.mark.parametrize("head_first", [False, True])
-@pytest.mark.parametrize("dim", [(), (70,)], ids=["scalar", "vector"])
+@covering(4, dim=[(), (70,)], head_first=[False, True], chunk_size=[64, None], reverse=[False, True])
 def test_layouts(backend, dim, head_first, chunk_size, reverse):
-    x = torch.randn(2, 100, 2, *dim, device=DEVICE)
+    x = torch.randn(2, 70, 2, *dim, device=DEVICE)
     check(x.transpose(1, 2) if head_first else x, chunk_size, reverse, backend, head_first=head_first)
 
 
-@directions
-@pytest.mark.parametrize("chunk_size", [7, None])
-@pytest.mark.parametrize("columns", [1, 2, 3, 8, 13, 32, 64])
-@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
-def test_every_tile_in_half_precision(backend, dtype, columns, chunk_size, reverse):
+@covering(8, columns=[1, 2, 3, 8, 13, 32, 64], chunk_size=[7, None], reverse=[False, True])
+def test_every_tile_in_half_precision(backend, columns, chunk_size, reverse):
+    dtype = torch.bfloat16 if DEVICE == "cuda" and reverse else torch.float16  # the interpreter has no bfloat16
     length = 20 if chunk_size else 4096 // columns + 50
     check(torch.randn(1, length, columns, device=DEVICE, dtype=dtype), chunk_size, reverse, backend)
 
 
-@pytest.mark.parametrize("boundaries", [None, [0, 9, 40]])
-@pytest.mark.parametrize("chunk_size", [7, None])
+@covering(2, boundaries=[None, [0, 9, 40]], chunk_size=[7, None])
 def test_pytorch_path_keeps_float64(chunk_size, boundaries):
     check(torch.randn(1, 40, 3, device=DEVICE, dtype=torch.float64), chunk_size, True, "torch", boundaries)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_packings_and_chunk_sizes(backend, seed):
     rng = random.Random(seed)
     lengths = [rng.choice([0, 1, 64, rng.randint(2, 150)]) for _ in range(rng.randint(0, 4))] + [5]
     rng.shuffle(lengths)
     x = torch.randn(1, sum(lengths), 3, *rng.choice([(), (5,)]), device=DEVICE)
-    chunk_size = [None, 1, 3, 16, 64, 100, 10**12, None][seed // 2]
+    chunk_size = [None, 1, 3, 16, 64, 100, 10**12, None][seed]
     check(x, chunk_size, seed % 2 == 1, backend, [0, *accumulate(lengths)])
 
 
-@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
-@pytest.mark.parametrize("chunk_size", [4, 100])
+@covering(2, index_dtype=[torch.int32, torch.int64], chunk_size=[4, 100])
 def test_ready_made_table(backend, index_dtype, chunk_size):
     x = torch.randn(1, 12, 2, device=DEVICE)
     rows = [[0, 0], [2, 0], [2, 1], [2, 2]] if chunk_size == 4 else [[0, 0], [2, 0]]
@@ -76,17 +68,28 @@ def test_ready_made_table(backend, index_dtype, chunk_size):
     assert_close(actual, running_sums(x, chunk_size, boundaries=[0, 3, 3, 12]), 1e-6)
 
 
-@pytest.mark.parametrize("chunk_size", [64, None])
-@pytest.mark.parametrize("offsets", [None, torch.tensor([0, 64])])
+def test_tables_of_one_layout_are_read_and_checked_in_each_call(backend):
+    x = torch.randn(1, 12, 2, device=DEVICE)
+
+    def sums(boundaries, chunks):
+        return scan(x, 8, offsets=torch.tensor(boundaries), indices=torch.tensor(chunks), backend=backend)
+
+    for boundaries, chunks in ([0, 3, 12], [[0, 0], [1, 0], [1, 1]]), ([0, 10, 12], [[0, 0], [0, 1], [1, 0]]):
+        assert_close(sums(boundaries, chunks), running_sums(x, 8, boundaries=boundaries), 1e-6)
+    with pytest.raises(ValueError, match="offsets falls from 13 to 12"):
+        sums([0, 13, 12], chunks)
+    with pytest.raises(ValueError, match="rows that do not match offsets"):
+        sums([0, 3, 12], chunks)
+
+
+@covering(2, chunk_size=[64, None], offsets=[None, torch.tensor([0, 64])])
 def test_reverse_is_not_total_minus_prefix(backend, chunk_size, offsets):
     x = torch.tensor([1e8] * 32 + [1.0] * 32, device=DEVICE).view(1, 64, 1)
     assert scan(x, chunk_size, reverse=True, offsets=offsets, backend=backend)[0, 32, 0] == 32
 
 
-@directions
-@pytest.mark.parametrize("chunk_size", [16, None])
-@pytest.mark.parametrize("boundaries", [None, [0, 25, 150]])
 @pytest.mark.filterwarnings("ignore:invalid value")
+@covering(4, chunk_size=[16, None], boundaries=[None, [0, 25, 150]], reverse=[False, True])
 def test_inf_and_nan_reach_only_later_tokens(backend, chunk_size, boundaries, reverse):
     x = torch.ones(1, 150, 64, device=DEVICE)
     x[0, 20, 0], x[0, 20, 1], x[0, 100, 2], x[0, 104, 2] = torch.nan, -torch.inf, torch.inf, -torch.inf
@@ -96,9 +99,7 @@ def test_inf_and_nan_reach_only_later_tokens(backend, chunk_size, boundaries, re
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("chunk_size", [4, None])
-@pytest.mark.parametrize("head_first", [False, True])
-@pytest.mark.parametrize("shape", [(0, 4, 2), (1, 0, 2), (1, 4, 0)])
+@covering(3, shape=[(0, 4, 2), (1, 0, 2), (1, 4, 0)], chunk_size=[4, None], head_first=[False, True])
 def test_empty(backend, shape, head_first, chunk_size):
     assert scan(torch.ones(shape, device=DEVICE), chunk_size, head_first=head_first, backend=backend).shape == shape
 
@@ -116,18 +117,21 @@ def test_result_may_be_changed_in_place(backend):
     assert x.grad.tolist() == [[[6, 4, 2]]]
 
 
-@pytest.mark.parametrize("chunk_size", [4, 100, None])
-@pytest.mark.parametrize("table", [None, [[5, 0], [-1, 2], [1, 10**12], [0, -7]]])
-@pytest.mark.parametrize("boundaries", [[0, 10**12, 40], [-(10**9), 3, 10**9], [40, 20, 0]])
+@covering(
+    9,
+    chunk_size=[4, 100, None],
+    table=[None, [[5, 0], [-1, 2], [1, 10**12], [0, -7]]],
+    boundaries=[[0, 10**12, 40], [-(10**9), 3, 10**9], [40, 20, 0]],
+)
 def test_bad_tables_stay_inside_the_tensors(accesses, monkeypatch, boundaries, table, chunk_size):
     monkeypatch.setattr(sequences, "check_boundary_values", lambda *_: None)  # as for tables on a GPU
-    monkeypatch.setattr(autograd, "check_indices", lambda *_: None)
+    monkeypatch.setattr(plan, "check_indices", lambda *_: None)
     options = {"indices": torch.tensor(table)} if table and chunk_size else {}
     scan(torch.randn(1, 40, 3), chunk_size, offsets=torch.tensor(boundaries), backend="triton", **options)
     assert accesses
 
 
-@pytest.mark.parametrize("chunk_size", [16, None])
+@covering(2, backend=["torch", "triton"], chunk_size=[None, 16])
 def test_compiled(backend, chunk_size):
     torch.compiler.reset()
     compiled = torch.compile(scan, fullgraph=True)

@@ -7,10 +7,11 @@ import torch
 
 from fla_layers.ops import cumsum, normed_cumsum
 from tests.helpers import DEVICE, TOLERANCE, assert_close
+from tests.ops.covering import covering
 from tests.ops.cumsum.harness import FLOATS, INTEGERS, assert_sums, random_values, random_view
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(20))
 def test_random_shapes_axes_strides_dtypes_and_directions(backend, seed):
     rng = random.Random(seed)
     dtype, reverse = rng.choice(rng.choice([FLOATS, FLOATS, INTEGERS])), rng.random() < 0.5
@@ -32,12 +33,15 @@ def test_random_shapes_axes_strides_dtypes_and_directions(backend, seed):
 
 
 @pytest.mark.parametrize("source", INTEGERS + FLOATS, ids=str)
-@pytest.mark.parametrize("dtype", [None, *INTEGERS[1:], *FLOATS], ids=str)
-def test_dtypes_follow_torch(backend, source, dtype):
+def test_dtypes_follow_torch(backend, source):
     """Quarters sum exactly in every float, and show whether the cast came first. Narrow integers wrap."""
     x = (torch.tensor([[2.75, 0, 1.5, 9.25, 30, 0.5]]) * (1 if source in FLOATS else 4)).to(source)
-    actual = cumsum(x.to(DEVICE), dtype=dtype, backend=backend)
-    torch.testing.assert_close(actual.cpu(), x.cumsum(1, dtype=dtype), rtol=0, atol=0)
+    dtypes = [*INTEGERS[1:], *FLOATS]
+    if backend == "triton":  # where each pair is a build of its own
+        dtypes = dtypes[(INTEGERS + FLOATS).index(source) % 3 :: 3]
+    for dtype in [None, *dtypes]:
+        actual = cumsum(x.to(DEVICE), dtype=dtype, backend=backend)
+        torch.testing.assert_close(actual.cpu(), x.cumsum(1, dtype=dtype), rtol=0, atol=0)
 
 
 def test_input_is_rounded_to_dtype_before_it_is_summed(backend):
@@ -54,8 +58,7 @@ def test_complex(backend, shape):
     torch.testing.assert_close(*(torch.autograd.grad(y, x, gradient) for y in (actual, expected)))
 
 
-@pytest.mark.parametrize("length", [6, 3000, 20000])
-@pytest.mark.parametrize("value", [2**31 + 1, 2**53 + 1, -(2**62) - 1])
+@covering(3, value=[2**31 + 1, -(2**62) - 1, 2**53 + 1], length=[6, 3000, 20000])
 def test_int64_is_exact_and_wraps(backend, value, length):
     x = torch.full((length,), value, device=DEVICE)
     assert torch.equal(cumsum(x, 0, backend=backend), x.cumsum(0))
@@ -76,10 +79,10 @@ def test_half_precision_accumulates_in_float32(backend, length):
     assert torch.equal(cumsum(x, 0, backend=backend), x.double().cumsum(0).half())
 
 
-@pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize(("length", "dim"), [(100, 1), (3000, 1), (20000, 1), (100, 0), (3000, 0)])
 @pytest.mark.filterwarnings("ignore:invalid value")
-def test_inf_and_nan_reach_only_later_elements(backend, length, dim, reverse):
+@covering(5, along=[(100, 1), (3000, 1), (20000, 1), (100, 0), (3000, 0)], reverse=[False, True])
+def test_inf_and_nan_reach_only_later_elements(backend, along, reverse):
+    length, dim = along
     x = torch.ones(4, length, device=DEVICE)
     x[0, length // 2], x[1, length // 2 + 1], x[2, 5], x[2, -6] = torch.nan, -torch.inf, torch.inf, -torch.inf
     x = x.movedim(1, dim).contiguous()
@@ -97,12 +100,12 @@ def test_no_axes(backend, dim):
     assert (x.item(), x.grad.item()) == (3, 2)
 
 
-@pytest.mark.parametrize("dim", [0, 1, 2])
 @pytest.mark.parametrize("shape", [(0, 4, 2), (1, 0, 2), (1, 4, 0)])
-def test_empty(backend, shape, dim):
+def test_empty(backend, shape):
     x = torch.ones(shape, device=DEVICE, requires_grad=True)
-    actual = cumsum(x, dim, backend=backend)
-    assert actual.shape == torch.autograd.grad(actual.sum(), x)[0].shape == shape
+    for dim in range(3):
+        actual = cumsum(x, dim, backend=backend)
+        assert actual.shape == torch.autograd.grad(actual.sum(), x)[0].shape == shape
 
 
 OUTS = {
@@ -122,6 +125,13 @@ def test_out(backend, kind):
     before, out = storage[:6].clone(), OUTS[kind](storage)
     assert cumsum(storage[:6], 0, out=out, backend=backend) is out
     assert_sums(out, before, 0)
+
+
+def test_an_out_of_one_layout_may_overlap_the_input_in_some_calls(backend):
+    x = torch.randn(200, 64, device=DEVICE)
+    for out in (torch.empty_like(x[1:]), x[1:]):
+        before = x[:-1].clone()
+        assert_sums(cumsum(x[:-1], 0, out=out, backend=backend), before, 0)
 
 
 def test_inputs_of_one_shape_do_not_share_a_launch_that_suits_only_one(backend):

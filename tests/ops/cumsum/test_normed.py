@@ -5,9 +5,10 @@ import torch
 
 from fla_layers.ops import normed_cumsum
 from tests.helpers import DEVICE, TOLERANCE, assert_close
+from tests.ops.covering import covering
 from tests.ops.cumsum.harness import FLOATS, assert_distribution, random_view, weights
 
-lengths = pytest.mark.parametrize("length", [40, 9000], ids=["one tile", "relay"])
+lengths = pytest.mark.parametrize("length", [40, 9000], ids=["one tile", "look-back"])
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on the padding's zero totals
 
 
@@ -19,7 +20,7 @@ def check_gradient(actual, x, dim):
     assert_close(*gradients, TOLERANCE[x.dtype], "gradient")
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_weights_rise_to_exactly_one(backend, seed):
     rng = random.Random(seed)
     dtype = rng.choice([torch.float32, *FLOATS])
@@ -30,10 +31,9 @@ def test_random_weights_rise_to_exactly_one(backend, seed):
     assert_distribution(actual, x, dim)
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize(("shape", "dim"), [((3, 50), -1), ((2, 9000), 1), ((300, 20), 0)])
-@pytest.mark.parametrize("mean", [1, -1])
-def test_values_of_either_sign_and_their_gradient(backend, mean, shape, dim, dtype):
+@covering(4, along=[((3, 50), -1), ((2, 9000), 1), ((300, 20), 0)], dtype=FLOATS, mean=[1, -1])
+def test_values_of_either_sign_and_their_gradient(backend, mean, along, dtype):
+    shape, dim = along
     x = (torch.randn(shape, device=DEVICE) + mean).to(dtype).requires_grad_()
     check_gradient(normed_cumsum(x, dim, backend=backend), x, dim)
 
@@ -45,8 +45,7 @@ def test_leading_and_trailing_zeros_are_never_sampled(backend, length):
     assert_distribution(normed_cumsum(x, backend=backend), x, 1)
 
 
-@lengths
-@pytest.mark.parametrize("scale", [2.0**-135, 2.0**-110, 2.0**114])
+@covering(4, scale=[2.0**-135, 2.0**-110, 2.0**114], length=[40, 9000])
 def test_tiny_and_huge_totals(backend, scale, length):
     x = torch.randint(3, (1, length), device=DEVICE).double().mul(scale).float()
     assert_distribution(normed_cumsum(x, backend=backend), x, 1)

@@ -5,6 +5,7 @@ import torch
 
 from fla_layers.ops import chunk_global_cumsum, chunk_local_cumsum, cumsum, normed_cumsum
 from tests.helpers import assert_close, no_waiting_for_the_gpu
+from tests.ops.covering import covering
 from tests.ops.cumsum.harness import assert_distribution, assert_sums, random_values, weights
 
 pytestmark = pytest.mark.gpu
@@ -41,16 +42,14 @@ def test_more_than_65535_heads_in_the_batch(shape):
     assert_sums(chunk_local_cumsum(x, 64)[:, :, 64:], x[:, :, 64:], 2)
 
 
-@pytest.mark.parametrize("shape", LONG_SHAPES, ids=str)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64, torch.int64], ids=str)
+@covering(12, shape=LONG_SHAPES, dtype=[torch.bfloat16, torch.float32, torch.float64, torch.int64])
 def test_long_scans(shape, dtype):
     x = random_values(shape, dtype)
     for reverse in (False, True):
         assert_sums(cumsum(x, reverse=reverse), x, 1, reverse)
 
 
-@pytest.mark.parametrize("shape", [*LONG_SHAPES, (4000, 1000), (500, 60, 64)], ids=str)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@covering(8, shape=[*LONG_SHAPES, (4000, 1000), (500, 60, 64)], dtype=[torch.float32, torch.float64])
 def test_long_distributions(backend, shape, dtype):
     x = weights(shape, dtype)
     assert_distribution(normed_cumsum(x, 1, backend=backend), x, 1)
@@ -143,7 +142,7 @@ def test_new_lengths_compile_nothing(monkeypatch):
         x = torch.rand(2, length, 64, device="cuda")
         cumsum(x), normed_cumsum(x, 1)
 
-    run(100), run(5000)  # walked, and relayed
+    run(100), run(5000)  # one for each kernel
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **info: compiled.append(info["repr"]))
     for length in [128, 4096, *range(65, 9000, 199)]:

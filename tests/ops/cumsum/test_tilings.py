@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fla_layers.ops import chunk_global_cumsum, cumsum, normed_cumsum
-from fla_layers.ops.cumsum.kernels import launch
+from fla_layers.ops.cumsum import kernels
 from tests.helpers import TOLERANCE
 from tests.ops.cumsum.harness import assert_distribution, assert_sums, random_values, weights
 from tests.ops.cumsum.tilings import CARDS, Example, every_tiling, tiling_of
@@ -21,8 +21,7 @@ def examples(form):
 @pytest.fixture
 def example(monkeypatch, request):
     """Runs on the tiles of the example's card, whichever card is there."""
-    monkeypatch.setattr(launch, "gpu_info", lambda _: CARDS[request.param.card])
-    monkeypatch.setattr(launch, "_launches", {})
+    monkeypatch.setattr(kernels, "gpu_info", lambda _: CARDS[request.param.card])
     return request.param
 
 

@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fla_layers.ops import chunk_global_cumsum, cumsum, normed_cumsum
 from tests.helpers import DEVICE
+from tests.ops.covering import covering
 from tests.oracles import running_sums
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:There is a performance drop")
@@ -43,8 +44,7 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("transform", TRANSFORMS)
-@pytest.mark.parametrize("name", OPS)
+@covering(27, transform=list(TRANSFORMS), name=list(OPS), backend=["torch", "triton"])
 def test_transform(backend, name, transform):
     (ours, plain), x = OPS[name], torch.rand(1, 3, 2, dtype=torch.float64, device=DEVICE)
     torch.testing.assert_close(*(TRANSFORMS[transform](op, x) for op in (partial(ours, backend=backend), plain)))

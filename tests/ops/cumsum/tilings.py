@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from fla_layers.ops.cumsum.records import Task, sum_dtype
-from fla_layers.ops.cumsum.tiles import choose_plan
+from fla_layers.ops.cumsum.tiles import choose_tiling
 from fla_layers.runtime.gpu import H100
 from fla_layers.runtime.sequences import Sequences
 
@@ -36,7 +36,7 @@ class Example(NamedTuple):
 
 def tiling_of(task, card):
     """Builds also differ by direction, strides and the dtypes in memory, which leave the tile as it is."""
-    tile, _, registers = choose_plan(task, CARDS[card])
+    tile, _, registers = choose_tiling(task, CARDS[card])
     return tile, registers, task.normed, sum_dtype(task.x.dtype, task.dtype).itemsize
 
 

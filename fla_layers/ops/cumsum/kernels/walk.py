@@ -10,8 +10,8 @@ from fla_layers.ops.cumsum.tiles import Tile
 
 @triton.jit(do_not_specialize=["sequences", "length", "chunks", "size"])
 def walk_kernel(
-    x: Strided, out: Strided, boundaries: tl.tensor, sequences: tl.tensor, length: tl.tensor, chunks: tl.tensor,
-    inner: tl.tensor, size: tl.tensor, table: tl.tensor,
+    x: Strided, out: Strided, boundaries: tl.tensor, table: tl.tensor,
+    sequences: tl.tensor, length: tl.tensor, chunks: tl.tensor, inner: tl.tensor, size: tl.tensor,
     TILE: Tile, SUM: tl.constexpr, REVERSE: tl.constexpr, NORMED: tl.constexpr,
 ) -> None:  # fmt: skip
     """NORMED needs a tile that covers the row."""

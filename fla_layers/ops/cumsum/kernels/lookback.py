@@ -1,12 +1,16 @@
-"""The scan of a few long sequences: a program for each tile, which hand their totals on through a board.
+"""A decoupled look-back scan, for a few long sequences: a program for each tile.
 
-A program draws a ticket, posts the total of that tile, and then scans the tile `lag` tickets back. It only ever waits
-for posts of tickets up to its own. Those programs have started, and wait for nothing later, so no order of scheduling
-can deadlock. Which posts are added, and in what order, depends on position alone, so the bits never vary.
+A program draws a ticket, publishes the total of that tile in the status array, and then scans the tile `lag` tickets
+back. It only ever waits for the totals of tickets up to its own. Those programs have started, and wait for nothing
+later, so no order of scheduling can deadlock. Which totals are added, and in what order, depends on position alone, so
+the bits never vary.
 
-The tile whose turn is n posts in slot n + 1. Slots form windows, and the first slot of a window holds not one tile's
-total but the sequence's sum so far. So the sum before turn n is that of its window's slots up to n.
+The tile whose turn is n publishes in slot n + 1. Slots form windows, and the first slot of a window holds not one
+tile's total but the sequence's sum so far. So the sum before turn n is that of its window's slots up to n.
 """
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import triton
@@ -26,34 +30,36 @@ from fla_layers.ops.cumsum.kernels.access import (
 from fla_layers.ops.cumsum.kernels.tile_sums import normed_sums, running_sums
 from fla_layers.ops.cumsum.tiles import Tile
 
-# All bits set. A float with these bits is a NaN, and is posted as another. An integer may be anything, so it is posted
-# along with its complement, and either one will do.
+# All bits set. A float with these bits is a NaN, and is published as another. An integer may be anything, so it is
+# published along with its complement, and either one will do.
 _BLANK = tl.constexpr(-1)
 
 
-def new_board(chunks: int, window: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The first entry of slot 0, where nothing is posted, counts the tickets."""
+def status_allocator(
+    chunks: int, window: int, width: int, dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
+    """The first entry of slot 0, where nothing is published, counts the tickets."""
     bits = torch.int64 if dtype.itemsize == 8 else torch.int32
     shape = (chunks // window + 1) * window, 1 if dtype.is_floating_point else 2, width
-    return torch.full(shape, _BLANK.value, dtype=bits, device=device)
+    return partial(torch.full, shape, _BLANK.value, dtype=bits, device=device)
 
 
 @triton.jit(do_not_specialize=["sequences", "length", "chunks", "lag"])
-def relay_kernel(
-    x: Strided, out: Strided, boundaries: tl.tensor, sequences: tl.tensor, length: tl.tensor, chunks: tl.tensor,
-    inner: tl.tensor, board: tl.tensor, lag: tl.tensor, NVIDIA: tl.constexpr,
-    TILE: Tile, SUM: tl.constexpr, REVERSE: tl.constexpr, NORMED: tl.constexpr,
+def lookback_kernel(
+    x: Strided, out: Strided, boundaries: tl.tensor, status: tl.tensor,
+    sequences: tl.tensor, length: tl.tensor, chunks: tl.tensor, inner: tl.tensor, lag: tl.tensor,
+    NVIDIA: tl.constexpr, TILE: Tile, SUM: tl.constexpr, REVERSE: tl.constexpr, NORMED: tl.constexpr,
 ) -> None:  # fmt: skip
     """NORMED needs a `lag` that spans a whole row."""
     width = tl.cast(column_blocks(inner, TILE), tl.int64) * TILE.columns
-    ticket = (tl.atomic_add(board, 1, sem="relaxed") - _BLANK).to(tl.int32)
+    ticket = (tl.atomic_add(status, 1, sem="relaxed") - _BLANK).to(tl.int32)
 
     if ticket < tl.num_programs(0) - lag:
         ahead, turn, opening = _take_turn(ticket, boundaries, sequences, length, chunks, inner, TILE, REVERSE)
         total = tl.sum(load_tile(x, ahead, TILE).to(SUM), 1, keep_dims=True)
         if (turn + 1) % TILE.window == 0:
-            total += _sum_before(board, turn, opening, ahead, width, TILE, SUM, NORMED)
-        _post(board, turn + 1, total, ahead, width, NVIDIA)
+            total += _sum_before(status, turn, opening, ahead, width, TILE, SUM, NORMED)
+        _publish(status, turn + 1, total, ahead, width, NVIDIA)
 
     if ticket >= lag:
         place, turn, opening = _take_turn(ticket - lag, boundaries, sequences, length, chunks, inner, TILE, REVERSE)
@@ -61,10 +67,10 @@ def relay_kernel(
         if NORMED:  # the sums before this tile, the next tile and the next row, in one trip to memory
             which = tl.arange(0, 4)[:, None, None]
             turns = tl.where(which < 2, turn + which, opening + chunks // sequences)
-            start, end, whole, _ = unstack(_sum_before(board, turns, opening, place, width, TILE, SUM, True)[:, None])
+            start, end, whole, _ = unstack(_sum_before(status, turns, opening, place, width, TILE, SUM, True)[:, None])
             sums = normed_sums(parts, start, end, whole)
         else:
-            sums = running_sums(parts, _sum_before(board, turn, opening, place, width, TILE, SUM, False))
+            sums = running_sums(parts, _sum_before(status, turn, opening, place, width, TILE, SUM, False))
         store_parts(out, place, 0, sums, TILE, REVERSE, "evict_first")
 
 
@@ -86,11 +92,11 @@ def _take_turn(
 
 
 @triton.jit
-def _post(
-    board: tl.tensor, slot: tl.tensor, total: tl.tensor, place: Place, width: tl.tensor, NVIDIA: tl.constexpr
+def _publish(
+    status: tl.tensor, slot: tl.tensor, total: tl.tensor, place: Place, width: tl.tensor, NVIDIA: tl.constexpr
 ) -> None:
-    pointers = _entries(board, slot, place, width, total.dtype)
-    bits = total.to(board.dtype.element_ty, bitcast=True)
+    pointers = _entries(status, slot, place, width, total.dtype)
+    bits = total.to(status.dtype.element_ty, bitcast=True)
     if total.dtype.is_floating():
         bits = tl.where(bits == _BLANK, bits - 1, bits)
     else:
@@ -108,13 +114,13 @@ def _fill_blank(pointers: tl.tensor, bits: tl.tensor, NVIDIA: tl.constexpr) -> N
 
 @triton.jit
 def _sum_before(
-    board: tl.tensor, turn: tl.tensor, opening: tl.tensor, place: Place, width: tl.tensor,
+    status: tl.tensor, turn: tl.tensor, opening: tl.tensor, place: Place, width: tl.tensor,
     TILE: Tile, SUM: tl.constexpr, NORMED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The sum of the tiles from `opening` up to but without `turn`. Waits until their posts are there."""
+    """The sum of the tiles from `opening` up to but without `turn`. Waits until their totals are there."""
     tl.static_assert(TILE.window * TILE.columns >= 32 * TILE.warps, "warps that share a slot could disagree to wait")
     slots = turn // TILE.window * TILE.window + tl.arange(0, TILE.window)[None, :, None]
-    pointers, needed = _entries(board, slots, place, width, SUM), (opening < slots) & (slots <= turn)
+    pointers, needed = _entries(status, slots, place, width, SUM), (opening < slots) & (slots <= turn)
     bits, waiting = _read(pointers, needed, width, SUM, NORMED)
     while waiting:
         bits, waiting = _read(pointers, needed, width, SUM, NORMED)
@@ -146,5 +152,5 @@ def _read(
 
 
 @triton.jit
-def _entries(board: tl.tensor, slots: tl.tensor, place: Place, width: tl.tensor, SUM: tl.constexpr) -> tl.tensor:
-    return board + slots.to(tl.int64) * (1 if SUM.is_floating() else 2) * width + place.columns
+def _entries(status: tl.tensor, slots: tl.tensor, place: Place, width: tl.tensor, SUM: tl.constexpr) -> tl.tensor:
+    return status + slots.to(tl.int64) * (1 if SUM.is_floating() else 2) * width + place.columns
