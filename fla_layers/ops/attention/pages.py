@@ -1,6 +1,6 @@
 """Copies paged keys into one row for the backward pass, which needs a place for each group's own gradients."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,14 +18,13 @@ class Slots(NamedTuple):
     offset: Tensor
 
     @classmethod
-    def of(cls, level: AttentionLevel, page_table: Tensor, given: AttentionLevel) -> "Slots":
+    def of(cls, level: Any, given: AttentionLevel) -> "Slots":
         """`given` is the level before its tables were moved."""
-        _, boundaries = packed_boundaries(level)
+        boundaries, count = level.cu_seqlens_k, _count_slots(level, given)
         pages, page_size = level.k.shape[:2]
-        count = _count_slots(level, given)
         group = owners(boundaries, count)
         position = (torch.arange(count, device=group.device) - boundaries[group]).clamp(0, level.max_keys - 1)
-        page = page_table[group, position // page_size].long().clamp(0, pages - 1)
+        page = level.page_table[group, position // page_size].long().clamp(0, pages - 1)
         return cls(to_device(page, level.k.device), to_device(position % page_size, level.k.device))
 
     def gather(self, level: AttentionLevel) -> AttentionLevel:

@@ -63,8 +63,7 @@ def _plan_backward(task: Backward) -> Callable[[Backward], tuple[Tensor, ...]]:
             if level.page_table is None:
                 more, *d_level = run(inputs, level, results)
             else:
-                slots = Slots.of(level, level.page_table, given)
-                more, *d_level = _paged_gradients(Backward(inputs, results, sum_dtype), level, slots)
+                more, *d_level = _paged_gradients(Backward(inputs, results, sum_dtype), level, given)
             dq = more if dq is None else dq.add_(more)
             d_keys += d_level
         return dq.to(dq_dtype), *d_keys  # type: ignore[union-attr]
@@ -72,8 +71,9 @@ def _plan_backward(task: Backward) -> Callable[[Backward], tuple[Tensor, ...]]:
     return backward
 
 
-def _paged_gradients(task: Backward, level: AttentionLevel, slots: Slots) -> tuple[Tensor, ...]:
+def _paged_gradients(task: Backward, level: AttentionLevel, given: AttentionLevel) -> tuple[Tensor, ...]:
     """The number of slots may depend on the tables' values, so the gathered level has a plan of its own."""
+    slots = Slots.of(level, given)
     dq, dk, dv = attention_backward(task._replace(inputs=task.inputs._replace(levels=[slots.gather(level)])))
     return dq, slots.scatter(dk, level.k), slots.scatter(dv, level.v)
 

@@ -137,13 +137,8 @@ def merge_pair_kernel(
     tl.store(merged_s + row, result_s, chosen)
 
 
-def pair_launch(shape: Sequence[int], device: torch.device, base: float = math.e) -> Launch:
-    """It takes two states whose v has this `shape`, the merged state, which may be the first, and a mask or None."""
-    return _launch(merge_pair_kernel, shape, 2, device, log2_base=math.log2(base))
-
-
 def bind_pair(inputs: Pair) -> Callable[[Pair], tuple[Tensor, Tensor]]:
-    launch = pair_launch(inputs.v_a.shape, inputs.v_a.device, inputs.base)
+    launch = _launch(merge_pair_kernel, inputs.v_a.shape, 2, inputs.v_a.device, log2_base=math.log2(inputs.base))
 
     def pair(inputs: Pair) -> tuple[Tensor, Tensor]:
         merged = torch.empty_like(inputs.v_a), torch.empty_like(inputs.s_a)
@@ -154,7 +149,7 @@ def bind_pair(inputs: Pair) -> Callable[[Pair], tuple[Tensor, Tensor]]:
 
 
 def bind_in_place(inputs: InPlace) -> Callable[[InPlace], None]:
-    launch = pair_launch(inputs.v.shape, inputs.v.device, inputs.base)
+    launch = _launch(merge_pair_kernel, inputs.v.shape, 2, inputs.v.device, log2_base=math.log2(inputs.base))
     return lambda inputs: launch(*inputs[:4], inputs.v, inputs.s, inputs.mask)
 
 
