@@ -14,9 +14,14 @@ if TYPE_CHECKING:
         CompressedSparseAttention,
         ContextGroup,
         GatedLinearAttention,
+        GatedRMSNorm,
         HeavilyCompressedAttention,
         MiniMaxSparseAttention,
+        Mixer,
         NeighborhoodAttention,
+        RecurrentMixer,
+        ShortConvolution,
+        register_mixer,
     )
     from fla_layers.models import (
         FLACache,
@@ -39,38 +44,26 @@ __all__ = [
     "FLAForSequenceClassification",
     "FLAModel",
     "GatedLinearAttention",
+    "GatedRMSNorm",
     "HeavilyCompressedAttention",
     "MiniMaxSparseAttention",
+    "Mixer",
     "NeighborhoodAttention",
+    "RecurrentMixer",
+    "ShortConvolution",
     "load_fla_checkpoint",
+    "register_mixer",
     "shared_prefix_generate",
     "shared_prefix_logprobs",
 ]
-
-_SUBPACKAGE_OF = {
-    "CascadeAttention": "layers",
-    "ContextGroup": "layers",
-    "GatedLinearAttention": "layers",
-    "CompressedSparseAttention": "layers",
-    "HeavilyCompressedAttention": "layers",
-    "MiniMaxSparseAttention": "layers",
-    "NeighborhoodAttention": "layers",
-    "FLACache": "models",
-    "FLAConfig": "models",
-    "FLAForCausalLM": "models",
-    "FLAForSequenceClassification": "models",
-    "FLAModel": "models",
-    "load_fla_checkpoint": "models",
-    "shared_prefix_generate": "models",
-    "shared_prefix_logprobs": "models",
-}
 
 
 def __getattr__(name: str) -> Any:
     if name in ("ops", "layers", "models"):
         return import_module(f"{__name__}.{name}")
-    if name in _SUBPACKAGE_OF:
-        return getattr(import_module(f"{__name__}.{_SUBPACKAGE_OF[name]}"), name)
+    if name in __all__:
+        layers = import_module(f"{__name__}.layers")
+        return getattr(layers if name in layers.__all__ else import_module(f"{__name__}.models"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -17,7 +17,6 @@ from fla_layers.cli.loading import load_saved, load_trained_length
 from fla_layers.cli.round_trip import RoundTrip
 from fla_layers.cli.scoring import Totals, check_streams, score, tokens_per_pass
 from fla_layers.models import FLAForCausalLM
-from fla_layers.models.mixers import parse_entry
 
 NEGLIGIBLE_SHARE = 0.001  # of the text's bytes, for a tokenizer to lose
 
@@ -107,10 +106,9 @@ def _context_length(model: Any, options: argparse.Namespace, softmax_default: in
 def _attention_span(model: FLAForCausalLM) -> float:
     """The most tokens that a softmax block looks across, or 0 if there is none."""
     spans: list[float] = [0]
-    for kind, entry in zip(model.config.layer_types, model.config.layer_mixers, strict=True):
+    for kind, block in zip(model.config.layer_types, model.model.layers, strict=True):
         if kind == "sliding_attention":
-            _, options = parse_entry(entry)
-            spans.append(options.get("window") or (options["kernel_size"] - 1) * options["dilation"] + 1)
+            spans.append(getattr(block.mixer, "window", None) or math.inf)
         elif kind != "linear_attention":
             spans.append(math.inf)
     return max(spans)

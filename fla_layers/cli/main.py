@@ -1,9 +1,12 @@
 """The entry point: parse the flags, run a command, and turn the user's faults into one line."""
 
+import os
 import re
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
 
 from fla_layers.cli import evaluate, generate, train
 from fla_layers.cli.console import CommandError, Stopped, discard_output, report
@@ -16,14 +19,38 @@ def build_parser() -> Parser:
     parser = Parser(prog="fla-layers", description="Train, run and evaluate gated linear attention models.")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():
-        command.add_flags(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
+        subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
+        command.add_flags(subparser)
+        subparser.add_argument(
+            "--import",
+            action="append",
+            dest="imports",
+            metavar="MODULE_OR_FILE",
+            help="Python code that registers a mixer of your own; may be repeated",
+        )
     return parser
+
+
+def import_user_code(source: str) -> None:
+    """Imports a module, which may lie in the current folder, or a .py file."""
+    file = Path(os.path.expanduser(source)).resolve() if source.endswith(".py") else None
+    if file is not None and not file.is_file():
+        raise CommandError(f"--import {source}: there is no such file")
+    sys.path.append(os.getcwd() if file is None else str(file.parent))
+    try:
+        module = import_module(source if file is None else file.stem)
+    except Exception as error:  # whatever the code raises
+        raise CommandError(f"--import {source} failed: {type(error).__name__}: {error}") from error
+    if file is not None and Path(getattr(module, "__file__", None) or "").resolve() != file:
+        raise CommandError(f"--import {source}: another module is named {file.stem}, so rename the file")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run `fla-layers` with these arguments, or else the process's own, and return the exit status."""
     try:
         options = build_parser().parse_args(argv)
+        for source in options.imports or ():
+            import_user_code(source)
         COMMANDS[options.command].run(options)
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python would complain again when it flushes at exit.

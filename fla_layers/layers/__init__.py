@@ -6,6 +6,11 @@ from fla_layers.layers.caches.recurrent import RecurrentCache
 from fla_layers.layers.cascade_attention import CascadeAttention
 from fla_layers.layers.context_group import ContextGroup
 from fla_layers.layers.gated_linear_attention import GatedLinearAttention
+from fla_layers.layers.mixer import Mixer
+from fla_layers.layers.parts.convolution import ShortConvolution
+from fla_layers.layers.parts.norms import GatedRMSNorm
+from fla_layers.layers.recurrent_mixer import RecurrentMixer
+from fla_layers.layers.registry import register_mixer
 from fla_layers.layers.sparse.cache import SparseCache
 from fla_layers.layers.sparse.compressed_sparse import CompressedSparseAttention
 from fla_layers.layers.sparse.heavily_compressed import HeavilyCompressedAttention
@@ -17,12 +22,17 @@ __all__ = [
     "CompressedSparseAttention",
     "ContextGroup",
     "GatedLinearAttention",
+    "GatedRMSNorm",
     "HeavilyCompressedAttention",
     "LayerCache",
     "LevelCache",
     "MiniMaxSparseAttention",
+    "Mixer",
     "NeighborhoodAttention",
     "RecurrentCache",
+    "RecurrentMixer",
+    "ShortConvolution",
     "SparseCache",
     "advancing",
+    "register_mixer",
 ]

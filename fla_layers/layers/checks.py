@@ -5,12 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from fla_layers.layers.caches.recurrent import is_being_captured
+from fla_layers.layers.caches.base import is_being_captured
 from fla_layers.runtime.checks import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
-    check_boundaries,
-    check_boundaries_layout,
     check_device,
     check_dtype,
     check_integers,
@@ -48,14 +46,6 @@ def checked_head_size(head_dim: int | None, hidden_size: int, num_heads: int, mo
         return hidden_size // num_heads
     check_sizes(most, head_dim=head_dim)
     return head_dim
-
-
-def check_layer_call(x: Tensor, cu_seqlens: Tensor | None, hidden_size: int, is_slice: bool = False) -> None:
-    """If `x` is one rank's slice, `cu_seqlens` covers more."""
-    check_dtype("x", x)
-    check_shape("x", x, batch=None, time=None, hidden_size=hidden_size)
-    if cu_seqlens is not None:
-        (check_boundaries_layout if is_slice else check_boundaries)("cu_seqlens", cu_seqlens, x)
 
 
 def boolean_mask(attention_mask: Tensor, x: Tensor, name: str = "attention_mask", may_wait: bool = False) -> Tensor:

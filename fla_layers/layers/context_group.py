@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import functional as F
 
+from fla_layers.layers.caches.recurrent import Recurrence, Tensors
 from fla_layers.runtime.checks import check_integers
 from fla_layers.runtime.collectives import all_gather, not_compiled
 from fla_layers.runtime.sequences import check_boundary_values, to_device
@@ -97,12 +99,14 @@ def token_counts(
 
 @not_compiled
 def histories_from_earlier_ranks(
-    inputs: tuple[Tensor, ...], mask: Tensor | None, cu_seqlens: Tensor | None, reach: int, group: ProcessGroup
-) -> tuple[Tensor, ...]:
-    """The `reach` real tokens before this slice, of each of the [B, T, C] inputs. `cu_seqlens` are the slice's own.
+    inputs: Tensors, mask: Tensor | None, cu_seqlens: Tensor | None, reaches: list[int], group: ProcessGroup
+) -> Tensors:
+    """The `reaches` real tokens before this slice, of each of the [B, T, C] inputs. `cu_seqlens` are the slice's own.
 
     Slices may be shorter than that, so each rank's tail goes to all, with a channel that marks its real tokens.
     """
+    if not (reach := max(reaches)):
+        return ()
     first = 0 if cu_seqlens is None else int(cu_seqlens[-2])
     if mask is None:
         first = max(first, inputs[0].shape[1] - reach)
@@ -112,7 +116,51 @@ def histories_from_earlier_ranks(
     # The zeros before a document's start count as tokens, so that nothing earlier shows through.
     marks = tail.pop() | (cu_seqlens is not None)
     earlier = all_gather(torch.cat([*tail, marks], 2), group)[: group.rank()].transpose(0, 1).flatten(1, 2)
-    return _latest(earlier[..., :-1], earlier[..., -1].bool(), reach).split([x.shape[2] for x in inputs], 2)
+    histories = _latest(earlier[..., :-1], earlier[..., -1].bool(), reach).split([x.shape[2] for x in inputs], 2)
+    return tuple(
+        _for_first_document(x[:, reach - own :], cu_seqlens) for x, own in zip(histories, reaches, strict=True)
+    )
+
+
+def _for_first_document(past: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    """Of the documents in a slice, only the first has a past."""
+    return past if cu_seqlens is None else torch.cat([past, past.new_zeros(len(cu_seqlens) - 2, *past.shape[1:])])
+
+
+@not_compiled
+def recur_in_turns(
+    recurrence: Recurrence, inputs: Tensors, mask: Tensor | None, cu_seqlens: Tensor | None, group: ProcessGroup,
+    weights: Sequence[Tensor],
+) -> Tensor:  # fmt: skip
+    """Any recurrence over this rank's slice: each rank waits for the state of the one before.
+
+    On every rank the exchanges form one chain from the inputs and weights to the output, so all run them backward.
+    """
+    with torch.no_grad():
+        _, blank = recurrence(tuple(x[:, :0] for x in inputs), None, None, ())
+    carried = _DependsOn.apply(torch.cat([x.flatten() for x in blank]), *inputs, *weights)
+    for turn in range(group.size()):
+        if turn == group.rank():
+            parts = zip(carried.split([x.numel() for x in blank]), blank, strict=True)
+            state = tuple(_for_first_document(part.view(x.shape).to(x.dtype), cu_seqlens) for part, x in parts)
+            heads, final = recurrence(inputs, mask, cu_seqlens, state)
+            last = torch.cat([x[len(x) - len(inputs[0]) :].flatten() for x in final])
+            carried = _DependsOn.apply(last.to(carried.dtype), carried)
+        if turn < group.size() - 1:
+            carried = all_gather(carried, group)[turn]
+    return _DependsOn.apply(heads, carried)
+
+
+class _DependsOn(torch.autograd.Function):
+    """A copy of the first tensor, whose backward pass also visits the others."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *others: Tensor) -> Tensor:
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        return *d_outputs, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 def _latest(x: Tensor, is_real: Tensor, count: int) -> Tensor:

@@ -1,36 +1,40 @@
 """Gated linear attention (Yang et al., 2023, arXiv:2312.06635) as a layer."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn import functional as F
 
-from fla_layers.layers.caches.base import advancing
-from fla_layers.layers.caches.recurrent import RecurrentCache, Tensors
-from fla_layers.layers.checks import boolean_mask, check_layer_call, check_positive, checked_kv_heads
-from fla_layers.layers.context_group import (
-    ContextGroup,
-    bare_group,
-    check_slice_call,
-    histories_from_earlier_ranks,
-    own_boundaries,
-)
-from fla_layers.layers.parts.convolution import ShortConvolution, convolution_layout
-from fla_layers.layers.parts.feature_maps import FEATURE_MAPS
-from fla_layers.layers.parts.fusion import is_plain, is_plain_norm, plain_matrix, project
+from fla_layers.layers.caches.recurrent import Tensors
+from fla_layers.layers.checks import check_positive, checked_kv_heads
+from fla_layers.layers.parts.convolution import ShortConvolution
+from fla_layers.layers.parts.fusion import gated_read_out, plain_parameters, project
 from fla_layers.layers.parts.norms import RMSNorm
 from fla_layers.layers.parts.positions import zero_masked
-from fla_layers.ops import chunk_gla, fused_recurrent_gla, gated_rms_norm, log_decay
+from fla_layers.layers.recurrent_mixer import RecurrentMixer
+from fla_layers.ops import chunk_gla, fused_recurrent_gla, log_decay
 from fla_layers.ops.gla import MAX_HEAD_SIZE
 from fla_layers.ops.gla.across_ranks import gla_across_ranks
-from fla_layers.runtime.backend import Backend, accumulator_dtype, check_backend, follow_autocast
+from fla_layers.runtime.backend import Backend, accumulator_dtype, follow_autocast
 from fla_layers.runtime.checks import check_flags, check_integers
 
+FEATURE_MAPS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": partial(F.gelu, approximate="tanh"),
+    "logsigmoid": F.logsigmoid,
+    "relu": F.relu,
+    "sigmoid": torch.sigmoid,
+    "silu": F.silu,
+    "sqrelu": lambda x: F.relu(x).square(),
+    "swish": F.silu,
+}
 
-class GatedLinearAttention(nn.Module):
+
+class GatedLinearAttention(RecurrentMixer):
     """Linear attention whose state decays at a rate that each token chooses for each key channel.
 
     Args:
@@ -48,6 +52,13 @@ class GatedLinearAttention(nn.Module):
         clamp_min: Lower limit of the log decay.
         backend: "auto", "triton" or "torch". The attribute of that name may be changed at any time.
     """
+
+    context_parallel = True
+    config_options = (
+        *RecurrentMixer.config_options, "expand_k", "expand_v", "feature_map", "use_short_conv", "conv_size",
+        "conv_bias", "share_conv_kernel", "use_output_gate", "elementwise_affine", "gate_logit_normalizer",
+        "gate_low_rank_dim", "clamp_min",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -70,28 +81,25 @@ class GatedLinearAttention(nn.Module):
         clamp_min: float | None = None,
         backend: Backend = "auto",
     ) -> None:
-        super().__init__()
-        check_integers(1, hidden_size=hidden_size)
+        super().__init__(hidden_size, backend=backend)
         num_kv_heads = checked_kv_heads(num_heads, num_kv_heads)
         check_integers(1, conv_size=conv_size, gate_low_rank_dim=gate_low_rank_dim)
         check_positive(expand_k=expand_k, expand_v=expand_v)
         check_positive(norm_eps=norm_eps, gate_logit_normalizer=gate_logit_normalizer)
         check_flags(use_short_conv=use_short_conv, conv_bias=conv_bias, share_conv_kernel=share_conv_kernel)
         check_flags(use_output_gate=use_output_gate, elementwise_affine=elementwise_affine)
-        check_backend(backend)
         if feature_map is not None and feature_map not in FEATURE_MAPS:
             raise ValueError(f"feature_map is {feature_map!r}, expected None or one of {list(FEATURE_MAPS)}")
         if clamp_min is not None and not (isinstance(clamp_min, int | float) and clamp_min <= 0):
             raise ValueError(f"clamp_min is {clamp_min!r}, expected None or a log decay: a number of at most 0")
 
-        self.hidden_size, self.num_heads, self.num_kv_heads = hidden_size, num_heads, num_kv_heads
+        self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
         self.head_k_dim = _head_size("expand_k", expand_k, hidden_size, num_heads)
         self.head_v_dim = _head_size("expand_v", expand_v, hidden_size, num_heads)
         self.feature_map, self.use_output_gate = feature_map, use_output_gate
         self.use_short_conv, self.conv_size = use_short_conv, conv_size
         self.share_conv_kernel = use_short_conv and share_conv_kernel
         self.gate_logit_normalizer, self.clamp_min = gate_logit_normalizer, clamp_min
-        self.backend = backend
 
         query_size, key_size = num_heads * self.head_k_dim, num_kv_heads * self.head_k_dim
         output_size, value_size = num_heads * self.head_v_dim, num_kv_heads * self.head_v_dim
@@ -102,8 +110,10 @@ class GatedLinearAttention(nn.Module):
             nn.Linear(hidden_size, gate_low_rank_dim, bias=False), nn.Linear(gate_low_rank_dim, key_size)
         )
         if self.share_conv_kernel:
+            self.convolutions = ("h_conv1d",)
             self.h_conv1d = ShortConvolution(hidden_size, conv_size, conv_bias)
         elif use_short_conv:
+            self.convolutions = ("q_conv1d", "k_conv1d", "v_conv1d")
             self.q_conv1d = ShortConvolution(query_size, conv_size, conv_bias)
             self.k_conv1d = ShortConvolution(key_size, conv_size, conv_bias)
             self.v_conv1d = ShortConvolution(value_size, conv_size, conv_bias)
@@ -111,165 +121,74 @@ class GatedLinearAttention(nn.Module):
             self.g_proj = nn.Linear(hidden_size, output_size, bias=False)
         self.g_norm = RMSNorm(self.head_v_dim, norm_eps, elementwise_affine)
         self.o_proj = nn.Linear(output_size, hidden_size, bias=False)
+        self.init_projections()
 
-    def new_cache(self, rollback: int = 0) -> RecurrentCache:
-        """An empty cache that can forget up to `rollback` tokens."""
-        return RecurrentCache(rollback)
-
-    def forward(
-        self,
-        x: Tensor,
-        attention_mask: Tensor | None = None,
-        cu_seqlens: Tensor | None = None,
-        cache: RecurrentCache | None = None,
-        *,
-        process_group: ProcessGroup | ContextGroup | None = None,
-        norm: nn.Module | None = None,
-    ) -> Tensor:
-        """Maps [B, T, D] to [B, T, D].
-
-        Args:
-            attention_mask: [B, T], zero at the tokens of this call to skip. Their output is zero.
-            cu_seqlens: [documents + 1] boundaries of the documents packed in a batch of one row.
-            cache: From `new_cache`. The call continues from it and advances it; document n continues row n.
-            process_group: Its ranks hold consecutive slices of `x` and the mask; `cu_seqlens` covers them all.
-            norm: Applied to `x` first. Given a block's RMS norm, the layer need not keep that norm's output.
-        """
-        check_layer_call(x, cu_seqlens, self.hidden_size, is_slice=process_group is not None)
-        if cache is not None and not isinstance(cache, RecurrentCache):
-            raise TypeError(f"cache is a {type(cache).__name__}, expected the result of this layer's new_cache()")
-        mask = None if attention_mask is None else boolean_mask(attention_mask, x)
-        group = None
-        if process_group is not None:
-            check_slice_call(process_group, x, with_cache=cache is not None)
-            group = bare_group(process_group)
-            cu_seqlens = None if cu_seqlens is None else own_boundaries(process_group, x, cu_seqlens)
-
-        x = zero_masked(x, mask)
-        inputs: Tensors
+    def project(self, x: Tensor, norm: nn.Module | None = None) -> tuple[Tensors, Tensor | None]:
+        """Queries, keys, values and log decays, and the output gate. A shared convolution gets `x` itself."""
         if self.share_conv_kernel:
-            inputs, gate = (follow_autocast(x if norm is None else norm(x)),), None
-        else:
-            inputs, gate = self._project(x, norm)
-        recur = self._convolve_and_mix if self.share_conv_kernel else self._recur
-        with advancing(cache):
-            if cache is None:
-                mixed, _ = recur(inputs, mask, cu_seqlens, (), keep_state=False, group=group)
-            else:
-                mixed = cache.advance(recur, inputs, mask, cu_seqlens)
-            output = self.o_proj(mixed) if self.share_conv_kernel else self._read_out(mixed, gate, self.o_proj)
-            return zero_masked(output, mask)
+            return (follow_autocast(x if norm is None else norm(x)),), None
+        return self._project(x, norm)
 
     def _project(self, x: Tensor, norm: nn.Module | None) -> tuple[Tensors, Tensor | None]:
-        """Queries, keys, values and log decays; and the output gate."""
-        first, *later = self.gk_proj if is_plain(self.gk_proj, nn.Sequential) else [self.gk_proj]
-        linears = [self.q_proj, self.k_proj, self.v_proj, first, *([self.g_proj] if self.use_output_gate else [])]
+        parts: Any = self._modules
+        down, up, of_up = parts["gk_proj"], None, None
+        if type(down) is nn.Sequential and len(down._modules) == 2:
+            first, second = down._modules.values()
+            of_both, of_up = plain_parameters(down, second)  # type: ignore[arg-type]
+            if of_both:
+                down, up = first, second
+        linears = [parts["q_proj"], parts["k_proj"], parts["v_proj"], down]
+        if self.use_output_gate:
+            linears.append(parts["g_proj"])
         q, k, v, logits, *gate = project(x, norm, linears, self.backend)
-        for module in later:
-            logits = module(logits)
+        if up is not None:
+            logits = F.linear(logits, *of_up) if of_up and type(up) is nn.Linear else up(logits)
         decay = log_decay(logits, self.gate_logit_normalizer, self.clamp_min, backend=self.backend)
         return (q, k, v, decay), gate[0] if gate else None
 
-    def _read_out(self, heads: Tensor, gate: Tensor | None, linear: nn.Module | None) -> Tensor:
-        """The normed and gated heads, through `linear` unless that is None."""
-        norm: Any = self.g_norm
-        matrix = None
-        if is_plain_norm(norm):
-            matrix = None if linear is None else plain_matrix(linear)
-            output = gated_rms_norm(
-                heads.flatten(2),
-                gate,
-                norm.weight,
-                matrix,
-                head_size=self.head_v_dim,
-                eps=norm.eps,
-                backend=self.backend,
-            )
-        else:
-            output = norm(heads).flatten(2)
-            output = output if gate is None else output * F.silu(gate)
-        return linear(output) if linear is not None and matrix is None else output
-
-    def _convolve_and_mix(
+    def recur(
         self,
         inputs: Tensors,
-        mask: Tensor | None,
-        cu_seqlens: Tensor | None,
-        state: Tensors,
+        state: Tensor | None,
         *,
-        keep_state: bool = True,
+        mask: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        output_final_state: bool = True,
         in_place: bool = False,
-        group: ProcessGroup | None = None,
-    ) -> tuple[Tensor, Tensors]:
-        """Behind a shared convolution, the projections and the gate look back in time too."""
-        (x,), histories = self._convolve(inputs, mask, cu_seqlens, state[1:], keep_state, group)
-        inputs, gate = self._project(x, None)
-        heads, state = self._recur(
-            inputs, mask, cu_seqlens, state[:1], keep_state=keep_state, in_place=in_place, group=group
-        )
-        return self._read_out(heads, gate, None), (*state, *histories) if keep_state else ()
-
-    def _recur(
-        self,
-        inputs: Tensors,
-        mask: Tensor | None,
-        cu_seqlens: Tensor | None,
-        state: Tensors,
-        *,
-        keep_state: bool = True,
-        in_place: bool = False,
-        group: ProcessGroup | None = None,
-    ) -> tuple[Tensor, Tensors]:
-        """All that looks back in time. The state is the [B, H, K, V] matrix, then each convolution's history."""
+        process_group: ProcessGroup | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The state is a [B, H, K, V] matrix. Behind a shared convolution, this has the projections and gate too."""
+        if self.share_conv_kernel:
+            inputs, gate = self._project(inputs[0], None)
         q, k, v, decay = inputs
-        histories = state[1:]
-        if self.use_short_conv and not self.share_conv_kernel:
-            (q, k, v), histories = self._convolve((q, k, v), mask, cu_seqlens, histories, keep_state, group)
         if self.feature_map is not None:
             q, k = FEATURE_MAPS[self.feature_map](q), FEATURE_MAPS[self.feature_map](k)
-        operands = (
-            q.unflatten(-1, (self.num_heads, self.head_k_dim)),
-            self._per_query_head(zero_masked(k, mask), self.head_k_dim),
-            self._per_query_head(v, self.head_v_dim),
-            self._per_query_head(zero_masked(decay, mask), self.head_k_dim),
-        )
-        if group is not None:
-            return gla_across_ranks(*operands, cu_seqlens, group, self.backend), ()
-        in_place = in_place and state[0].dtype == accumulator_dtype(v.dtype)
-        heads, matrix = (partial(fused_recurrent_gla, in_place=in_place) if q.shape[1] == 1 else chunk_gla)(
-            *operands,
-            initial_state=state[0] if state else None,
-            output_final_state=keep_state,
-            cu_seqlens=cu_seqlens,
-            backend=self.backend,
-        )
-        return heads, () if matrix is None else (matrix, *histories)
+        if mask is not None:
+            k, decay = zero_masked(k, mask), zero_masked(decay, mask)
+        batch, time, _ = q.shape
+        q = q.view(batch, time, self.num_heads, self.head_k_dim)
+        k = k.view(batch, time, self.num_kv_heads, self.head_k_dim)
+        v = v.view(batch, time, self.num_kv_heads, self.head_v_dim)
+        decay = decay.view(batch, time, self.num_kv_heads, self.head_k_dim)
+        if (group_size := self.num_heads // self.num_kv_heads) > 1:
+            k, v, decay = (x.repeat_interleave(group_size, dim=2) for x in (k, v, decay))
 
-    def _convolve(
-        self,
-        inputs: Tensors,
-        mask: Tensor | None,
-        cu_seqlens: Tensor | None,
-        histories: Tensors,
-        keep_state: bool,
-        group: ProcessGroup | None,
-    ) -> tuple[Tensors, Tensors]:
-        """The output of each convolution, and its next history."""
-        convolutions = [self.h_conv1d] if self.share_conv_kernel else [self.q_conv1d, self.k_conv1d, self.v_conv1d]
-        reach = self.conv_size - 1
-        if group is not None and reach:
-            histories = histories_from_earlier_ranks(inputs, mask, cu_seqlens, reach, group)
-        layout = convolution_layout(inputs[0], mask, cu_seqlens, with_histories=keep_state)
-        results = [
-            convolve(x, histories[index] if histories else None, layout, self.backend)
-            for index, (convolve, x) in enumerate(zip(convolutions, inputs, strict=True))
-        ]
-        return tuple(output for output, _ in results), tuple(history for _, history in results if history is not None)
+        if process_group is not None:
+            heads = gla_across_ranks(q, k, v, decay, cu_seqlens, process_group, self.backend)
+        else:
+            op: Any = fused_recurrent_gla if time == 1 else chunk_gla
+            if in_place and state is not None and state.dtype == accumulator_dtype(v.dtype):
+                op = partial(op, in_place=True)
+            heads, state = op(
+                q, k, v, decay, None, state, output_final_state, cu_seqlens=cu_seqlens, backend=self.backend
+            )
+        return gated_read_out(heads, gate, self.g_norm, None, self.backend) if self.share_conv_kernel else heads, state
 
-    def _per_query_head(self, x: Tensor, head_size: int) -> Tensor:
-        x = x.unflatten(-1, (self.num_kv_heads, head_size))
-        group_size = self.num_heads // self.num_kv_heads
-        return x if group_size == 1 else x.repeat_interleave(group_size, dim=2)
+    def read_out(self, heads: Tensor, gate: Tensor | None) -> Tensor:
+        """Behind a shared convolution, only `o_proj` is left to apply."""
+        parts: Any = self._modules
+        norm = None if self.share_conv_kernel else parts["g_norm"]
+        return gated_read_out(heads, gate, norm, parts["o_proj"], self.backend)
 
 
 def _head_size(name: str, expansion: float, hidden_size: int, num_heads: int) -> int:

@@ -1,14 +1,13 @@
 """What the decoder and the models with a head have in common."""
 
+from itertools import chain
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from fla_layers.layers.parts.convolution import ShortConvolution
-from fla_layers.layers.parts.norms import OffsetRMSNorm
-from fla_layers.layers.sparse.base import IndexedLayer
-from fla_layers.layers.sparse.compressed import CompressedAttention, Compressor, GroupedProjection
+from fla_layers.layers.mixer import Mixer, check_context_parallel
+from fla_layers.layers.registry import is_shipped
 from fla_layers.models.block import FLABlock, SwiGLU
 from fla_layers.models.cache import FLACache
 from fla_layers.models.config import FLAConfig
@@ -35,6 +34,7 @@ class FLAPreTrainedModel(InstalledCode, PreTrainedModel):
         return FLACache([mixer.new_cache(rollback) for mixer in self._mixers()])
 
     def set_backend(self, backend: Backend) -> None:
+        """Chooses "auto", "triton" or "torch", for all layers."""
         check_backend(backend)
         self.config.backend = backend
         for mixer in self._mixers():
@@ -46,22 +46,71 @@ class FLAPreTrainedModel(InstalledCode, PreTrainedModel):
     def set_dense_warmup(self, dense: bool) -> None:
         """While it is on, the mixers with an indexer attend to all keys in reach. It is not saved."""
         check_flags(dense=dense)
-        indexed = [mixer for mixer in self._mixers() if isinstance(mixer, IndexedLayer)]
+        indexed = [mixer for mixer in self._mixers() if hasattr(mixer, "dense_warmup")]
         if dense and not indexed:
             raise ValueError("no mixer has an indexer to warm up, expected 'compressed_sparse' or 'minimax_sparse'")
         for mixer in indexed:
             mixer.dense_warmup = dense
 
+    def check_context_parallel(self) -> None:
+        """Raises a `ValueError` that names the first mixer which takes no `process_group`."""
+        for mixer in self._mixers():
+            check_context_parallel(mixer)
+
     def _mixers(self) -> list[Any]:
         return [module.mixer for module in self.modules() if isinstance(module, FLABlock)]
 
-    def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, ShortConvolution):
-            # With only a few taps, weights of `initializer_range` would shrink the signal below the norm's epsilon.
-            module.reset_parameters()
-        elif isinstance(module, OffsetRMSNorm | Compressor | CompressedAttention):
-            module.reset_parameters()
-        elif isinstance(module, GroupedProjection):
-            nn.init.normal_(module.weight, std=self.config.initializer_range)
-        else:
-            super()._init_weights(module)
+    def initialize_weights(self) -> None:
+        """As in transformers, except that each mixer initialises its own parts."""
+        for mixer in self._mixers():
+            for part in list(mixer.modules())[1:] if isinstance(mixer, Mixer) else ():
+                part._is_hf_initialized = True
+        super().initialize_weights()
+
+    def _initialize_weights(self, module: Any, is_custom_code: bool = False) -> None:
+        # `_init_weights` is not called for a module whose weights all belong to its parts.
+        if isinstance(module, Mixer) and not _is_initialised(module):
+            _initialise(module)
+            vars(module)["_is_hf_initialized"] = True
+        super()._initialize_weights(module, is_custom_code)
+
+
+def _is_initialised(item: Tensor | nn.Module) -> bool:
+    """transformers marks what it has loaded, and has `nn.init` leave that alone."""
+    return getattr(item, "_is_hf_initialized", False)
+
+
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    return dict(chain(module.named_parameters(), module.named_buffers()))
+
+
+def _initialise(mixer: Any) -> None:
+    """Gives a value to each tensor that was not loaded."""
+    unset = {name: x for name, x in _tensors(mixer).items() if not (_is_initialised(x) or x.is_meta)}
+    if is_shipped(type(mixer).__init__) and is_shipped(type(mixer).reset_parameters):
+        if unset:
+            mixer.reset_parameters()
+        return
+    # Other code may set values in `__init__` alone, or write over loaded ones. So it runs on another instance.
+    attributes = [
+        (path, name)
+        for path, part in mixer.named_modules()
+        for name, value in vars(part).items()
+        if isinstance(value, Tensor) and value.is_meta
+    ]
+    if not (unset or attributes) or not hasattr(mixer, "build_again"):
+        return
+    new = mixer.build_again()
+    for name, value in _tensors(new).items():
+        if name in unset:
+            _copy(value, unset[name])
+    for path, name in attributes:
+        setattr(mixer.get_submodule(path), name, getattr(new.get_submodule(path), name))
+
+
+def _copy(value: Tensor, target: Any) -> None:
+    if hasattr(target, "device_mesh"):  # sharded by FSDP2; every rank takes its part of the first one's value
+        from torch.distributed.tensor import distribute_tensor
+
+        value = distribute_tensor(value.detach().to(target.dtype), target.device_mesh, target.placements)
+    target.copy_(value)

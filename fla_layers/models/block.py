@@ -5,13 +5,12 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from fla_layers.layers import ContextGroup, GatedLinearAttention, LayerCache
-from fla_layers.layers.parts.fusion import is_plain, is_plain_norm, plain_matrix, project
+from fla_layers.layers import LayerCache
+from fla_layers.layers.parts.fusion import plain_matrix, plain_parameters, project
 from fla_layers.layers.parts.norms import RMSNorm
+from fla_layers.layers.registry import MixerEntry, build_mixer
 from fla_layers.models.config import FLAConfig
-from fla_layers.models.mixers import MixerEntry, build_mixer
 from fla_layers.ops import swiglu
-from fla_layers.runtime.backend import Backend
 
 if TYPE_CHECKING:
     from fla_layers.models.shared_prefix.walk import TreeWalk
@@ -20,8 +19,6 @@ WRAPPED = "_checkpoint_wrapped_module"  # where torch's wrappers keep their modu
 
 
 class SwiGLU(nn.Module):
-    backend: Backend = "auto"
-
     def __init__(self, config: FLAConfig) -> None:
         super().__init__()
         self.backend = config.backend
@@ -31,10 +28,11 @@ class SwiGLU(nn.Module):
 
     def forward(self, x: Tensor, norm: nn.Module | None = None) -> Tensor:
         """`norm` is applied to `x` first."""
-        backend, matrix = self.backend, plain_matrix(self.down_proj)
-        gate, up = project(x, norm, [self.gate_proj, self.up_proj], backend)
-        output = swiglu(gate, up, matrix, backend=backend)
-        return self.down_proj(output) if matrix is None else output
+        parts: Any = self._modules
+        gate, up = project(x, norm, (parts["gate_proj"], parts["up_proj"]), self.backend)
+        matrix = plain_matrix(parts["down_proj"])
+        output = swiglu(gate, up, matrix, backend=self.backend)
+        return parts["down_proj"](output) if matrix is None else output
 
 
 class FLABlock(GradientCheckpointingLayer):
@@ -48,9 +46,9 @@ class FLABlock(GradientCheckpointingLayer):
     @property
     def mixer(self) -> Any:
         """`attn` without the wrappers of activation checkpointing and offloading."""
-        mixer = self.attn
+        mixer: Any = self._modules["attn"]
         while WRAPPED in mixer._modules:
-            mixer = getattr(mixer, WRAPPED)
+            mixer = mixer._modules[WRAPPED]
         return mixer
 
     def forward(
@@ -60,30 +58,23 @@ class FLABlock(GradientCheckpointingLayer):
         cu_seqlens: Tensor | None,
         cache: LayerCache | None = None,
         tree_walk: "TreeWalk | None" = None,
-        context: ContextGroup | None = None,
-        return_indexer_loss: bool = False,
-        indexer_loss_mask: Tensor | None = None,
+        options: dict[str, Any] | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
+        """`options` are keywords for the mixer. If they ask for its loss, that is returned too."""
+        parts: Any = self._modules
+        attn, attn_norm, mlp, mlp_norm = parts["attn"], parts["attn_norm"], parts["mlp"], parts["mlp_norm"]
         # A part that is handed its norm need not keep the norm's output. Hooks get to see that output instead.
-        takes_norm = tree_walk is None and is_plain(self.attn, GatedLinearAttention) and is_plain_norm(self.attn_norm)
-        normed = hidden if takes_norm else self.attn_norm(hidden)
-        if takes_norm:
-            mixed = self.attn(hidden, attention_mask, cu_seqlens, cache, process_group=context, norm=self.attn_norm)
-        elif return_indexer_loss:
-            mixed, loss = self.attn(
-                normed, attention_mask, cu_seqlens, cache, return_indexer_loss=True, indexer_loss_mask=indexer_loss_mask
-            )
-        elif tree_walk is not None:
-            mixed = tree_walk.through(self.attn, normed)
-        elif context is not None:
-            mixed = self.attn(normed, attention_mask, cu_seqlens, process_group=context)
-        elif indexer_loss_mask is not None:
-            mixed = self.attn(normed, attention_mask, cu_seqlens, cache, indexer_loss_mask=indexer_loss_mask)
+        plain_attn, plain_norm, plain_mlp = plain_parameters(attn, attn_norm, mlp)
+        x, options = hidden, options or {}
+        if plain_attn and plain_norm and type(attn_norm) is RMSNorm and getattr(type(attn), "takes_norm", False):
+            options = {**options, "norm": attn_norm}
         else:
-            mixed = self.attn(normed, attention_mask, cu_seqlens, cache)
+            x = attn_norm(hidden)
+        if tree_walk is None:
+            mixed = attn(x, attention_mask, cu_seqlens, cache, **options)
+        else:
+            mixed = tree_walk.through(attn, x, options)
+        mixed, loss = mixed if options.get("return_indexer_loss") else (mixed, None)
         hidden = hidden + mixed
-        if is_plain(self.mlp, SwiGLU):
-            hidden = hidden + self.mlp(hidden, self.mlp_norm)
-        else:
-            hidden = hidden + self.mlp(self.mlp_norm(hidden))
-        return (hidden, loss) if return_indexer_loss else hidden
+        hidden = hidden + (mlp(hidden, mlp_norm) if plain_mlp and type(mlp) is SwiGLU else mlp(mlp_norm(hidden)))
+        return hidden if loss is None else (hidden, loss)

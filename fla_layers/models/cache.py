@@ -9,8 +9,7 @@ from torch import Tensor
 from transformers import Cache
 
 from fla_layers.layers import LayerCache
-from fla_layers.layers.caches.base import NEEDS_RESET
-from fla_layers.layers.caches.recurrent import check_rows_continue, checked_rows, is_being_captured
+from fla_layers.layers.caches.base import NEEDS_RESET, check_rows_continue, checked_rows, is_being_captured
 from fla_layers.models.transcript import Transcript
 from fla_layers.runtime.sequences import to_device
 

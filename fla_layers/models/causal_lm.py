@@ -31,7 +31,7 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
         super().__init__(config)
         self.model = FLAModel(config)
         if self.model.looks_ahead:
-            raise ValueError("a mixer's mode looks ahead, expected 'causal': the model would see the token to predict")
+            raise ValueError("a mixer looks ahead, expected 'causal' ones: the model would see the token to predict")
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
 

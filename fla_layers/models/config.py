@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from transformers import PreTrainedConfig
 
 from fla_layers.layers.checks import check_positive
-from fla_layers.models.mixers import MixerEntry, layer_type, with_defaults
+from fla_layers.layers.registry import MixerEntry, layer_type, registering_modules, with_defaults
 from fla_layers.models.remote_code import AUTO_MAP, InstalledCode, write_stub
 from fla_layers.runtime.backend import Backend, check_backend
 from fla_layers.runtime.checks import check_flags, check_integers
@@ -25,7 +25,8 @@ class FLAConfig(InstalledCode, PreTrainedConfig):
     """Sizes and options of a decoder whose blocks each hold a token mixer and a SwiGLU MLP.
 
     Args:
-        mixers: Repeats to the depth. An entry is a name, or `{"type": name, **layer_arguments}`.
+        mixers: Repeats to the depth. An entry is a name, or `{"type": name, **layer_arguments}`. See
+            `register_mixer` for your own.
         intermediate_size: Width of the MLP. None means 2/3 of `hidden_ratio * hidden_size`, up to a multiple of 256.
         indexer_loss_weight: Multiplies the indexers' losses, which a training loss includes.
         backend: "auto", "triton" or "torch". It suits a machine, not a model, so it is not saved.
@@ -84,7 +85,7 @@ class FLAConfig(InstalledCode, PreTrainedConfig):
         check_integers(1, intermediate_size=self.intermediate_size)
         check_backend(self.backend)
         check_flags(return_logits=self.return_logits)
-        self.mixers = self._complete_mixers()
+        self.mixers = self._complete_mixers(kwargs.pop("mixer_modules", None))
         super().__post_init__(**kwargs)
         self._check_leftovers(kwargs)
 
@@ -107,20 +108,22 @@ class FLAConfig(InstalledCode, PreTrainedConfig):
     def to_dict(self) -> dict[str, Any]:
         saved = super().to_dict()
         del saved["backend"], saved["return_logits"]
+        if modules := registering_modules(self.mixers):  # only to tell a user what to import
+            saved["mixer_modules"] = modules
         return saved | {"mixers": self._complete_mixers(), "auto_map": AUTO_MAP | saved.get("auto_map", {})}
 
     def save_pretrained(self, save_directory: str | os.PathLike, push_to_hub: bool = False, **kwargs: Any) -> None:
         super().save_pretrained(save_directory, push_to_hub=push_to_hub, **kwargs)
         write_stub(save_directory)
 
-    def _complete_mixers(self) -> list[MixerEntry]:
+    def _complete_mixers(self, modules: dict[str, str] | None = None) -> list[MixerEntry]:
         if not isinstance(self.mixers, list | tuple):
             raise TypeError(f"mixers is {self.mixers!r}, expected a list such as ['gla']")
         if not 1 <= len(self.mixers) <= self.num_hidden_layers:
             raise ValueError(
                 f"mixers has {len(self.mixers)} entries, expected from 1 to num_hidden_layers={self.num_hidden_layers}"
             )
-        return [with_defaults(entry) for entry in self.mixers]
+        return [with_defaults(entry, modules) for entry in self.mixers]
 
     def _check_model_type(self, found: str) -> None:
         """Many fields have the same names elsewhere, so transformers would only warn."""

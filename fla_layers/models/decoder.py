@@ -12,14 +12,12 @@ from fla_layers.layers.checks import check_none, is_readable
 from fla_layers.layers.context_group import ContextGroup, check_slice_call, with_lengths
 from fla_layers.layers.parts.auxiliary_loss import attach_loss
 from fla_layers.layers.parts.norms import RMSNorm
-from fla_layers.layers.sparse.base import IndexedLayer
 from fla_layers.models.base import FLAPreTrainedModel
 from fla_layers.models.block import WRAPPED, FLABlock
 from fla_layers.models.cache import FLACache
 from fla_layers.models.compat import CACHE_NAME, either_cache
 from fla_layers.models.config import FLAConfig
 from fla_layers.models.inputs import check_other_arguments, loss_mask, mask_of_new_tokens
-from fla_layers.models.mixers import check_runs_across_ranks, looks_ahead
 from fla_layers.models.outputs import FLAModelOutput
 from fla_layers.models.packing import boundaries_across_ranks, find_boundaries
 from fla_layers.models.transcript import OTHER_MASK
@@ -41,15 +39,19 @@ class FLAModel(FLAPreTrainedModel):
         self.layers = nn.ModuleList(FLABlock(config, mixer) for mixer in config.layer_mixers)
         self.norm = RMSNorm(config.hidden_size, config.norm_eps)
         self.gradient_checkpointing = False
-        self.looks_ahead = any(map(looks_ahead, config.layer_mixers))
+        self.looks_ahead = any(mixer.looks_ahead for mixer in self._mixers())
         self.post_init()
+
+    def _mixers(self) -> list[Any]:
+        return [block.mixer for block in self.layers]  # each step asks, so without a search
 
     def adds_indexer_loss(self, caller_takes_it: bool) -> bool:
         """Whether a head's loss has the indexers' in it: whole in training mode, and otherwise only its gradient."""
         if not self.training and (caller_takes_it or not torch.is_grad_enabled()):
             return False
-        mixers: list[Any] = [block.mixer for block in self.layers]
-        return any(isinstance(mixer, IndexedLayer) and mixer.indexer_learns for mixer in mixers)
+        mixers = [mixer for mixer in self._mixers() if getattr(mixer, "has_auxiliary_loss", False)]
+        # An indexer whose loss cannot be asked for gets its gradient through its layer's output.
+        return all(mixer.takes_loss_options for mixer in mixers) and any(mixer.indexer_learns for mixer in mixers)
 
     def weighted_indexer_loss(self, output: Any) -> Tensor:
         loss = self.config.indexer_loss_weight * output.indexer_loss
@@ -102,6 +104,10 @@ class FLAModel(FLAPreTrainedModel):
         if cache is not None:
             cache.check_may_advance(hidden)
             _check_past(attention_mask, kwargs.get("cache_position"), shape[1], cache)
+        # Checking such a mask has waited for the device already. All ranks of a group must take the same path.
+        is_checked = attention_mask is not None and attention_mask.dtype != torch.bool and is_readable(hidden)
+        if mask is not None and is_checked and process_group is None and mask.all():
+            mask = None
         if mask is not None and inputs_embeds is not None:
             # The mixers skip NaN in the padding, but the other weights would get it in their gradients.
             hidden = torch.where(mask[..., None] | hidden.isfinite(), hidden, 0)
@@ -111,7 +117,7 @@ class FLAModel(FLAPreTrainedModel):
         cu_seqlens = cu_seq_lens_q if cu_seqlens is None else cu_seqlens
         context = None
         if process_group is not None:
-            check_runs_across_ranks(self.config.mixers)
+            self.check_context_parallel()
             check_slice_call(process_group, hidden, with_cache=cache is not None or bool(use_cache))
             context, use_cache = with_lengths(process_group, hidden), False
             cu_seqlens = boundaries_across_ranks(cu_seqlens, position_ids, seq_idx)
@@ -126,20 +132,19 @@ class FLAModel(FLAPreTrainedModel):
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
         block_inputs, losses, weight = [], [], self.config.indexer_loss_weight
+        options = self._mixer_options(context, return_indexer_loss or head_takes_indexer_loss, scored)
+        caches: list[Any] = [None] * len(options) if cache is None else cache.layers
         if cache is not None:
             cache.is_midway = True
         for index, block in enumerate(self.layers):
             if output_hidden_states:
                 block_inputs.append(hidden if hidden.shape == shape else hidden.reshape(shape))
                 hidden = block_inputs[-1].reshape(hidden.shape)  # so that the gradient passes through what is returned
-            mixer: Any = block.mixer
-            is_indexed = isinstance(mixer, IndexedLayer)
-            if is_indexed and mixer.indexer_loss_weight != weight:
-                mixer.indexer_loss_weight = weight
-            has_loss = is_indexed and (return_indexer_loss or head_takes_indexer_loss)
-            inputs, options = (hidden, mask, cu_seqlens), (tree_walk, context, has_loss, scored if is_indexed else None)
-            hidden = _run_block(block, inputs, None if cache is None else cache.layers[index], options, is_carried)
-            if has_loss:
+            if cache is None or not torch.is_grad_enabled():
+                hidden = block(hidden, mask, cu_seqlens, caches[index], tree_walk, options[index])
+            else:
+                hidden = _run_block(block, (hidden, mask, cu_seqlens), caches[index], options[index], is_carried)
+            if options[index].get("return_indexer_loss"):
                 hidden, loss = hidden if return_indexer_loss else attach_loss(hidden[0], hidden[1], weight)
                 losses.append(loss)
 
@@ -152,6 +157,26 @@ class FLAModel(FLAPreTrainedModel):
         if cache is not None:
             cache.record(inputs_embeds if input_ids is None else input_ids, mask)  # type: ignore[arg-type]
         return FLAModelOutput(**outputs)
+
+    def _mixer_options(
+        self, context: ContextGroup | None, return_loss: bool, scored: Tensor | None
+    ) -> list[dict[str, Any]]:
+        """The keywords for each mixer. Those not in use are left out, for a `forward` that lacks them."""
+        common = {} if context is None else {"process_group": context}
+        options: list[dict[str, Any]] = []
+        for mixer in self._mixers():
+            options.append(common)
+            if not getattr(mixer, "has_auxiliary_loss", False):
+                continue
+            if getattr(mixer, "indexer_loss_weight", None) != self.config.indexer_loss_weight:
+                mixer.indexer_loss_weight = self.config.indexer_loss_weight
+            if return_loss or scored is not None:
+                if not mixer.takes_loss_options:
+                    raise TypeError(
+                        f"{type(mixer).__name__}.forward lacks return_indexer_loss or indexer_loss_mask, expected both"
+                    )
+                options[-1] = {**common, "return_indexer_loss": return_loss, "indexer_loss_mask": scored}
+        return options
 
     def _embed(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
         if input_ids is not None and inputs_embeds is None:
@@ -179,12 +204,12 @@ class FLAModel(FLAPreTrainedModel):
         return self.new_cache() if cache is None else cache
 
 
-def _run_block(block: Any, inputs: tuple, cache: LayerCache | None, options: tuple, is_carried: bool) -> Any:
-    def run(cache: LayerCache | None) -> Any:
-        return block(*inputs, cache, *options)  # reentrant checkpointing takes no keywords
+def _run_block(block: Any, inputs: tuple, cache: LayerCache, options: dict[str, Any], is_carried: bool) -> Any:
+    """With a cache and gradients."""
 
-    if cache is None or not torch.is_grad_enabled():
-        return run(cache)
+    def run(cache: LayerCache | None) -> Any:
+        return block(*inputs, cache, None, options)  # reentrant checkpointing takes no keywords
+
     if not (inputs[0].requires_grad or any(weight.requires_grad for weight in block.parameters())):
         return run(cache)
     is_wrapped = block.mixer is not block.attn or WRAPPED in block._modules

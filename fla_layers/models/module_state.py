@@ -1,6 +1,6 @@
 """Notices when modules change between two moments at which they must be the same."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from operator import is_
 from typing import Any
@@ -8,23 +8,29 @@ from typing import Any
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from fla_layers.layers import LayerCache
+
 _HOOKS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
 
 
 class ModuleState:
-    """The modules' attributes, weights and buffers by identity, and the items of their lists, sets and dicts."""
+    """The attributes of modules and caches by identity, and the items of their lists, sets and dicts."""
 
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._views: list[Iterable[Any]] = []  # they follow later changes
-        for module in modules:
-            self._views.append(vars(module).values())
-            for name, value in vars(module).items():
+    def __init__(self, modules: Sequence[nn.Module], caches: Iterable[LayerCache] = ()) -> None:
+        self._caches = list(caches)
+        self._views: list[Iterable[Any]] = [vars(module).values() for module in modules]  # they follow later changes
+        for owner in (*modules, *self._caches):
+            for name, value in vars(owner).items():
                 if isinstance(value, dict | list | set) and name not in _HOOKS:
                     self._views.append(value.values() if isinstance(value, dict) else value)
-        self._before = list(chain.from_iterable(self._views))
+        self._before = self._values()
+
+    def _values(self) -> list[Any]:
+        of_caches = (value for cache in self._caches for name, value in vars(cache).items() if name != "_can_undo")
+        return [*chain.from_iterable(self._views), *of_caches]
 
     def has_changed(self) -> bool:
-        now = list(chain.from_iterable(self._views))
+        now = self._values()
         return len(now) != len(self._before) or not all(map(is_, now, self._before))
 
 

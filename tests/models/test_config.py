@@ -3,11 +3,9 @@ import json
 
 import pytest
 import torch
-from torch import nn
 from transformers import AutoConfig
 
 from fla_layers import FLAConfig, FLAForCausalLM, GatedLinearAttention
-from fla_layers.models.mixers import MIXERS, Mixer
 from tests.models.support import TINY
 
 
@@ -37,19 +35,6 @@ def test_a_saved_config_spells_out_every_default_but_the_backend(tmp_path):
     expected = {"format_version": 1, "mixers": ["gla"], "intermediate_size": 5632, "tie_word_embeddings": False}
     assert {name: saved[name] for name in expected} == expected
     assert AutoConfig.from_pretrained(tmp_path).backend == "auto"
-
-
-def test_a_new_mixer_takes_one_line_and_its_defaults_are_saved(tmp_path, monkeypatch):
-    class Scale(nn.Module):
-        def __init__(self, hidden_size, num_heads=1, factor=2.0, shift=0.0, backend="auto"):
-            super().__init__()
-            self.options = num_heads, factor, shift
-
-    monkeypatch.setitem(MIXERS, "scale", Mixer(Scale, "full_attention", ("num_heads",)))
-    config = FLAConfig(**TINY | {"num_hidden_layers": 3}, mixers=["gla", {"type": "scale", "shift": 1.0}])
-    assert config.layer_types == ["linear_attention", "full_attention", "linear_attention"]
-    assert saved_json(config, tmp_path)["mixers"] == ["gla", {"type": "scale", "factor": 2.0, "shift": 1.0}]
-    assert FLAForCausalLM(AutoConfig.from_pretrained(tmp_path)).model.layers[1].attn.options == (4, 2.0, 1.0)
 
 
 def test_a_cascade_mixer_inherits_its_heads_and_saves_its_other_options(tmp_path):

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from fla_layers import FLAConfig, FLAForCausalLM
-from fla_layers.models.mixers import MIXERS, parse_entry
+from fla_layers.layers.registry import MIXERS, parse_entry
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 
 FIXTURES = Path(__file__).parent / "fixtures" / "saved"

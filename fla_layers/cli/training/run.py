@@ -32,7 +32,6 @@ from fla_layers.cli.training.slicing import RepeatedBatches, Slicer
 from fla_layers.cli.training.trainer import PackedTrainer, trainer_arguments
 from fla_layers.models import FLAForCausalLM
 from fla_layers.models.compat import enable_checkpointing
-from fla_layers.models.mixers import check_runs_across_ranks
 
 ROUND_TRIP_INTERVAL = 64  # decoding every piece would more than double the time to tokenize
 
@@ -169,6 +168,6 @@ def _check_mixers_allow(settings: argparse.Namespace, model: FLAForCausalLM) -> 
         model.set_dense_warmup(settings.dense_warmup_steps > 0)
         model.set_dense_warmup(False)
         if settings.context_parallel > 1:
-            check_runs_across_ranks(model.config.mixers)
+            model.check_context_parallel()
     except ValueError as error:
         raise CommandError(f"--model {settings.model} does not suit the flags: {error}") from None

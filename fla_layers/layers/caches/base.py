@@ -1,7 +1,7 @@
 """What all caches have in common: a call advances one wholly and once, or the cache refuses to go on."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fla_layers.runtime.checks import check_integers
+from fla_layers.runtime.checks import INDEX_DTYPES, check_dtype, check_integers, check_shape
 
 _Cache = TypeVar("_Cache", bound="LayerCache")
 _Result = TypeVar("_Result")
@@ -20,10 +20,19 @@ _NO_PASS, _UNKNOWN_PASS = -1, -2
 
 
 class LayerCache:
-    """What `layer.new_cache(rollback)` returns. A layer uses it within `advancing(cache)`.
+    """What `layer.new_cache(rollback)` returns. `Mixer.forward` uses it within `advancing(cache)`.
 
     A call replaces the attributes' values. Where it overwrites what they hold, it first clears `_can_undo`.
+
+    Attributes:
+        grows: Whether `reserve` costs memory for each token.
+        window: If tokens are forgotten, how many of the latest are needed.
     """
+
+    grows = True
+    window: int | None = None
+    is_tree = False  # stands in for any cache, while a tree of shared prefixes is computed
+    rotations: dict | None = None  # if all layers get the same positions: the rotary tables made so far
 
     def __init__(self, rollback: int = 0) -> None:
         check_integers(0, rollback=rollback)
@@ -35,6 +44,7 @@ class LayerCache:
         self.reset()
 
     def reset(self) -> None:
+        """Empties the cache."""
         self._has_failed = False
 
     @property
@@ -44,19 +54,28 @@ class LayerCache:
 
     @property
     def nbytes(self) -> int:
+        """The bytes of storage that this cache keeps alive."""
         raise NotImplementedError
 
+    @property
+    def steps_in_place(self) -> bool:
+        """Whether the next one-token call writes where the last one did, and changes nothing on the host."""
+        return False
+
     def fork(self: _Cache, rows: Tensor | Sequence[int]) -> _Cache:
+        """A new cache whose row i continues row `rows[i]` of this one."""
         raise NotImplementedError
 
     def drop(self, n: int) -> None:
+        """Forgets the last `n` tokens, masked ones included."""
         raise NotImplementedError
 
     def detach(self: _Cache) -> _Cache:
+        """A cache with the same contents through which no gradient flows back."""
         raise NotImplementedError
 
     def reserve(self, tokens: int) -> None:
-        raise NotImplementedError
+        """Prepares for `tokens` one-token calls."""
 
     def __copy__(self: _Cache) -> _Cache:
         """Shares all values. A subclass sees to it that neither cache overwrites what the other reads."""
@@ -82,29 +101,34 @@ def advancing(cache: LayerCache | None) -> AbstractContextManager[None]:
     """Around all of a call that can fail. A failure is undone or, if it cannot be, makes later calls raise."""
     if cache is None:
         return nullcontext()
-    cache.check_may_advance()
+    is_compiling = torch.compiler.is_compiling()
+    if cache._has_failed or is_compiling or torch._C._current_graph_task_id() != _NO_PASS:
+        cache.check_may_advance()
     cache._ran_reentrant = not torch.is_grad_enabled()
-    if torch.compiler.is_compiling():
+    if is_compiling:
         # A graph changes the cache only once it has run. It cannot undo that, so a snapshot serves once.
         cache._is_snapshot = False
         return nullcontext()
     # Unlike `no_grad`, an `autograd.Function` turns forward mode off too.
     cache._ran_reentrant &= not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    return _undone_on_failure(cache)
+    return _UndoneOnFailure(cache)
 
 
-@contextmanager
-def _undone_on_failure(cache: LayerCache) -> Iterator[None]:
-    cache._can_undo = True
-    before = vars(cache).copy()
-    try:
-        yield
-    except BaseException:
-        vars(cache).update(before, _can_undo=cache._can_undo)
-        cache._has_failed = not (cache._can_undo or cache._is_snapshot)
-        raise
-    if cache._is_snapshot:
-        vars(cache).update(before)
+class _UndoneOnFailure:
+    def __init__(self, cache: LayerCache) -> None:
+        self._cache = cache
+
+    def __enter__(self) -> None:
+        self._cache._can_undo = True
+        self._before = vars(self._cache).copy()
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        cache = self._cache
+        if failure is not None:
+            vars(cache).update(self._before, _can_undo=cache._can_undo)
+            cache._has_failed = not (cache._can_undo or cache._is_snapshot)
+        elif cache._is_snapshot:
+            vars(cache).update(self._before)
 
 
 def call_repeatably(call: Callable[[Any], _Result], cache: LayerCache | None, carries_gradients: bool) -> _Result:
@@ -152,7 +176,7 @@ class Droppable(NamedTuple):
     def after(self, tokens: int, mask: Tensor | None, rollback: int) -> "Droppable":
         """After a call of `tokens` more."""
         if not rollback:
-            return Droppable()
+            return Droppable() if self.tokens else self
         if mask is None:
             masked = None if self.masked is None else F.pad(self.masked, (0, min(tokens, rollback)))
         else:
@@ -169,3 +193,43 @@ class Droppable(NamedTuple):
 
     def fork(self, rows: Tensor | list[int]) -> "Droppable":
         return self if self.masked is None else Droppable(self.tokens, self.masked[rows])
+
+
+def is_being_captured(x: Tensor) -> bool:
+    return x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
+
+
+def storage_bytes(tensors: Iterable[Tensor]) -> int:
+    storages = [x.untyped_storage() for x in tensors]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def check_rows_continue(cache: LayerCache, x: Tensor, cu_seqlens: Tensor | None) -> int:
+    """Returns the number of sequences in `x`, each of which continues a row of `cache`."""
+    held = cache.batch_size
+    if cu_seqlens is None:
+        if held is not None and held != x.shape[0]:  # the compiler gets `in` wrong for symbolic sizes
+            raise ValueError(f"x has batch size {x.shape[0]}, expected the cache's {held}; see cache.fork(rows)")
+        return x.shape[0]
+    sequences = cu_seqlens.shape[0] - 1
+    if cache.rollback:
+        raise ValueError(f"cu_seqlens came with a cache of rollback={cache.rollback}, expected one with rollback=0")
+    if held is not None and held != sequences:
+        raise ValueError(f"cu_seqlens has {sequences} sequences, expected the cache's {held}; see cache.fork(rows)")
+    return sequences
+
+
+def check_drop(n: int, droppable: int, rollback: int) -> None:
+    check_integers(0, n=n)
+    if n > droppable:
+        raise ValueError(f"n is {n}, expected at most the {droppable} tokens held for rollback={rollback}")
+
+
+def checked_rows(rows: Tensor | Sequence[int], batch_size: int | None) -> Tensor:
+    if not isinstance(rows, Tensor):
+        rows = torch.tensor(rows, dtype=None if len(rows) else torch.int64, device="cpu")
+    check_dtype("rows", rows, INDEX_DTYPES)
+    check_shape("rows", rows, new_batch=None)
+    if batch_size is not None and rows.is_cpu and ((rows < 0) | (rows >= batch_size)).any():
+        raise ValueError(f"rows is {rows.tolist()}, expected indices from 0 to {batch_size - 1}")
+    return rows

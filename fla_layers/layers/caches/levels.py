@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 from fla_layers.layers.caches import level_upkeep as upkeep
-from fla_layers.layers.caches.base import Droppable, LayerCache, advancing
-from fla_layers.layers.caches.level_storage import CacheLevel, Tail
-from fla_layers.layers.caches.recurrent import (
+from fla_layers.layers.caches.base import (
+    Droppable,
+    LayerCache,
+    advancing,
     check_drop,
     check_rows_continue,
     checked_rows,
     is_being_captured,
     storage_bytes,
 )
+from fla_layers.layers.caches.level_storage import CacheLevel, Tail
 from fla_layers.layers.checks import boolean_mask
 from fla_layers.layers.parts.positions import inverse, token_positions
 from fla_layers.ops import cascade_attention

@@ -1,13 +1,21 @@
-"""The cache of a recurrence, and the checks that all caches share."""
+"""The cache of a recurrence."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from operator import is_
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from fla_layers.layers.caches.base import LayerCache
-from fla_layers.runtime.checks import INDEX_DTYPES, check_dtype, check_integers, check_shape
+from fla_layers.layers.caches.base import (
+    LayerCache,
+    check_drop,
+    check_rows_continue,
+    checked_rows,
+    is_being_captured,
+    storage_bytes,
+)
+from fla_layers.runtime.checks import check_integers
 from fla_layers.runtime.sequences import to_device
 
 Tensors = tuple[Tensor, ...]
@@ -15,11 +23,13 @@ Tensors = tuple[Tensor, ...]
 
 class Recurrence(Protocol):
     def __call__(
-        self, inputs: Tensors, mask: Tensor | None, cu_seqlens: Tensor | None, state: Tensors, *, in_place: bool = False
-    ) -> tuple[Tensor, Tensors]:
+        self, inputs: Tensors, mask: Tensor | None, cu_seqlens: Tensor | None, state: Tensors,
+        *, keep_state: bool = True, in_place: bool = False,
+    ) -> tuple[Tensor, Tensors]:  # fmt: skip
         """Maps inputs, each [B, T, ...], and a state, each [sequences, ...] or () at first, to (output, next state).
 
-        Each part of the next state is a new tensor or, only if `in_place`, the old one overwritten.
+        Each part of the next state is a new tensor or, only if `in_place`, the old one overwritten. Without
+        `keep_state` it may be left out.
         """
 
 
@@ -29,6 +39,8 @@ class RecurrentCache(LayerCache):
     A recurrence cannot be undone, so the state lags up to `rollback` tokens behind. Their inputs wait beside it and
     run again in each call. Until `reserve`, no tensor is written in place: gradients flow from one call to the next.
     """
+
+    grows = False
 
     def reset(self) -> None:
         super().reset()
@@ -118,10 +130,12 @@ class RecurrentCache(LayerCache):
         self._can_undo = False
         held = tuple(x.detach() if x.requires_grad else x for x in self._state)
         output, state = recurrence(inputs, mask, None, held, in_place=True)
-        self._state = tuple(
+        state = tuple(
             new if new is old or new.dtype != old.dtype else old.copy_(new)
             for old, new in zip(held, state, strict=True)
         )
+        if torch.compiler.is_compiling() or not all(map(is_, state, self._state)):
+            self._state = state
         return output
 
     def advance(
@@ -129,11 +143,12 @@ class RecurrentCache(LayerCache):
     ) -> Tensor:
         """Runs `recurrence` on the tokens that follow the cached ones and returns their output."""
         batch, time = inputs[0].shape[:2]
-        check_rows_continue(self, inputs[0], cu_seqlens)
+        if cu_seqlens is not None or not self._state or self._state[0].shape[0] != batch:
+            check_rows_continue(self, inputs[0], cu_seqlens)
         settles_at_once = not self.rollback and not self.waiting
         is_step = time == 1 and cu_seqlens is None
-        has_room = is_step and self._reserved and settles_at_once and not torch.is_grad_enabled()
-        if has_room and self._may_overwrite():
+        is_static = is_step and self._reserved and settles_at_once and not torch.is_grad_enabled()
+        if is_static and self._may_overwrite():
             return self._step_in_place(recurrence, inputs, mask)
         if is_step and self._state and is_being_captured(inputs[0]):
             raise ValueError(
@@ -145,7 +160,8 @@ class RecurrentCache(LayerCache):
             self.state = tuple(x.clone() if x.is_inference() else x for x in self._state)
         if settles_at_once:
             output, self._state = recurrence(inputs, mask, cu_seqlens, self._state)
-            self._owns_state = has_room
+            if is_static:  # the state may be a view of something else
+                self._state, self._owns_state = tuple(x.clone() for x in self._state), True
             return output
         if cu_seqlens is not None:
             raise ValueError("cu_seqlens came with a cache that holds droppable tokens, expected one with rollback=0")
@@ -161,43 +177,3 @@ class RecurrentCache(LayerCache):
         waiting_output, _ = recurrence(waiting[1:], waiting[0], None, state)
         self.state, self.waiting = state, waiting
         return torch.cat([settled_output, waiting_output], 1)[:, total - time :]
-
-
-def is_being_captured(x: Tensor) -> bool:
-    return x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
-
-
-def storage_bytes(tensors: Iterable[Tensor]) -> int:
-    storages = [x.untyped_storage() for x in tensors]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-
-
-def check_rows_continue(cache: LayerCache, x: Tensor, cu_seqlens: Tensor | None) -> int:
-    """Returns the number of sequences in `x`, each of which continues a row of `cache`."""
-    held = cache.batch_size
-    if cu_seqlens is None:
-        if held is not None and held != x.shape[0]:  # the compiler gets `in` wrong for symbolic sizes
-            raise ValueError(f"x has batch size {x.shape[0]}, expected the cache's {held}; see cache.fork(rows)")
-        return x.shape[0]
-    sequences = cu_seqlens.shape[0] - 1
-    if cache.rollback:
-        raise ValueError(f"cu_seqlens came with a cache of rollback={cache.rollback}, expected one with rollback=0")
-    if held is not None and held != sequences:
-        raise ValueError(f"cu_seqlens has {sequences} sequences, expected the cache's {held}; see cache.fork(rows)")
-    return sequences
-
-
-def check_drop(n: int, droppable: int, rollback: int) -> None:
-    check_integers(0, n=n)
-    if n > droppable:
-        raise ValueError(f"n is {n}, expected at most the {droppable} tokens held for rollback={rollback}")
-
-
-def checked_rows(rows: Tensor | Sequence[int], batch_size: int | None) -> Tensor:
-    if not isinstance(rows, Tensor):
-        rows = torch.tensor(rows, dtype=None if len(rows) else torch.int64, device="cpu")
-    check_dtype("rows", rows, INDEX_DTYPES)
-    check_shape("rows", rows, new_batch=None)
-    if batch_size is not None and rows.is_cpu and ((rows < 0) | (rows >= batch_size)).any():
-        raise ValueError(f"rows is {rows.tolist()}, expected indices from 0 to {batch_size - 1}")
-    return rows

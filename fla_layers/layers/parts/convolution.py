@@ -4,21 +4,22 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from fla_layers.layers.parts.positions import inverse, real_tokens_first, reorder
+from fla_layers.layers.checks import boolean_mask
+from fla_layers.layers.parts.positions import inverse, real_tokens_first, reorder, zero_masked
 from fla_layers.ops import short_convolution
 from fla_layers.runtime.backend import Backend
+from fla_layers.runtime.checks import check_integers
 from fla_layers.runtime.sequences import boundaries_of, to_device
 
 
 class ConvolutionLayout(NamedTuple):
     """What the convolutions of one call have in common."""
 
-    cu_seqlens: Tensor | None = None
-    with_histories: bool = True
-    lengths: Tensor | None = None  # the number of real tokens in each sequence
-    orders: tuple[Tensor, Tensor] | None = None  # to where each sequence's masked tokens come last, and back
+    cu_seqlens: Tensor | None
+    with_histories: bool
+    lengths: Tensor | None  # the number of real tokens in each sequence
+    orders: tuple[Tensor, Tensor] | None  # to where each sequence's masked tokens come last, and back
 
 
 def convolution_layout(
@@ -40,34 +41,51 @@ class ShortConvolution(nn.Module):
     """Filters each channel of [B, T, C] along time, then applies SiLU.
 
     It has the weights of a depthwise `nn.Conv1d` but is none, since adapters would give it that layout.
+
+    Args:
+        channels: C.
+        width: How many real tokens an output sees, its own included.
+        bias: Whether each channel has one.
     """
 
-    def __init__(self, channels: int, width: int, bias: bool) -> None:
+    def __init__(self, channels: int, width: int = 4, bias: bool = False) -> None:
         super().__init__()
+        check_integers(1, channels=channels, width=width)
+        self.width = width
         self.weight = nn.Parameter(torch.empty(channels, 1, width))
         self.bias = nn.Parameter(torch.empty(channels)) if bias else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        bound = self.weight.shape[2] ** -0.5
+        bound = self.width**-0.5
         for weight in self.parameters():
             nn.init.uniform_(weight, -bound, bound)
 
     def extra_repr(self) -> str:
-        return f"{self.weight.shape[0]}, width={self.weight.shape[2]}, bias={self.bias is not None}"
+        return f"{self.weight.shape[0]}, width={self.width}, bias={self.bias is not None}"
 
     def forward(
         self,
         x: Tensor,
         history: Tensor | None = None,
-        layout: ConvolutionLayout | None = None,
+        *,
+        mask: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
         backend: Backend = "auto",
+        layout: ConvolutionLayout | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """`history` has each sequence's last `width - 1` real inputs. Returns the output and the next history."""
-        cu_seqlens, with_histories, lengths, orders = ConvolutionLayout() if layout is None else layout
-        if history is not None and cu_seqlens is not None and not with_histories:
-            # Of the documents in a rank's slice, only the first has a past.
-            history = F.pad(history, (0, 0, 0, 0, 0, cu_seqlens.shape[0] - 2))
+        """Returns the output and the next history.
+
+        Args:
+            history: [sequences, width - 1, C], each sequence's last real inputs. None means zeros.
+            mask: [B, T], zero at tokens to skip.
+            cu_seqlens: Boundaries of the sequences packed in a batch of one row.
+            layout: Takes the place of those two, for several convolutions that share them.
+        """
+        if layout is None:
+            mask = None if mask is None else boolean_mask(mask, x, "mask")
+            x, layout = zero_masked(x, mask), convolution_layout(x, mask, cu_seqlens, with_histories=True)
+        cu_seqlens, with_histories, lengths, orders = layout
         x = x if orders is None else reorder(x, orders[0])
         output, history = short_convolution(
             x, self.weight, self.bias, history, with_histories, cu_seqlens=cu_seqlens, lengths=lengths, backend=backend

@@ -1,61 +1,93 @@
-"""Tells when a fused op may take a module's weight in place of calling the module."""
+"""Hands modules' weights to fused ops, where calling the modules would do nothing else."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.nn.modules import module as all_modules
 
-from fla_layers.layers.parts.norms import RMSNorm
-from fla_layers.ops.fused import rms_norm_linears
+from fla_layers.layers.parts.norms import GatedRMSNorm, RMSNorm
+from fla_layers.ops import gated_rms_norm, rms_norm_linears
 from fla_layers.runtime.backend import Backend, follow_autocast
-from fla_layers.runtime.records import is_ordinary
+
+# A subclass may be fake, sharded or quantised: its memory is not for a kernel to read.
+_ORDINARY = (Tensor, nn.Parameter, type(None))
 
 
-def is_plain(module: nn.Module, kind: type) -> bool:
-    """Whether a call would run `kind.forward` and nothing else. Adapters, parametrizations and FSDP change the type."""
-    if type(module) is not kind:
-        return False
-    if torch.compiler.is_compiling():
-        return not _is_intercepted(module)
-    # A checkpoint must be recomputed the way it first ran, even if a hook has been removed since.
-    if torch._C._current_graph_task_id() < 0 or "_ran_plain" not in vars(module):
-        vars(module)["_ran_plain"] = not _is_intercepted(module)
-    return vars(module)["_ran_plain"]
+def plain_parameters(*modules: nn.Module) -> list[Any]:
+    """Each module's `(weight, bias)`, or None if a call would do more than run its class's `forward` on them.
 
-
-def _is_intercepted(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-        or all_modules._global_forward_hooks
+    Callers check the class, which adapters, parametrizations and FSDP change. This runs several times in each block
+    of each step, so it takes many modules at once and avoids `nn.Module.__getattr__`.
+    """
+    is_traced = torch.compiler.is_dynamo_compiling()
+    is_recomputed = not is_traced and torch._C._current_graph_task_id() >= 0
+    has_global_hooks = (
+        all_modules._global_forward_hooks
         or all_modules._global_forward_pre_hooks
         or all_modules._global_backward_hooks
         or all_modules._global_backward_pre_hooks
     )
+    found = []
+    for module in modules:
+        attributes, parameters = module.__dict__, module._parameters
+        is_plain = not (
+            has_global_hooks
+            or module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or "forward" in attributes
+        )
+        # A checkpoint must be recomputed the way it first ran, even if a hook has been removed since.
+        if is_recomputed:
+            is_plain = attributes.setdefault("_ran_plain", is_plain)
+        elif not is_traced:
+            attributes["_ran_plain"] = is_plain
+        # FSDP1 and DataParallel turn parameters into attributes.
+        weight = module.weight if "weight" in attributes else parameters.get("weight")
+        bias = module.bias if "bias" in attributes else parameters.get("bias")
+        found.append((weight, bias) if is_plain and type(weight) in _ORDINARY else None)
+    return found
 
 
 def plain_matrix(module: nn.Module) -> Tensor | None:
     """The weight, if multiplying by it is all that calling `module` does."""
-    if not is_plain(module, nn.Linear) or module.bias is not None:
-        return None
-    weight: Any = module.weight
-    return weight if is_ordinary(weight) else None
+    (found,) = plain_parameters(module)
+    return found[0] if found and type(module) is nn.Linear and found[1] is None else None
 
 
-def is_plain_norm(module: Any) -> bool:
-    return is_plain(module, RMSNorm) and (module.weight is None or is_ordinary(module.weight))
-
-
-def project(x: Tensor, norm: Any, linears: list[nn.Module], backend: Backend) -> tuple[Tensor, ...]:
+def project(x: Tensor, norm: Any, linears: Sequence[Any], backend: Backend) -> Sequence[Tensor]:
     """Each of `linears` applied to `x`, after `norm` unless that is None."""
     if norm is not None:
-        matrices = [matrix for matrix in map(plain_matrix, linears) if matrix is not None]
-        if len(matrices) == len(linears) and is_plain_norm(norm):
-            return rms_norm_linears(x, norm.weight, matrices, eps=norm.eps, backend=backend)
+        of_norm, *of_linears = plain_parameters(norm, *linears)
+        matrices = []
+        for linear, found in zip(linears, of_linears, strict=True):
+            if found and type(linear) is nn.Linear and found[1] is None:
+                matrices.append(found[0])
+        if of_norm and type(norm) is RMSNorm and len(matrices) == len(linears):
+            return rms_norm_linears(x, of_norm[0], matrices, eps=norm.eps, backend=backend)
         x = norm(x)
     x = follow_autocast(x)
-    return tuple([linear(x) for linear in linears])
+    return [linear(x) for linear in linears]
+
+
+def gated_read_out(heads: Tensor, gate: Tensor | None, norm: Any, linear: Any, backend: Backend) -> Tensor:
+    """`linear(norm(heads) * silu(gate))`, with the heads side by side. All but `heads` may be None."""
+    if type(norm) in (RMSNorm, GatedRMSNorm):
+        of_norm, of_linear = plain_parameters(norm, norm if linear is None else linear)
+        if of_norm:
+            matrix = of_linear[0] if of_linear and type(linear) is nn.Linear and of_linear[1] is None else None
+            size = norm.normalized_shape[0]
+            output = gated_rms_norm(
+                heads.flatten(2), gate, of_norm[0], matrix, head_size=size, eps=norm.eps, backend=backend
+            )
+            return output if linear is None or matrix is not None else linear(output)
+    if isinstance(norm, GatedRMSNorm):
+        output = norm(heads.flatten(2), gate, backend=backend)
+    else:
+        output = (heads if norm is None else norm(heads)).flatten(2)
+        output = output if gate is None else output * F.silu(gate)
+    return output if linear is None else linear(output)

@@ -1,10 +1,14 @@
-"""Keeps activations in half precision under autocast."""
+"""RMS norms that keep activations in half precision under autocast."""
+
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fla_layers.runtime.backend import autocast_is_on
+from fla_layers.ops import gated_rms_norm
+from fla_layers.runtime.backend import Backend, autocast_is_on
+from fla_layers.runtime.checks import check_integers
 
 
 class RMSNorm(nn.RMSNorm):
@@ -19,6 +23,25 @@ class RMSNorm(nn.RMSNorm):
         # The kernel accumulates in float32 anyway; autocast would add a float32 copy of x.
         with torch.autocast(x.device.type, enabled=False):
             return F.rms_norm(x, self.normalized_shape, weight, self.eps)
+
+
+class GatedRMSNorm(RMSNorm):
+    """The RMS norm of each head, times SiLU of a gate.
+
+    Args:
+        head_size: The channels that are normalised together. All heads share one weight of this size.
+        eps: Added to the mean square.
+        elementwise_affine: Whether there is a weight.
+    """
+
+    def __init__(self, head_size: int, eps: float = 1e-5, elementwise_affine: bool = True) -> None:
+        check_integers(1, head_size=head_size)
+        super().__init__(head_size, eps, elementwise_affine)
+
+    def forward(self, x: Tensor, gate: Tensor | None = None, *, backend: Backend = "auto") -> Tensor:
+        """`x` and `gate` are [..., channels], with any number of heads side by side."""
+        size, eps = self.normalized_shape[0], cast(float, self.eps)
+        return gated_rms_norm(x, gate, self.weight, head_size=size, eps=eps, backend=backend)
 
 
 class OffsetRMSNorm(RMSNorm):

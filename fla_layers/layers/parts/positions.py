@@ -44,5 +44,5 @@ def inverse(order: Tensor) -> Tensor:
 
 
 def reorder(x: Tensor, order: Tensor) -> Tensor:
-    """The tokens of [B, T, D] in the [B, T] `order`."""
-    return x.gather(1, order[..., None].expand_as(x))
+    """The tokens of [B, T, ...] in the [B, T] `order`."""
+    return x.gather(1, order.view(*order.shape, *[1] * (x.ndim - 2)).expand_as(x))

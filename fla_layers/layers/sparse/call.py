@@ -6,9 +6,8 @@ from operator import add
 import torch
 from torch import Tensor
 
-from fla_layers.layers.caches.recurrent import check_rows_continue
-from fla_layers.layers.checks import boolean_mask, check_layer_call
-from fla_layers.layers.parts.positions import inverse, real_tokens_first, reorder, token_positions, zero_masked
+from fla_layers.layers.caches.base import check_rows_continue
+from fla_layers.layers.parts.positions import inverse, real_tokens_first, reorder, token_positions
 from fla_layers.layers.sparse.cache import SparseCache, length_bounds
 from fla_layers.layers.sparse.row_layout import RowLayout, RowStore, as_sizes, per_row
 from fla_layers.ops.sparse.pattern import Band, Part, SparsePattern
@@ -28,7 +27,7 @@ class SparseCall:
     def __init__(self, x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, past: Tensor | None = None) -> None:
         self.mask, self.cu_seqlens = mask, cu_seqlens
         self._order = None if mask is None else real_tokens_first(mask, cu_seqlens)
-        self.x = self.in_order(zero_masked(follow_autocast(x), mask))
+        self.x = self.in_order(follow_autocast(x))
         self.positions = token_positions(x, None, cu_seqlens, past)  # [B or 1, T]
         self._used = None if mask is None else boundaries_of(mask.flatten())[self._boundaries()].diff()
 
@@ -37,7 +36,7 @@ class SparseCall:
         return x if self._order is None else reorder(x, self._order)
 
     def finish(self, output: Tensor) -> Tensor:
-        return output if self._order is None else zero_masked(reorder(output, inverse(self._order)), self.mask)
+        return output if self._order is None else reorder(output, inverse(self._order))
 
     def recent(self, name: str, k: Tensor, v: Tensor | None, band: Band) -> Part:
         """For the keys of a band of bounded width."""
@@ -61,7 +60,7 @@ class SparseCall:
         return to_device(self.cu_seqlens, self.x.device).long().clamp(0, time)
 
 
-class CachedTimeline(SparseCall):
+class CachedCall(SparseCall):
     """Sequence n continues row n of the cache, which changes only in `finish`."""
 
     def __init__(self, x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, cache: SparseCache) -> None:
@@ -159,21 +158,6 @@ class CachedTimeline(SparseCall):
         cached = new_tokens + ring.start_of(row) + ring.wrap(row, position)
         source = torch.where(position < past, cached, self._edges[row] + position - past)
         return (source + 1) * ((position >= (past - ring.size_of(row)).clamp_min(0)) & (position < self._lengths[row]))
-
-
-def start_call(
-    x: Tensor, attention_mask: Tensor | None, cu_seqlens: Tensor | None, cache: SparseCache | None,
-    hidden_size: int, layout: str,
-) -> SparseCall:  # fmt: skip
-    """Checks the arguments that all layers take. `layout` is what the layer's caches are made with."""
-    check_layer_call(x, cu_seqlens, hidden_size)
-    mask = None if attention_mask is None else boolean_mask(attention_mask, x)
-    if cache is None:
-        return SparseCall(x, mask, cu_seqlens)
-    if not isinstance(cache, SparseCache) or cache.layout != layout:
-        kind = f"made for {cache.layout}" if isinstance(cache, SparseCache) else f"a {type(cache).__name__}"
-        raise TypeError(f"cache is {kind}, expected the result of this layer's new_cache()")
-    return CachedTimeline(x, mask, cu_seqlens, cache)
 
 
 def _entry_positions(x: Tensor, cu_seqlens: Tensor | None, size: int) -> Tensor:

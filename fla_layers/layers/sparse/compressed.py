@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fla_layers.layers.checks import check_positive, checked_head_size
+from fla_layers.layers.mixer import Mixer
 from fla_layers.layers.parts.norms import RMSNorm
 from fla_layers.layers.parts.rotary import Rotation, Yarn, checked_rotary_dim
 from fla_layers.layers.sparse.call import SparseCall
@@ -14,7 +15,7 @@ from fla_layers.ops import grouped_output_projection
 from fla_layers.ops.sparse.checks import MAX_BLOCK_SIZE, MAX_SHARED_HEAD_SIZE
 from fla_layers.ops.sparse.pattern import Band, Part
 from fla_layers.ops.sparse.registered import attend, compress
-from fla_layers.runtime.backend import Backend, check_backend
+from fla_layers.runtime.backend import Backend
 from fla_layers.runtime.checks import check_integers, check_sizes
 
 
@@ -55,6 +56,8 @@ class Compressor(nn.Module):
 class GroupedProjection(nn.Module):
     """Not an `nn.Linear`, which adapters would take for one whole matrix."""
 
+    is_projection = True
+
     def __init__(self, inputs: int, groups: int, rank: int) -> None:
         super().__init__()
         self.groups = groups
@@ -75,7 +78,7 @@ class Queries(NamedTuple):
     rotation: Rotation
 
 
-class CompressedAttention(nn.Module):
+class CompressedAttention(Mixer):
     """Attention over a window of tokens and over the entries of a `compressor`, which subclasses add."""
 
     def __init__(
@@ -83,12 +86,11 @@ class CompressedAttention(nn.Module):
         q_lora_rank: int | None, o_groups: int, o_lora_rank: int | None, rope_theta: float, rotary_dim: int | None,
         yarn_factor: float, yarn_length: int, norm_eps: float, backend: Backend,
     ) -> None:  # fmt: skip
-        super().__init__()
-        check_integers(1, hidden_size=hidden_size, num_heads=num_heads, window=window)
+        super().__init__(hidden_size, backend=backend)
+        check_integers(1, num_heads=num_heads, window=window)
         check_integers(1, o_groups=o_groups, yarn_length=yarn_length)
         check_sizes(MAX_BLOCK_SIZE, block_size=block_size)
         check_positive(rope_theta=rope_theta, yarn_factor=yarn_factor, norm_eps=norm_eps)
-        check_backend(backend)
         if num_heads % o_groups:
             raise ValueError(f"o_groups is {o_groups}, expected a divisor of num_heads={num_heads}")
         if yarn_factor != 1 and rope_theta <= 1:
@@ -101,13 +103,8 @@ class CompressedAttention(nn.Module):
         yarn = None if yarn_factor == 1 else Yarn(yarn_factor, yarn_length)
         self.rope = Rope(checked_rotary_dim(rotary_dim, head_dim=head_dim), rope_theta, yarn)
 
-        self.hidden_size, self.num_heads, self.head_dim, self.q_lora_rank = (
-            hidden_size,
-            num_heads,
-            head_dim,
-            q_lora_rank,
-        )
-        self.block_size, self.window, self.backend = block_size, window, backend
+        self.num_heads, self.head_dim, self.q_lora_rank = num_heads, head_dim, q_lora_rank
+        self.block_size, self.window = block_size, window
         self.q_a_proj = nn.Linear(hidden_size, q_lora_rank, bias=False)
         self.q_a_norm = RMSNorm(q_lora_rank, norm_eps)
         self.q_b_proj = nn.Linear(q_lora_rank, num_heads * head_dim, bias=False)
@@ -119,6 +116,7 @@ class CompressedAttention(nn.Module):
         self.sinks = nn.Parameter(torch.zeros(num_heads))
 
     def reset_parameters(self) -> None:
+        super().reset_parameters()
         nn.init.zeros_(self.sinks)
 
     def _queries(self, call: SparseCall) -> Queries:

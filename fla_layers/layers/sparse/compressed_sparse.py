@@ -46,6 +46,8 @@ class CompressedSparseAttention(CompressedAttention, IndexedLayer):
     entries while the indexer starts to learn.
     """
 
+    layer_type = "compressed_sparse_attention"
+
     def __init__(
         self,
         hidden_size: int,
@@ -80,6 +82,7 @@ class CompressedSparseAttention(CompressedAttention, IndexedLayer):
         self.compressor.indexer = LightningIndexer(
             hidden_size, self.q_lora_rank, index_num_heads, self.index_head_dim, block_size, self.rope, norm_eps
         )
+        self.init_projections()
 
     def _mix_and_index(self, call: SparseCall) -> tuple[Tensor, Scoring, Scoring]:
         queries, entries = self._queries(call), self.compressor(call.x, call, "entries", self.backend)

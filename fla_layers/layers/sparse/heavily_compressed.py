@@ -27,6 +27,8 @@ class HeavilyCompressedAttention(CompressedAttention, SparseLayer):
         backend: "auto", "triton" or "torch". The attribute of that name may be changed at any time.
     """
 
+    layer_type = "heavily_compressed_attention"
+
     def __init__(
         self,
         hidden_size: int,
@@ -50,6 +52,7 @@ class HeavilyCompressedAttention(CompressedAttention, SparseLayer):
             rope_theta, rotary_dim, yarn_factor, yarn_length, norm_eps, backend,
         )  # fmt: skip
         self.compressor = Compressor(hidden_size, self.head_dim, block_size, 1, self.rope, norm_eps)
+        self.init_projections()
 
     def _mix(self, call: SparseCall) -> Tensor:
         return self._attend(call, self._queries(call), self.compressor(call.x, call, "entries", self.backend))[0]

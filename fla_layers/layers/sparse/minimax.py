@@ -81,6 +81,7 @@ class MiniMaxSparseAttention(ProjectedAttention, IndexedLayer):
         self.block_size, self.top_k, self.index_head_dim = block_size, top_k, index_head_dim
         self.q_norm, self.k_norm = OffsetRMSNorm(head_dim, norm_eps), OffsetRMSNorm(head_dim, norm_eps)
         self.indexer = BlockIndexer(hidden_size, num_kv_heads, index_head_dim, norm_eps)
+        self.init_projections()
 
     def _mix_and_index(self, call: SparseCall) -> tuple[Tensor, Scoring, Scoring]:
         q, k, v = self._heads(call.x)

@@ -21,6 +21,8 @@ class NeighborhoodAttention(ProjectedAttention, SparseLayer):
     The other arguments are those of `CascadeAttention`.
     """
 
+    layer_type = "sliding_attention"
+
     def __init__(
         self,
         hidden_size: int,
@@ -42,6 +44,7 @@ class NeighborhoodAttention(ProjectedAttention, SparseLayer):
         )
         checked_band(kernel_size, dilation, mode)
         self.kernel_size, self.dilation, self.mode = kernel_size, dilation, mode
+        self.window, self.looks_ahead = (kernel_size - 1) * dilation + 1, mode != "causal"
 
     def new_cache(self, rollback: int = 0) -> SparseCache:
         if self.mode != "causal":

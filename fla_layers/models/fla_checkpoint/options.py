@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import GenerationConfig, PreTrainedConfig
 
-from fla_layers.models.mixers import MixerEntry
+from fla_layers.layers.registry import MixerEntry
 from fla_layers.runtime.checks import check_integers
 
 MODEL_TYPE = "gla"

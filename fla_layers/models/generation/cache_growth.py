@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from fla_layers.layers import LevelCache, RecurrentCache
-
 FIRST_ROOM = 256  # later ones double
 
 
@@ -36,8 +34,8 @@ class CacheGrowth:
         return max(min(self._wanted(cache.layer_caches), self._max_steps - self._steps), 1)
 
     def _wanted(self, layers: list[Any]) -> int:
-        if all(isinstance(layer, RecurrentCache) for layer in layers):
+        if not any(layer.grows for layer in layers):
             return self._max_steps  # it costs no memory
         # Keys leave a window a room at a time, so rooms must not outgrow it.
-        windows = [layer.window for layer in layers if isinstance(layer, LevelCache) and layer.window]
+        windows = [layer.window for layer in layers if layer.window]
         return max(min([self._steps, *windows]), FIRST_ROOM)

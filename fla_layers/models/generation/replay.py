@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 
-from fla_layers.layers import CascadeAttention, GatedLinearAttention
+from fla_layers.layers.registry import is_shipped
 from fla_layers.models.base import FLAPreTrainedModel
 from fla_layers.models.block import FLABlock
 from fla_layers.models.compat import CACHE_NAME
@@ -53,15 +53,15 @@ def obstacle_in_model(model: Any) -> str | None:
             return f"{name or 'the model'} has a hook or a replaced forward"
         if isinstance(module, FLAPreTrainedModel) and _has_foreign_forward(module):
             return f"{type(module).__name__} overrides forward"
-        if isinstance(module, FLABlock) and not isinstance(module.mixer, GatedLinearAttention | CascadeAttention):
-            return f"the steps of {type(module.mixer).__name__} change their shapes"
+        if isinstance(module, FLABlock) and not getattr(module.mixer, "static_step", False):
+            return f"{type(module.mixer).__name__} has no static_step"
     return obstacle_in_allocator(device)
 
 
 def _has_foreign_forward(model: nn.Module) -> bool:
     """A subclass may give the decoder arguments of its own, which a replayed step would not see."""
     owner = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
-    return not owner.__module__.startswith("fla_layers.")
+    return not is_shipped(owner)
 
 
 def _has_hooks(module: nn.Module) -> bool:
@@ -88,6 +88,8 @@ class StepReplay:
     def __init__(self, model: Any, max_steps: int, required: bool) -> None:
         self.device, self._growth, self._required = model.device, CacheGrowth(max_steps), required
         self._changeable = _changeable_modules(model)
+        # Someone else's mixer may keep something in its cache on the host, where a replay would not advance it.
+        self._watches_caches = any(hasattr(module, "static_step") for module in self._changeable)
         self._capture: GraphCapture | None = None
         self._has_failed = False
         self._start_room(0)
@@ -117,7 +119,7 @@ class StepReplay:
             return forward(**inputs)
         capture = self._capture = self._capture or GraphCapture.borrow(self.device)
         if self._warm is None:
-            return self._warm_up(capture, partial(forward, **inputs))
+            return self._warm_up(capture, partial(forward, **inputs), cache.layer_caches)
         if self._inputs is not None:
             for name, fixed in self._inputs.items():
                 fixed.copy_(inputs[name])
@@ -127,11 +129,13 @@ class StepReplay:
             output = capture.replay()
         return type(output)(**{**output, **_copies(output)})
 
-    def _warm_up(self, capture: GraphCapture, step: Callable[[], Any]) -> Any:
-        self._warm = ModuleState(self._changeable)
+    def _warm_up(self, capture: GraphCapture, step: Callable[[], Any], caches: list[Any]) -> Any:
+        self._warm = ModuleState(self._changeable, caches if self._watches_caches else ())
         output = capture.warm_up(step)
         if self._required and self._warm.has_changed():
-            raise ValueError("cuda_graph is True, but a module changes its attributes from step to step")
+            raise ValueError("cuda_graph is True, but a module changes its attributes, or its cache's, in each step")
+        if self._required and not all(cache.steps_in_place for cache in caches):
+            raise ValueError("cuda_graph is True, but a mixer's cache does not step in place")
         return output
 
     def _try_capture(self, capture: GraphCapture, forward: Callable[..., Any], inputs: dict[str, Any]) -> bool:

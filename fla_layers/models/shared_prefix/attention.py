@@ -102,7 +102,7 @@ def _attention(
 @contextmanager
 def cascade_attention_in(model: nn.Module) -> Iterator[None]:
     """Within this, the model's attention layers call the `cascade=` argument of its forward."""
-    found = (getattr(module, "config", None) for module in model.modules())
+    found = (vars(module).get("config") for module in model.modules())
     configs = {id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values()
     # Not through the property, which would give a config's parts the same value when it is put back.
     with _switching:

@@ -90,21 +90,23 @@ def _score_tree(
     # In their parents' order, the tokens that one chunk of logits predicts are neighbours. First tokens lead.
     parents, order = parents.sort(stable=True)
     counts = torch.bincount(parents // chunk_size + 1, minlength=1 + ceil_div(len(parents), chunk_size)).tolist()
-    rows_and_columns = torch.stack([parents % chunk_size, tree.tokens[order]], 1)
-    first_tokens, *cells = to_device(rows_and_columns, hidden.device).split(counts)
+    (_, *rows), (_, *tokens) = (
+        to_device(x, hidden.device).split(counts) for x in (parents % chunk_size, tree.tokens[order])
+    )
 
     score = partial(_score_chunk, project, temperature)
     if torch.is_grad_enabled():
         score = partial(checkpoint, score, use_reentrant=False)
-    scores = [score(*chunk) for chunk in zip(hidden.split(chunk_size, 1), cells, strict=True)]
-    table = F.pad(torch.cat(scores), (len(first_tokens), 0))
+    scores = [score(*chunk) for chunk in zip(hidden.split(chunk_size, 1), rows, tokens, strict=True)]
+    table = F.pad(torch.cat(scores), (counts[0], 0))
     slots = torch.where(places >= 0, inverse(order)[places], 0)[:, 1:]
     # Unlike indexing, this adds up the gradients of a shared token in a fixed order.
     return F.embedding(to_device(slots, table.device), table[:, None]).squeeze(2)
 
 
-def _score_chunk(project: Project, temperature: float, hidden: Tensor, cells: Tensor) -> Tensor:
-    logits = project(hidden).squeeze(0)
-    logits = logits.to(accumulator_dtype(logits.dtype))
-    rows, tokens = cells.to(logits.device).unbind(1)
-    return (logits if temperature == 1 else logits / temperature).log_softmax(1)[rows, tokens]
+def _score_chunk(project: Project, temperature: float, hidden: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+    logits = project(hidden)
+    dtype = accumulator_dtype(logits.dtype)
+    logprobs = (logits if temperature == 1 else logits.to(dtype) / temperature).log_softmax(2, dtype)
+    # The backward pass of indexing would sort.
+    return logprobs.flatten().gather(0, tokens.add(rows, alpha=logits.shape[2]).to(logits.device))

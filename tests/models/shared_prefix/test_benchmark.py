@@ -4,7 +4,8 @@ import torch
 from benchmarks.cases import logprobs, shared_prefix
 from benchmarks.report.model_tables import shared_prefix as tabulate
 from fla_layers import shared_prefix_logprobs
-from fla_layers.layers import LevelCache
+from fla_layers.models.shared_prefix import walk
+from fla_layers.ops import KVLevel
 from tests.helpers import TOLERANCE, assert_close
 from tests.models.shared_prefix.support import MODELS, both_kinds, counting_tokens
 
@@ -41,7 +42,10 @@ def test_the_training_benchmark_notices_a_prefix_without_gradients(monkeypatch):
     logprobs.damp_blocks(model)
     input_ids = logprobs.make_batch(3, 70, 5, model)
     assert logprobs.check_gradients(model, input_ids) < 1e-3
-    fork = LevelCache.fork
-    monkeypatch.setattr(LevelCache, "fork", lambda cache, rows: fork(cache.detach(), rows))
+
+    def level(k, v, *tables, causal=False):
+        return KVLevel(k, v, *tables, causal) if causal else KVLevel(k.detach(), v.detach(), *tables)
+
+    monkeypatch.setattr(walk, "KVLevel", level)
     with pytest.raises(ValueError, match="differ by"):
         logprobs.check_gradients(model, input_ids)
