@@ -23,8 +23,8 @@ from fla_layers.cli.data.tokenizing import tokenize  # noqa: E402
 from fla_layers.cli.data.windows import split_into_windows  # noqa: E402
 from fla_layers.cli.main import build_parser  # noqa: E402
 from fla_layers.cli.main import main as run_command  # noqa: E402
+from fla_layers.cli.output_folder import LOG_NAME  # noqa: E402
 from fla_layers.cli.training.checkpoints import Checkpoint, Checkpoints  # noqa: E402
-from fla_layers.cli.training_log import LOG_NAME  # noqa: E402
 
 PROMPTS = ["Return the ", "This module provides ", "If the file "]
 

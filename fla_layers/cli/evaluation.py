@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
-from fla_layers.cli.compute import best_device, resolve_precision, set_backend
 from fla_layers.cli.console import CommandError, progress_bar, report
 from fla_layers.cli.data.corpus import Corpus, Piece
 from fla_layers.cli.data.tokenizing import start_token, tokenize
-from fla_layers.cli.loading import load_saved, load_trained_length
+from fla_layers.cli.loading import best_device, load_saved, load_trained_length, resolve_precision, set_backend
 from fla_layers.cli.round_trip import RoundTrip
 from fla_layers.cli.scoring import Totals, check_streams, score, tokens_per_pass
 from fla_layers.models import FLAForCausalLM

@@ -10,13 +10,11 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, LogitsProcessor, LogitsProcessorList, PreTrainedTokenizerBase
 
-from fla_layers.cli.compute import best_device
 from fla_layers.cli.console import CommandError, report
 from fla_layers.cli.data.text_encoder import text_encoder
 from fla_layers.cli.data.tokenizing import start_token
-from fla_layers.cli.loading import load_saved
+from fla_layers.cli.loading import best_device, end_ids, load_saved
 from fla_layers.cli.round_trip import RoundTrip
-from fla_layers.cli.special_tokens import end_ids
 from fla_layers.cli.streaming import BatchStreamer, ContinuationStreamer
 from fla_layers.models.shared_prefix import CannotSharePrefixes, shared_prefix_generate
 
@@ -79,7 +77,7 @@ def _continue_in_turn(
         if len(prompt) >= limit:
             raise CommandError(f"prompt {number} has {len(prompt):,} tokens; the model's limit is {limit:,} in all")
     for number, prompt in enumerate(prompts, start=1):
-        room = min(arguments["max_new_tokens"], limit - len(prompt))
+        allowed = min(arguments["max_new_tokens"], limit - len(prompt))
         input_ids = torch.tensor([prompt], device=model.device)
         streamer = ContinuationStreamer(tokenizer, sys.stdout)
         started = time.perf_counter()
@@ -87,11 +85,11 @@ def _continue_in_turn(
             input_ids,
             attention_mask=torch.ones_like(input_ids),
             streamer=streamer,
-            **arguments | {"max_new_tokens": room},
+            **arguments | {"max_new_tokens": allowed},
         )
         _report_speed(len(prompt), output.shape[1] - len(prompt), started, model.device)
         ended = output[0, -1].item() in (model.generation_config.eos_token_id or [])
-        if output.shape[1] == limit and room < arguments["max_new_tokens"] and not ended:
+        if output.shape[1] == limit and allowed < arguments["max_new_tokens"] and not ended:
             raise CommandError(f"the text of prompt {number} is cut off at the model's limit of {limit:,} tokens")
 
 

@@ -1,20 +1,23 @@
-"""Build a preset or load a saved model, with its tokenizer."""
+"""Build a preset or load a saved model, and fit it to its tokenizer, the device and the flags."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
 from fla_layers.cli.console import CommandError
 from fla_layers.cli.data.byte_tokenizer import byte_tokenizer
+from fla_layers.cli.data.tokenizing import start_token
 from fla_layers.cli.model_source import check_tokenizer_source
+from fla_layers.cli.output_folder import LOG_NAME, read_log, trained_length
 from fla_layers.cli.presets import Preset
-from fla_layers.cli.training_log import LOG_NAME, read_log, trained_length
 from fla_layers.models import FLAConfig, FLAForCausalLM
 from fla_layers.models.fla_checkpoint import is_fla_checkpoint, load_fla_checkpoint
+from fla_layers.runtime.backend import Backend, uses_triton
 
 
 def build_preset(preset: Preset, tokenizer: str | None = None) -> tuple[FLAForCausalLM, PreTrainedTokenizerBase]:
@@ -107,3 +110,69 @@ def _loading(source: str, what: str = "", advice: str = "") -> Iterator[None]:
     except Exception as error:  # the libraries underneath share no narrower type for a damaged file
         where = source if Path(source).exists() else f"{source}, which is no folder here, from the Hub"
         raise CommandError(f"cannot load {what}{where}: {error}{advice}") from error
+
+
+def best_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def resolve_precision(precision: str, device: torch.device) -> str:
+    gpu_has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    if precision == "auto":
+        return "bfloat16" if gpu_has_bfloat16 else "float32"
+    if precision == "bfloat16" and device.type == "cuda" and not gpu_has_bfloat16:
+        raise CommandError("this GPU has no bfloat16; pass --precision float32")
+    return precision
+
+
+def resolve_backend(backend: Backend, device: torch.device) -> str:
+    try:
+        return "triton" if uses_triton(backend, torch.empty(0, device=device)) else "torch"
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+
+
+def set_backend(model: Any, backend: Backend) -> None:
+    if isinstance(model, FLAForCausalLM):
+        resolve_backend(backend, model.device)
+        model.set_backend(backend)
+    elif backend != "auto":
+        raise CommandError(f"--backend applies to this package's models, and --model holds a {type(model).__name__}")
+
+
+OPTIONS_WITH_IDS = (
+    "eos_token_id",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "bad_words_ids",
+    "sequence_bias",
+)
+
+
+def record_training_tokens(model: Any, tokenizer: PreTrainedTokenizerBase, new_vocabulary: bool) -> None:
+    """Name in both configs the tokens that training starts and ends a document with."""
+    if new_vocabulary:
+        model.config.eos_token_id = None
+        for option in OPTIONS_WITH_IDS:
+            setattr(model.generation_config, option, None)
+    for config in (model.config, model.generation_config):
+        config.bos_token_id = start_token(tokenizer)
+        if tokenizer.pad_token_id is not None or new_vocabulary:
+            config.pad_token_id = tokenizer.pad_token_id
+        # A list that has it is meant for this tokenizer, as a chat model's with its end of turn.
+        if tokenizer.eos_token_id not in _as_list(config.eos_token_id):
+            config.eos_token_id = tokenizer.eos_token_id
+
+
+def end_ids(model: Any, tokenizer: PreTrainedTokenizerBase, own_tokenizer: bool) -> list[int]:
+    """What ends a generated text: the tokenizer's end-of-text token, and those that the model names."""
+    ids = _as_list(model.generation_config.eos_token_id)
+    if not own_tokenizer:  # fla's default of 2 is "#" to GPT-2's tokenizer
+        ids = [each for each in ids if each in tokenizer.added_tokens_decoder]
+    return list(dict.fromkeys(ids + _as_list(tokenizer.eos_token_id)))
+
+
+def _as_list(ids: int | list[int] | None) -> list[int]:
+    return [ids] if isinstance(ids, int) else list(ids or [])

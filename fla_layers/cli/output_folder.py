@@ -1,16 +1,18 @@
 """The folder that a run saves into. What it holds is replaced only on request, and only by a complete model."""
 
 import filecmp
+import json
 import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from fla_layers.cli.console import CommandError
-from fla_layers.cli.training_log import LOG_NAME, read_json, read_log
 
 CONFIG_NAME = "config.json"
+LOG_NAME = "training_log.json"
 PLOT_NAME = "training_loss.png"
 STUB_NAME = "modeling_fla_layers.py"
 MODEL_TYPE = "fla_layers"  # FLAConfig's, which takes seconds to import
@@ -145,3 +147,23 @@ def _displaced(folder: Path, arriving: Iterable[str]) -> list[Path]:
 
 def _model_files(folder: Path, patterns: Iterable[str] = MODEL_FILES) -> list[Path]:
     return [file for pattern in patterns for file in folder.glob(pattern)]
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """Empty unless the file holds a JSON object."""
+    try:
+        content = json.loads(file.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def read_log(file: Path) -> dict[str, Any]:
+    """Empty unless `train` wrote the file; other programs use its name too."""
+    log = read_json(file)
+    return log if log.keys() >= {"held_out_loss", "tokens_per_second", "settings", "history"} else {}
+
+
+def trained_length(log: dict[str, Any]) -> int | None:
+    """The longest sequence that the model was trained on, as far as its log tells."""
+    return log.get("trained_length") or log.get("settings", {}).get("sequence_length")

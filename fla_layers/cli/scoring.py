@@ -83,9 +83,9 @@ def _stretches(
     for part in tokens:
         ids = np.concatenate([ids, part.ids])
         while len(ids) - 1 > (size := int(min(per_pass, context_length - cached))):
-            has_room = cached + size < context_length
-            yield _Stretch(ids[: size + 1].copy(), cached > 0, has_room)
-            if has_room:
+            fits = cached + size < context_length
+            yield _Stretch(ids[: size + 1].copy(), cached > 0, fits)
+            if fits:
                 ids, cached = ids[size:], cached + size
             else:
                 ids, cached, was_split = np.concatenate([beginning, ids[size + 1 :]]), 0, True

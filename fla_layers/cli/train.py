@@ -9,14 +9,13 @@ from os.path import expanduser
 from fla_layers.cli import flags
 from fla_layers.cli.console import report
 from fla_layers.cli.data.corpus import add_data_flags
-from fla_layers.cli.output_folder import check_only_ours, check_writable, saving_into, stamps
+from fla_layers.cli.output_folder import LOG_NAME, check_only_ours, check_writable, saving_into, stamps
 from fla_layers.cli.presets import PRESETS
 from fla_layers.cli.training.checkpoints import ONLY_FOR_RESUMING, Checkpoints
 from fla_layers.cli.training.plan import Plan, make_plan
 from fla_layers.cli.training.ranks import Ranks
 from fla_layers.cli.training.settings import DEFAULTS
 from fla_layers.cli.training.signals import StopRequest
-from fla_layers.cli.training_log import LOG_NAME
 
 MEMORY_ADVICE = (
     "lower --batch-size and raise --gradient-accumulation, pass --gradient-checkpointing, or choose a smaller --model"

@@ -1,10 +1,12 @@
 """What the decoder and the models with a head have in common."""
 
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast, SequenceClassifierOutput
 
 from fla_layers.layers.mixer import Mixer, check_context_parallel
 from fla_layers.layers.registry import is_shipped
@@ -114,3 +116,18 @@ def _copy(value: Tensor, target: Any) -> None:
 
         value = distribute_tensor(value.detach().to(target.dtype), target.device_mesh, target.placements)
     target.copy_(value)
+
+
+@dataclass
+class FLAModelOutput(BaseModelOutputWithPast):
+    indexer_loss: Tensor | None = None
+
+
+@dataclass
+class FLACausalLMOutput(CausalLMOutputWithPast):
+    indexer_loss: Tensor | None = None
+
+
+@dataclass
+class FLAClassifierOutput(SequenceClassifierOutput):
+    indexer_loss: Tensor | None = None

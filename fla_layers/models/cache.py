@@ -93,7 +93,7 @@ class FLACache(Cache):
         self.transcript = None if self.transcript is None else self.transcript.without(n)
 
     def reserve(self, tokens: int) -> None:
-        """Makes room in each layer's cache for `tokens` one-token calls."""
+        """Allocates memory in each layer's cache for `tokens` one-token calls."""
         for layer in self.layers:
             layer.reserve(tokens)
 

@@ -8,17 +8,15 @@ from torch.nn import functional as F
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils import can_return_tuple
 
-from fla_layers.models.base import FLAPreTrainedModel
+from fla_layers.models.base import FLACausalLMOutput, FLAPreTrainedModel
 from fla_layers.models.cache import FLACache
 from fla_layers.models.compat import CACHE_NAME, either_cache
 from fla_layers.models.config import FLAConfig
 from fla_layers.models.decoder import FLAModel
 from fla_layers.models.generation.mixin import FLAGenerationMixin
 from fla_layers.models.generation.replay import StepReplay
-from fla_layers.models.inputs import loss_mask
+from fla_layers.models.inputs import later_starts, loss_mask
 from fla_layers.models.loss import averaged, shifted, summed_loss, summed_loss_in_chunks, within_documents
-from fla_layers.models.outputs import FLACausalLMOutput
-from fla_layers.models.packing import later_starts
 from fla_layers.runtime.checks import check_shape, check_tensor
 
 

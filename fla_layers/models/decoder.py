@@ -12,14 +12,18 @@ from fla_layers.layers.checks import check_none, is_readable
 from fla_layers.layers.context_group import ContextGroup, check_slice_call, with_lengths
 from fla_layers.layers.parts.auxiliary_loss import attach_loss
 from fla_layers.layers.parts.norms import RMSNorm
-from fla_layers.models.base import FLAPreTrainedModel
+from fla_layers.models.base import FLAModelOutput, FLAPreTrainedModel
 from fla_layers.models.block import WRAPPED, FLABlock
 from fla_layers.models.cache import FLACache
 from fla_layers.models.compat import CACHE_NAME, either_cache
 from fla_layers.models.config import FLAConfig
-from fla_layers.models.inputs import check_other_arguments, loss_mask, mask_of_new_tokens
-from fla_layers.models.outputs import FLAModelOutput
-from fla_layers.models.packing import boundaries_across_ranks, find_boundaries
+from fla_layers.models.inputs import (
+    boundaries_across_ranks,
+    check_other_arguments,
+    find_boundaries,
+    loss_mask,
+    mask_of_new_tokens,
+)
 from fla_layers.models.transcript import OTHER_MASK
 from fla_layers.runtime.checks import INDEX_DTYPES, check_dtype, check_shape
 
@@ -104,10 +108,10 @@ class FLAModel(FLAPreTrainedModel):
         if cache is not None:
             cache.check_may_advance(hidden)
             _check_past(attention_mask, kwargs.get("cache_position"), shape[1], cache)
-        # Checking such a mask has waited for the device already. All ranks of a group must take the same path.
-        is_checked = attention_mask is not None and attention_mask.dtype != torch.bool and is_readable(hidden)
-        if mask is not None and is_checked and process_group is None and mask.all():
-            mask = None
+            # `generate` may send a mask of ones in each step. Checking its values has waited for the device already.
+            is_checked = attention_mask is not None and attention_mask.dtype != torch.bool and is_readable(hidden)
+            if mask is not None and is_checked and mask.all():
+                mask = None
         if mask is not None and inputs_embeds is not None:
             # The mixers skip NaN in the padding, but the other weights would get it in their gradients.
             hidden = torch.where(mask[..., None] | hidden.isfinite(), hidden, 0)

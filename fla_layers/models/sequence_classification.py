@@ -7,12 +7,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.utils import can_return_tuple
 
-from fla_layers.models.base import FLAPreTrainedModel
+from fla_layers.models.base import FLAClassifierOutput, FLAPreTrainedModel
 from fla_layers.models.config import FLAConfig
 from fla_layers.models.decoder import FLAModel
-from fla_layers.models.inputs import check_other_arguments, mask_of_new_tokens
-from fla_layers.models.outputs import FLAClassifierOutput
-from fla_layers.models.packing import find_boundaries
+from fla_layers.models.inputs import check_other_arguments, find_boundaries, mask_of_new_tokens
 from fla_layers.runtime.checks import check_shape
 
 

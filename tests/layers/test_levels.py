@@ -94,7 +94,7 @@ def test_any_history_equals_recomputing_each_row(seed, monkeypatch):
     choose = random.Random(seed)
     if seed % 4:  # so that short histories fill tails, and hold levels too long to join
         monkeypatch.setattr("fla_layers.layers.caches.levels._FIRST_TAIL", 2)
-        monkeypatch.setattr("fla_layers.layers.caches.level_upkeep.SHORT", 2)
+        monkeypatch.setattr("fla_layers.layers.caches.level_compaction.SHORT", 2)
     rollback, window = choose.choice([0, 6]), choose.choice([None, None, 1, 3, 9])
     mirrors = [Mirror(choose.randint(1, 3), rollback, window=window, scale=choose.choice([None, 0.4]))]
     mirrors[0].feed(4, gradients=True)

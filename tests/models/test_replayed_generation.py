@@ -55,7 +55,7 @@ def assert_matches_one_pass(model, output):
     ids=["gla", "shared convolution", "hybrid", "softmax"],
 )
 def test_two_turns_of_a_padded_batch_match_one_pass(monkeypatch, replays, options, graphs):
-    monkeypatch.setattr(cache_growth, "FIRST_ROOM", 8)
+    monkeypatch.setattr(cache_growth, "FIRST_RESERVATION", 8)
     model = make(**options)
     first = generate(model, **left_padded(2, 7), max_new_tokens=17, suppress_tokens=[0])
     assert (len(replays), len(set(replays))) == (16 - graphs, graphs)

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from hashlib import blake2b
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
 from fla_layers.cli.console import CommandError
-from fla_layers.cli.data.shuffle import shuffled
 from fla_layers.cli.data.token_file import SEPARATOR, TokenFile
 
 HELD_OUT_SHARE = 0.05
@@ -112,3 +112,20 @@ class Packer:
             starts[:, 0] = True
             batch["cu_seqlens"] = np.append(np.flatnonzero(starts), starts.size)
         return {name: torch.from_numpy(values) for name, values in batch.items()}
+
+
+ROUNDS = 6
+
+
+def shuffled(index: int, count: int, seed: str) -> int:
+    """The number at place `index` of a permutation of `range(count)`."""
+    # A Feistel network permutes a range of an even number of bits. Repeating it leads back below `count`.
+    half_bits = max(((count - 1).bit_length() + 1) // 2, 3)
+    size = 2**half_bits
+    while True:
+        left, right = divmod(index, size)
+        for turn in range(ROUNDS):
+            noise = blake2b(f"{seed} {turn} {right}".encode(), digest_size=8).digest()
+            left, right = right, (left + int.from_bytes(noise, "little")) % size
+        if (index := left * size + right) < count:
+            return index

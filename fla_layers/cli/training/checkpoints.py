@@ -14,8 +14,8 @@ from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from fla_layers.cli.console import CommandError
 from fla_layers.cli.data.token_file import TokenFile
+from fla_layers.cli.output_folder import read_json
 from fla_layers.cli.training.checksums import checksums, first_difference, folder_checksums
-from fla_layers.cli.training_log import read_json
 
 FORMAT = 2
 RUN_NAME = "run.json"

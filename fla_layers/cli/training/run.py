@@ -10,16 +10,21 @@ from typing import cast
 import torch
 from transformers import PreTrainedTokenizerBase, PrinterCallback, set_seed
 
-from fla_layers.cli.compute import resolve_backend
 from fla_layers.cli.console import CommandError, Stopped, report
 from fla_layers.cli.data.token_file import TokenFile, write_token_file
 from fla_layers.cli.data.tokenizing import start_token, tokenize
 from fla_layers.cli.data.windows import MAX_HELD_OUT_TOKENS, OrderedSamples, Packer, ShuffledSamples, split_into_windows
-from fla_layers.cli.loading import build_preset, has_vocabulary_of, load_saved, load_trained_length
+from fla_layers.cli.loading import (
+    build_preset,
+    has_vocabulary_of,
+    load_saved,
+    load_trained_length,
+    record_training_tokens,
+    resolve_backend,
+)
 from fla_layers.cli.output_folder import check_only_ours
 from fla_layers.cli.presets import PRESETS
 from fla_layers.cli.round_trip import RoundTrip
-from fla_layers.cli.special_tokens import record_training_tokens
 from fla_layers.cli.training.callbacks import Cadence, DenseWarmup, NonFiniteError, Progress, StopOnNonFiniteLoss
 from fla_layers.cli.training.checkpoints import Checkpoints, token_path
 from fla_layers.cli.training.plan import Plan
@@ -49,7 +54,7 @@ class Run:
         precision = "bfloat16" if arguments.bf16 else "float32"
         backend = resolve_backend(settings.backend, arguments.device)
         model, tokenizer = self._load_model()
-        ranks.on_first(partial(self._check_room_for, tokenizer))
+        ranks.on_first(partial(self._check_may_save, tokenizer))
 
         tokens = ranks.on_first(partial(self._token_file, tokenizer, model.config.vocab_size))
         if not tokens.is_on_disk():
@@ -121,7 +126,7 @@ class Run:
             enable_checkpointing(model)
         return model, tokenizer
 
-    def _check_room_for(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def _check_may_save(self, tokenizer: PreTrainedTokenizerBase) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             tokenizer.save_pretrained(scratch)  # which files that makes depends on the kind of tokenizer
             check_only_ours(self.plan.settings.output_dir, self.plan.replaces, list(Path(scratch).iterdir()))

@@ -1,13 +1,15 @@
 """What goes into a checkpoint."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -16,15 +18,13 @@ from transformers.utils import logging
 
 from fla_layers.cli.console import CommandError
 from fla_layers.cli.data.token_file import TokenFile
-from fla_layers.cli.output_folder import PLOT_NAME
+from fla_layers.cli.output_folder import LOG_NAME, PLOT_NAME
 from fla_layers.cli.training.callbacks import NonFiniteError, Progress
 from fla_layers.cli.training.checkpoints import OPTIMIZER_NAME, TRAINER_STATE_NAME, Checkpoint, Checkpoints, write_json
-from fla_layers.cli.training.loss_plot import save_loss_plot
 from fla_layers.cli.training.plan import Plan
 from fla_layers.cli.training.ranks import Ranks
 from fla_layers.cli.training.settings import remembered, sequences_per_step
 from fla_layers.cli.training.sharding import gather, optimizer_tensors
-from fla_layers.cli.training_log import LOG_NAME
 
 
 @dataclass(frozen=True)
@@ -94,3 +94,21 @@ def _without_transformers_bars() -> Iterator[None]:
     finally:
         if were_enabled:
             logging.enable_progress_bar()
+
+
+def loss_figure(history: Sequence[dict[str, Any]]) -> Figure:
+    figure = Figure(figsize=(7, 4))  # not through pyplot, which would look for a display
+    axes = figure.subplots()
+    for key, label, style in [("loss", "training", ".-"), ("eval_loss", "held out", "o--")]:
+        if points := [(entry["step"], entry[key]) for entry in history if key in entry]:
+            axes.plot(*zip(*points, strict=True), style, label=f"{label}, ending at {points[-1][1]:.3f}")
+    axes.set(xlabel="step", ylabel="loss in nats per token")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(alpha=0.3)
+    axes.legend(loc="upper right")
+    figure.subplots_adjust(left=0.1, right=0.97, bottom=0.12, top=0.96)
+    return figure
+
+
+def save_loss_plot(history: Sequence[dict[str, Any]], file: Path) -> None:
+    loss_figure(history).savefig(file, dpi=130)

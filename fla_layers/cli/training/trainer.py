@@ -13,8 +13,8 @@ from transformers import Trainer, TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 from transformers.trainer_utils import EvalLoopOutput
 
-from fla_layers.cli.compute import best_device, resolve_precision
 from fla_layers.cli.console import CommandError
+from fla_layers.cli.loading import best_device, resolve_precision
 from fla_layers.cli.training.ranks import Ranks
 from fla_layers.cli.training.sharding import restore_optimizer
 

@@ -29,17 +29,19 @@ class CacheLevel:
     k: Tensor  # [keys, Hkv, D]
     v: Tensor
     rows: list[int]  # group i serves rows[i] to rows[i + 1], which a fork may have left empty
-    starts: list[int]  # and has the room from starts[i] to starts[i + 1]
+    starts: list[int]  # and has the slots from starts[i] to starts[i + 1]
     row_table: Tensor  # those two on the device
     start_table: Tensor
-    used: Tensor | None  # how much of that room holds keys; None for all
+    used: Tensor | None  # how many of those slots hold keys; None for all
     sizes: list[int] | None  # `used` on the host, once it is known
 
     @classmethod
-    def of(cls, k: Tensor, v: Tensor, rows: list[int], room: list[int], used: Tensor | None = None) -> "CacheLevel":
-        starts = [0, *accumulate(room)]
+    def of(
+        cls, k: Tensor, v: Tensor, rows: list[int], capacities: list[int], used: Tensor | None = None
+    ) -> "CacheLevel":
+        starts = [0, *accumulate(capacities)]
         tables = index_table(rows, k.device), index_table(starts, k.device)
-        return cls(k, v, rows, starts, *tables, used, room if used is None else None)
+        return cls(k, v, rows, starts, *tables, used, capacities if used is None else None)
 
     @property
     def requires_grad(self) -> bool:
@@ -82,7 +84,7 @@ class CacheLevel:
 
 
 class Tail:
-    """Room for `capacity` keys in each row, which one cache fills in place, a token at a time."""
+    """Slots for `capacity` keys in each row, which one cache fills in place, a token at a time."""
 
     # Tensors made in inference mode could not be written outside it.
     @torch.inference_mode(False)
@@ -96,7 +98,7 @@ class Tail:
         # Ready for the op, since building them is a good part of a step's time on the host.
         self.step_levels = [level.seen_by(level.row_table) for level in (*past, self.level)]
 
-    def has_room(self, tokens: int) -> bool:
+    def fits(self, tokens: int) -> bool:
         if self.captured:
             # Replays of a graph move `used` without the host's knowledge.
             self.free = self.capacity - int(self.used.max())
@@ -107,7 +109,7 @@ class Tail:
         append_token(self.level.k, self.level.v, self.used, k, v, mask, backend)
 
     def begin_with(self, level: CacheLevel, rows: list[int]) -> None:
-        """Copies in a level that has no unused room. Its group i goes to row `rows[i]`."""
+        """Copies in a level that has no unused slots. Its group i goes to row `rows[i]`."""
         sizes = dict(zip(rows, level.read_sizes(), strict=True))
         slots = [row * self.capacity + slot for row, size in sizes.items() for slot in range(size)]
         table = index_table(slots, self.used.device)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla_layers.layers.caches import level_upkeep as upkeep
+from fla_layers.layers.caches import level_compaction as compaction
 from fla_layers.layers.caches.base import (
     Droppable,
     LayerCache,
@@ -65,13 +65,13 @@ class LevelCache(LayerCache):
 
     @property
     def nbytes(self) -> int:
-        """The bytes of key and value storage that this cache keeps alive, spare room included."""
+        """The bytes of key and value storage that this cache keeps alive, spare capacity included."""
         levels = self.levels if self._tail is None else [*self.levels, self._tail.level]
         return storage_bytes(x for level in levels for x in (level.k, level.v))
 
     @property
     def steps_in_place(self) -> bool:
-        """Whether the next one-token call, if there is room for it, writes into the same tensors as the last one."""
+        """Whether the next one-token call, if it fits, writes into the same tensors as the last one."""
         return self._tail is not None and not self.rollback
 
     def positions_of(self, x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
@@ -116,7 +116,7 @@ class LevelCache(LayerCache):
         if masked is not None:
             for place, count in zip(self._places, masked.tolist(), strict=True):
                 counts[place] -= count
-        self.levels = upkeep.without_latest(self.levels, counts)
+        self.levels = compaction.without_latest(self.levels, counts)
         self._lengths = self._lengths - (n if masked is None else n - masked)
 
     def detach(self) -> "LevelCache":
@@ -126,33 +126,33 @@ class LevelCache(LayerCache):
         return detached
 
     def reserve(self, tokens: int) -> None:
-        """Makes room for `tokens` one-token calls without gradients.
+        """Allocates memory for `tokens` one-token calls without gradients.
 
         They all have the same shapes, change only tensors on the device and never wait for it, so a CUDA graph can
-        replay them. Any other change to the cache, or a fork of it, gives up the room.
+        replay them. Any other change to the cache, or a fork of it, gives that up.
         """
         check_integers(0, tokens=tokens)
         if self._like is None or self._lengths is None:
             self._next_tail = tokens
             return
         # Once a tail has been captured, each call outside the graph has to wait for the device.
-        has_room = self._tail is not None and not self._tail.captured and self._tail.has_room(tokens)
-        if not tokens or not self._places or has_room:
+        fits = self._tail is not None and not self._tail.captured and self._tail.fits(tokens)
+        if not tokens or not self._places or fits:
             return
         self._seal()
         self._forget()
-        levels, rows = upkeep.with_small_levels_joined(self.levels), len(self._places)
+        levels, rows = compaction.with_small_levels_joined(self.levels), len(self._places)
         # A short last level moves into the tail, which spares each step a launch.
-        if not levels or levels[-1].requires_grad or (moved := upkeep.depth(levels[-1])) > upkeep.SHORT:
+        if not levels or levels[-1].requires_grad or (moved := compaction.depth(levels[-1])) > compaction.SHORT:
             self.levels, self._tail = levels, Tail(self._like, rows, tokens, levels)
             return
         tail = Tail(self._like, rows, moved + tokens, levels[:-1])
         targets = [*range(rows)]
         # Often only that level needed the tree order, which costs each step four launches.
-        if self._tree_order is not None and upkeep.allow_row_order(levels[:-1], self._places):
+        if self._tree_order is not None and compaction.allow_row_order(levels[:-1], self._places):
             targets.sort(key=self._places.__getitem__)
             self._places, self._tree_order = [*range(rows)], None
-        tail.begin_with(upkeep.join(levels[-1:], [*range(rows + 1)]), targets)
+        tail.begin_with(compaction.join(levels[-1:], [*range(rows + 1)]), targets)
         self.levels, self._tail = levels[:-1], tail
         self._lengths = self._lengths - self._in_row_order(tail.used)
 
@@ -227,7 +227,7 @@ class LevelCache(LayerCache):
         self._like = k.new_empty(0, *k.shape[2:])
 
     def _step(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Tensor:
-        tail = self._tail_with_room(k)
+        tail = self._writable_tail(k)
         self._droppable = self._droppable.after(1, mask, self.rollback)
         if self._tree_order is not None:
             order = self._tree_order[0]
@@ -249,7 +249,7 @@ class LevelCache(LayerCache):
         tail.free -= 1
         return self._in_row_order(output).unsqueeze(1)
 
-    def _tail_with_room(self, k: Tensor) -> Tail:
+    def _writable_tail(self, k: Tensor) -> Tail:
         tail = self._tail
         if is_being_captured(k):
             if tail is None or tail.free < 1 or self.rollback:
@@ -258,7 +258,7 @@ class LevelCache(LayerCache):
             # Capture runs nothing, so the step that it counts is given back.
             tail.free += 1
             return tail
-        if tail is not None and tail.has_room(1):
+        if tail is not None and tail.fits(1):
             return tail
 
         self._seal()
@@ -309,8 +309,8 @@ class LevelCache(LayerCache):
                 added, used = (torch.zeros_like(added).index_add_(0, index, real.long()) for index in (row, place))
             q, k, v = q.index_select(0, query_order), k.index_select(0, key_order), v.index_select(0, key_order)
 
-        room = [count for _, count in sorted(zip(self._places, counts, strict=True))]
-        new = CacheLevel.of(k, v, [*range(rows + 1)], room, used)
+        capacities = [count for _, count in sorted(zip(self._places, counts, strict=True))]
+        new = CacheLevel.of(k, v, [*range(rows + 1)], capacities, used)
         seen = [level.seen_by(new.start_table[level.row_table]) for level in self.levels]
         output, _ = cascade_attention(q, [*seen, new.seen_by(new.start_table, causal=True)], **options)
         self.levels = [*self.levels, new]
@@ -328,9 +328,9 @@ class LevelCache(LayerCache):
 
     def _join_if_many(self) -> None:
         if len(self.levels) > _FEW_LEVELS:
-            self.levels = upkeep.with_small_levels_joined(self.levels)
+            self.levels = compaction.with_small_levels_joined(self.levels)
 
     def _forget(self) -> None:
         if self.window is not None:
             reach = self.window - 1 + self._droppable.tokens
-            self.levels = upkeep.within_reach(self.levels, len(self._places), reach)
+            self.levels = compaction.within_reach(self.levels, len(self._places), reach)

@@ -11,9 +11,7 @@ from torch.nn.modules import module as all_modules
 from fla_layers.layers.parts.norms import GatedRMSNorm, RMSNorm
 from fla_layers.ops import gated_rms_norm, rms_norm_linears
 from fla_layers.runtime.backend import Backend, follow_autocast
-
-# A subclass may be fake, sharded or quantised: its memory is not for a kernel to read.
-_ORDINARY = (Tensor, nn.Parameter, type(None))
+from fla_layers.runtime.records import PLAIN_TENSORS
 
 
 def plain_parameters(*modules: nn.Module) -> list[Any]:
@@ -49,7 +47,7 @@ def plain_parameters(*modules: nn.Module) -> list[Any]:
         # FSDP1 and DataParallel turn parameters into attributes.
         weight = module.weight if "weight" in attributes else parameters.get("weight")
         bias = module.bias if "bias" in attributes else parameters.get("bias")
-        found.append((weight, bias) if is_plain and type(weight) in _ORDINARY else None)
+        found.append((weight, bias) if is_plain and (weight is None or type(weight) in PLAIN_TENSORS) else None)
     return found
 
 

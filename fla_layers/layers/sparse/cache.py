@@ -12,7 +12,7 @@ from fla_layers.layers.sparse.row_layout import RowStore, Sizes, as_sizes, per_r
 from fla_layers.runtime.checks import check_integers
 from fla_layers.runtime.sequences import to_device
 
-# The least spare room, which saves short rows a copy every few tokens.
+# The least spare capacity, which saves short rows a copy every few tokens.
 _SPARE_IN_A_ROW = 16
 _SPARE_IN_ALL = 256
 
@@ -24,7 +24,7 @@ def length_bounds(lengths: Tensor, counted: Sizes, had_mask: bool) -> Sizes:
 
 
 class SparseCache(LayerCache):
-    """Named stores that a `SparseCall` reads and extends, in which each row has room for its own length.
+    """Named stores that a `SparseCall` reads and extends, in which each row has a capacity of its own.
 
     A store holds either an item for every token or block so far, or the latest tokens in a ring. Where in its row an
     item lies depends on its position alone, so to drop tokens is to lower `lengths`.
@@ -40,7 +40,7 @@ class SparseCache(LayerCache):
         self.rates: dict[str, int] = {}  # the tokens for each item, of all stores but the rings
         self.lengths: Tensor | None = None  # the number of unmasked tokens in each row
         self.bounds: Sizes = (0,)  # what the host knows: no row is longer than its bound
-        self.reserved: Sizes = (0,)  # the lengths to make room for
+        self.reserved: Sizes = (0,)  # the lengths to allocate for
         self.is_writable = False  # whether nothing else, such as a backward pass, holds the tensors
         self.droppable = Droppable()
 
@@ -51,7 +51,7 @@ class SparseCache(LayerCache):
 
     @property
     def nbytes(self) -> int:
-        """The bytes of storage that this cache keeps alive, spare room included."""
+        """The bytes of storage that this cache keeps alive, spare capacity included."""
         return storage_bytes(x for store in self.stores.values() for x in store.tensors)
 
     def __copy__(self) -> "SparseCache":
@@ -101,11 +101,11 @@ class SparseCache(LayerCache):
         return detached
 
     def reserve(self, tokens: int) -> None:
-        """The next call makes room for `tokens` more, so that the following ones need not copy what is stored."""
+        """The next call allocates memory for `tokens` more, so that the following ones need not copy what is stored."""
         check_integers(0, tokens=tokens)
         self.reserved = per_row(lambda bound: bound + tokens, self.bounds)
 
-    def with_room(self, name: str, items: Sequence[Tensor], rows: int, rate: int, bounds: Sizes) -> RowStore:
+    def with_capacity(self, name: str, items: Sequence[Tensor], rows: int, rate: int, bounds: Sizes) -> RowStore:
         """Store `name` or a copy of it, to which `items` may be written, one for every `rate` tokens up to `bounds`.
 
         Each row has one more slot, its last, for items that go nowhere.
@@ -115,7 +115,7 @@ class SparseCache(LayerCache):
             store = store._replace(tensors=tuple(x.to(new.dtype) for x, new in zip(store.tensors, items, strict=True)))
         elif self._may_write(store.tensors[0]):
             is_full = per_row(
-                lambda bound, wanted, room: max(bound, wanted) // rate >= room,
+                lambda bound, wanted, capacity: max(bound, wanted) // rate >= capacity,
                 bounds,
                 self.reserved,
                 store.layout.sizes,
@@ -128,7 +128,7 @@ class SparseCache(LayerCache):
         needed = per_row(lambda bound: bound // rate + 1, bounds)
         wanted = per_row(lambda length: length // rate + 1, self.reserved)
         if spare and rows and any(per_row(gt, needed, wanted)):
-            # One full row has all rows copied, so short ones get the spare room of an average one.
+            # One full row has all rows copied, so short ones get the spare capacity of an average one.
             mean, least = total(needed, rows) // rows, min(_SPARE_IN_A_ROW, _SPARE_IN_ALL // rows + 1)
             needed = per_row(lambda size: size + max(size, mean) // 4 + least, needed)
         return per_row(max, needed, wanted)

@@ -96,7 +96,7 @@ class CachedCall(SparseCall):
 
     def whole_past(self, name: str, k: Tensor, v: Tensor | None) -> Part:
         row, index = owners(self._edges, k.shape[:2].numel()), self.positions.flatten()
-        if self.mask is not None:  # a row may have no room for its masked tokens
+        if self.mask is not None:  # a row may have no slots for its masked tokens
             index = index.where(index < self._lengths[row], -1)
         return self._append(name, [k] if v is None else [k, v], row, index, 1)
 
@@ -116,7 +116,7 @@ class CachedCall(SparseCall):
 
     def _append(self, name: str, items: list[Tensor], row: Tensor, index: Tensor, rate: int) -> Part:
         """Writes [B, T, ...] items, one for every `rate` tokens, to `index` in `row`, or nowhere if that is -1."""
-        store = self._cache.with_room(name, items, self._rows, rate, self._bounds)
+        store = self._cache.with_capacity(name, items, self._rows, rate, self._bounds)
         self._stores[name], self._rates[name] = store, rate
         slots = store.layout.locate(row, index)
         k, *values = (x.index_put_(slots, new.flatten(0, 1)) for x, new in zip(store.tensors, items, strict=True))

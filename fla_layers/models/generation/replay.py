@@ -83,7 +83,7 @@ def _changeable_modules(model: nn.Module) -> list[nn.Module]:
 
 
 class StepReplay:
-    """In each room that the cache reserves, the first step runs as usual, the second is captured and all replay it."""
+    """In each of the cache's reservations, the first step runs as usual, the second is captured and all replay it."""
 
     def __init__(self, model: Any, max_steps: int, required: bool) -> None:
         self.device, self._growth, self._required = model.device, CacheGrowth(max_steps), required
@@ -92,15 +92,15 @@ class StepReplay:
         self._watches_caches = any(hasattr(module, "static_step") for module in self._changeable)
         self._capture: GraphCapture | None = None
         self._has_failed = False
-        self._start_room(0)
+        self._start_reservation(0)
 
-    def _start_room(self, steps: int) -> None:
+    def _start_reservation(self, steps: int) -> None:
         self._worthwhile = not self._has_failed and (self._required or steps >= MIN_STEPS)
         self._warm: ModuleState | None = None  # the modules as the warm-up found them
         self._inputs: dict[str, Tensor] | None = None  # those that the graph reads
 
     def close(self) -> None:
-        self._start_room(0)
+        self._start_reservation(0)
         if self._capture is not None:
             self._capture.give_back()
             self._capture = None
@@ -113,8 +113,8 @@ class StepReplay:
             self._growth.give_up()
         if self._warm is not None and self._warm.has_changed():
             self._warm = self._inputs = None
-        if room := self._growth.before_step(cache):
-            self._start_room(room)
+        if size := self._growth.before_step(cache):
+            self._start_reservation(size)
         if not self._worthwhile:
             return forward(**inputs)
         capture = self._capture = self._capture or GraphCapture.borrow(self.device)
@@ -149,7 +149,7 @@ class StepReplay:
                 raise ValueError(f"cuda_graph is True, but {obstacle}") from error
             logger.info(f"generate goes on without a CUDA graph, since {obstacle}", exc_info=True)
             self._has_failed, self._worthwhile = True, False
-            self._growth.give_up()  # each step in a room that was captured waits for the GPU
+            self._growth.give_up()  # each step in a reservation that was captured waits for the GPU
             return False
         finally:
             # Nothing ran, so nothing counts.

@@ -36,7 +36,7 @@ class SharedPrefixCache(Cache):
         return self.levels
 
     def reserve(self, tokens: int) -> None:
-        """Makes room for so many one-token steps, which then have static shapes."""
+        """Allocates memory for so many one-token steps, which then have static shapes."""
         for levels in self.levels:
             levels.reserve(tokens)
 

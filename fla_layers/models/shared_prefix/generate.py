@@ -56,7 +56,7 @@ def shared_prefix_generate(
     replay = None  # of one step less than there are tokens, since the last is never fed back
     if wants_replay(cuda_graph, lambda: beams or obstacle_in_model(inner)):
         replay = StepReplay(inner, new_tokens - 1, required=bool(cuda_graph))
-    # Beams fork at every step, which would leave rooms unused.
+    # Beams fork at every step, which would leave reserved memory unused.
     takeover = _Takeover(inner, new_tokens, None if beams else CacheGrowth(new_tokens - 1), replayed=replay is not None)
     generate: Any = model.generate
     with ExitStack() as stack:
@@ -91,10 +91,10 @@ def _check_rows_end_in_tokens(mask: Tensor) -> None:
 class _Takeover:
     """Hooks around the model's forward. The first call comes with the rows repeated for beams and for samples."""
 
-    def __init__(self, model: Any, new_tokens: int, rooms: CacheGrowth | None, replayed: bool) -> None:
+    def __init__(self, model: Any, new_tokens: int, growth: CacheGrowth | None, replayed: bool) -> None:
         self.route = route_for(model)
         self.cache: Any = None
-        self._new_tokens, self._growth, self._replayed = new_tokens, rooms, replayed
+        self._new_tokens, self._growth, self._replayed = new_tokens, growth, replayed
         self._thread = get_ident()
         self._prompt: tuple[TreeWalk, Tensor, Tensor, Tensor] | None = None  # during the first call
 

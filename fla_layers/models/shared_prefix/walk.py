@@ -41,6 +41,7 @@ class TreeWalk(LayerCache):
         self._sizes = [level.size for level in tree.levels]
         self._rows = [_rows(level) for level in tree.levels]
         self._parents = [to_device(level.parents, device) for level in tree.levels]
+        self._boundaries = [to_device(level.cu_seqlens, device) for level in tree.levels]
         self._attention_tables: dict[torch.device, list[Tensors]] = {}
 
     def through(self, layer: Any, x: Tensor, options: dict[str, Any]) -> Tensor:
@@ -60,6 +61,7 @@ class TreeWalk(LayerCache):
         def run_level(index: int, inputs: Tensors, cu_seqlens: Tensor | None) -> Tensor:
             nonlocal state
             state = tuple([x.index_select(0, self._parents[index].to(x.device)) for x in state])
+            cu_seqlens = None if cu_seqlens is None else self._boundaries[index].to(inputs[0].device)
             keep_state = self.keep_caches or index < len(self._sizes) - 1
             output, state = recurrence(inputs, None, cu_seqlens, state, keep_state=keep_state)
             return output

@@ -5,9 +5,15 @@ import numpy as np
 import pytest
 
 from fla_layers.cli.console import CommandError
-from fla_layers.cli.data.shuffle import shuffled
 from fla_layers.cli.data.token_file import SEPARATOR, TokenFile
-from fla_layers.cli.data.windows import MAX_HELD_OUT_TOKENS, OrderedSamples, Packer, ShuffledSamples, split_into_windows
+from fla_layers.cli.data.windows import (
+    MAX_HELD_OUT_TOKENS,
+    OrderedSamples,
+    Packer,
+    ShuffledSamples,
+    shuffled,
+    split_into_windows,
+)
 from tests.cli.support import token_file
 
 START, END = 90_000, 90_001

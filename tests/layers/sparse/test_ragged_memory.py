@@ -32,7 +32,7 @@ def feed_packed(layer, cache, lengths):
 
 
 def bytes_apart(layer, lengths):
-    """What the rows take in a cache each. With gradients, none has spare room."""
+    """What the rows take in a cache each. With gradients, none has spare capacity."""
     sizes = {}
     for length in set(lengths):
         with torch.enable_grad():

@@ -223,7 +223,7 @@ def test_the_largest_tensor_grows_no_faster_than_the_input(kind):
 @indexed_kinds
 @pytest.mark.parametrize("case", ["packed", "reserved"])
 def test_selection_scores_only_the_keys_in_reach(kind, case, monkeypatch):
-    """Not those of other documents or a cache's spare room, and into lists no longer than they can fill."""
+    """Not those of other documents or a cache's spare capacity, and into lists no longer than they can fill."""
     layer, sizes, top_k = make(kind, top_k=2**16, backend="torch"), [], pytorch.top_k
     monkeypatch.setattr(pytorch, "top_k", lambda *call: sizes.append((call[0].shape[1], call[2])) or top_k(*call))
     if case == "packed":

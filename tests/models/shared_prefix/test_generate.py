@@ -76,7 +76,7 @@ def test_rows_end_at_their_own_time(name):
 
 @both_kinds
 def test_room_for_new_tokens_is_made_in_steps(monkeypatch, name):
-    monkeypatch.setattr(cache_growth, "FIRST_ROOM", 2)
+    monkeypatch.setattr(cache_growth, "FIRST_RESERVATION", 2)
     assert_same_as_generate(MODELS[name](), *left_padded(random_rows(3)), max_new_tokens=12)
 
 
@@ -229,7 +229,7 @@ def test_options_of_the_decoding_loop(make):
     "make", [MODELS["hybrid with window"], lambda: llama_style("mistral", sliding_window=5)], ids=["hybrid", "mistral"]
 )
 def test_a_window_bounds_the_cache(monkeypatch, make):
-    monkeypatch.setattr(cache_growth, "FIRST_ROOM", 8)
+    monkeypatch.setattr(cache_growth, "FIRST_RESERVATION", 8)
     model, batch = make(), left_padded(random_rows(0, count=2))
     sizes = [assert_same_as_generate(model, *batch, max_new_tokens=count)[0][CACHE_NAME].nbytes for count in (33, 257)]
     bytes_per_step = 2 * 512  # of both rows; a cache may keep 64 tokens that its window has left

@@ -39,7 +39,7 @@ def replays(monkeypatch):
     ids=["greedy", "sampled", "window"],
 )
 def test_replayed_steps_equal_generate(monkeypatch, every_prefix_a_level, replays, architecture, options):
-    monkeypatch.setattr(cache_growth, "FIRST_ROOM", 10)
+    monkeypatch.setattr(cache_growth, "FIRST_RESERVATION", 10)
     model, batch = llama_style(**architecture), left_padded(random_rows(0, longest_piece=40))
     actual, _ = assert_same_as_generate(model, *batch, max_new_tokens=24, **options)
     assert (len(replays), len(set(replays))) == (18, 2), "rooms of 10, 10 and 3 steps, of which the last is too short"
@@ -49,7 +49,7 @@ def test_replayed_steps_equal_generate(monkeypatch, every_prefix_a_level, replay
 
 @pytest.mark.parametrize(("name", "graphs"), [("gla with convolution", 1), ("hybrid", 2)])
 def test_our_models_replay_too(monkeypatch, every_prefix_a_level, replays, name, graphs):
-    monkeypatch.setattr(cache_growth, "FIRST_ROOM", 8)
+    monkeypatch.setattr(cache_growth, "FIRST_RESERVATION", 8)
     model, batch = MODELS[name](), left_padded(random_rows(0))
     options = {"max_new_tokens": 17, "return_dict_in_generate": True, "output_logits": True, "suppress_tokens": [0]}
     first = shared_prefix_generate(model, *batch, **options)

@@ -102,7 +102,7 @@ def _spans(level: CacheLevel, rows: Sequence[int]) -> list[tuple[int, int]]:
     return [(level.starts[group], sizes[group]) for group in groups]
 
 
-# Upkeep during a step without gradients must not cut those of earlier calls.
+# Compaction during a step without gradients must not cut those of earlier calls.
 @torch.enable_grad()
 def _gather(levels: Sequence[CacheLevel], rows: list[int], spans: Sequence[Sequence[tuple[int, int]]]) -> CacheLevel:
     """`spans` has the (start, size) pairs of each new group, within the keys of `levels` laid end to end."""
@@ -112,5 +112,5 @@ def _gather(levels: Sequence[CacheLevel], rows: list[int], spans: Sequence[Seque
     def pick(parts: list[Tensor]) -> Tensor:
         return (parts[0] if len(parts) == 1 else torch.cat(parts)).index_select(0, index)
 
-    room = sizes.view(len(spans), -1).sum(1).tolist()
-    return CacheLevel.of(pick([level.k for level in levels]), pick([level.v for level in levels]), rows, room)
+    capacities = sizes.view(len(spans), -1).sum(1).tolist()
+    return CacheLevel.of(pick([level.k for level in levels]), pick([level.v for level in levels]), rows, capacities)
