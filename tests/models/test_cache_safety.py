@@ -172,7 +172,7 @@ def test_wrappers_and_the_compiler_together_carry_a_cache(compiled):
     assert_close(*results, EXACT)
 
 
-def test_a_block_under_no_grad_is_no_checkpoint_and_a_frozen_model_keeps_its_room():
+def test_a_block_under_no_grad_is_no_checkpoint_and_a_frozen_model_keeps_its_reserved_memory():
     model, text = make_model(mixers=HYBRID), make_tokens(2, 9)
     model.model.layers[0].forward = torch.no_grad()(model.model.layers[0].forward)
     cache = model(text[:, :7])["past_key_values"]

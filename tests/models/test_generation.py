@@ -72,12 +72,14 @@ def test_prefill_in_chunks_from_ids_and_from_embeddings(mixers, chunk_size):
 
 def test_work_and_memory_per_token_do_not_grow_with_the_context():
     model, mixed, scored, sizes = make_model(torch.float32), [], [], set()
-    model.model.layers[0].attn.register_forward_pre_hook(lambda _, x: mixed.append((x[0].shape[1], x[1].shape[1])))
+    model.model.layers[0].attn.register_forward_pre_hook(
+        lambda _, x: mixed.append([y.shape[1] for y in x[:2] if y is not None])
+    )
     model.lm_head.register_forward_pre_hook(lambda _, x: scored.append(x[0].shape[1]))
     for time in (8, 400):
         output = model.generate(**left_padded(2, time), max_new_tokens=3, return_dict_in_generate=True)
         sizes.add(sum(bytes_held(layer) for layer in output["past_key_values"].layers))
-    assert mixed == [(8, 8), (1, 1), (1, 1), (400, 400), (1, 1), (1, 1)]
+    assert mixed == [[8, 8], [1], [1], [400, 400], [1], [1]]  # a step has nothing to mask
     assert scored == [1] * 6
     assert len(sizes) == 1
 
