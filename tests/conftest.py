@@ -18,9 +18,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_collection():
+    gc.disable()
+
+
 def pytest_collection_finish():
     # Otherwise every full collection walks all of torch and transformers.
     gc.freeze()
+    gc.enable()
 
 
 def pytest_sessionfinish():

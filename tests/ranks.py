@@ -1,7 +1,7 @@
 """Processes that stay up from test to test, joined by gloo. Where there is a GPU, they share it."""
 
+import gc
 import io
-import multiprocessing
 import os
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 from datetime import timedelta
@@ -10,8 +10,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.forks import PATIENCE, fork_context
+
 RANKS = 4
-PATIENCE = 240  # seconds, for compiling kernels on a busy machine
 _groups = {}
 
 
@@ -34,9 +35,7 @@ class RankPool:
         self._workers, self._pids = [], []
 
     def _start(self):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch._dynamo", "fla_layers.models"])
-        self._workers = [ProcessPoolExecutor(1, context) for _ in range(RANKS)]
+        self._workers = [ProcessPoolExecutor(1, fork_context()) for _ in range(RANKS)]
         self._pids = [worker.submit(os.getpid).result() for worker in self._workers]
         store = self._folders.mktemp("ranks") / "store"
         self._results([worker.submit(_join, rank, store) for rank, worker in enumerate(self._workers)])
@@ -50,6 +49,7 @@ class RankPool:
 
 
 def _join(rank, store):
+    gc.freeze()
     torch.set_num_threads(1)
     if not torch.cuda.is_available():
         from tests.interpreter import speed_up

@@ -1,7 +1,6 @@
+import os
 import shutil
 import signal
-import subprocess
-from functools import partial
 
 import pytest
 import torch
@@ -18,12 +17,10 @@ from tests.cli.support import (
     TEXT,
     contents,
     losses,
-    offline_environment,
-    python_command,
     read_log,
-    run_python,
     save_tokenizer,
 )
+from tests.forks import ForkedPython, run_forked
 
 SCRIPT = CHECKOUT / "scripts" / "train.py"
 
@@ -137,22 +134,17 @@ def test_the_backend_reaches_every_layer_and_is_not_saved(train):
 
 def test_triton_without_a_gpu_is_refused(text_file, tmp_path):
     flags = ["--data", text_file, "--output-dir", "out", "--backend", "triton"]
-    result = run_python(SCRIPT, *flags, cwd=tmp_path, CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="0")
+    result = run_forked(SCRIPT, *flags, cwd=tmp_path, CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="0")
     assert result.returncode == 1
     assert result.stderr.splitlines()[-1].startswith("fla-layers: error: backend='triton' cannot run")
 
 
 def test_ctrl_c_saves_a_checkpoint_and_keeps_the_old_model(old_model, trained, text_file):
     flags = ["--data", text_file, "--output-dir", old_model, "--overwrite", *QUICK, "--max-steps", "5000"]
-    command = python_command(SCRIPT, *flags, "--backend", "torch")
-    # A test run started in the background would pass on its habit of ignoring Ctrl-C.
-    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with subprocess.Popen(
-        command, env=offline_environment(), stderr=subprocess.PIPE, encoding="utf-8", preexec_fn=heed_ctrl_c
-    ) as process:
-        assert any("step 1/5000" in line for line in process.stderr)
-        process.send_signal(signal.SIGINT)
-        rest = process.stderr.read()
+    with ForkedPython(SCRIPT, *flags, "--backend", "torch", cwd=CHECKOUT) as process:
+        process.wait_for("step 1/5000")
+        os.kill(process.pid, signal.SIGINT)
+        rest = process.wait().stderr
     assert process.returncode == 130
     assert rest.endswith("; go on with --resume\n") and "Traceback" not in rest
     (checkpoint,) = (old_model / "checkpoints").glob("step-*")

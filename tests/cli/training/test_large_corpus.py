@@ -1,7 +1,8 @@
 import json
 import shutil
 
-from tests.cli.support import CHECKOUT, run_python
+from tests.cli.support import CHECKOUT
+from tests.forks import run_forked
 
 # The held-out part is kept small only to save time.
 PEAK_AFTER_EACH_RUN = """
@@ -21,7 +22,7 @@ def test_peak_memory_does_not_grow_with_the_corpus(tmp_path):
     files = [tmp_path / "small.jsonl", tmp_path / "large.jsonl"]
     for file, megabytes in zip(files, [10, 100], strict=True):
         file.write_text(megabyte * megabytes)
-    done = run_python("-c", PEAK_AFTER_EACH_RUN, *files, cwd=CHECKOUT, CUDA_VISIBLE_DEVICES="")
+    done = run_forked("-c", PEAK_AFTER_EACH_RUN, *files, cwd=CHECKOUT, CUDA_VISIBLE_DEVICES="")
     shutil.rmtree(tmp_path)
     assert "100,049,900 tokens to train on" in done.stderr
     small, large = map(float, done.stdout.split())

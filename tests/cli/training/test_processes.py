@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,6 +14,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from fla_layers import GatedLinearAttention
 from tests.cli.support import CHECKOUT, losses, offline_environment, python_command, read_log
 from tests.cli.training.support import DOCUMENTS, LENGTH, ROUNDING, assert_same_run, saved_steps, stopped_run, train
+from tests.forks import ForkedPython
 from tests.helpers import assert_close
 from tests.models.oracle import document_logits
 
@@ -25,16 +25,15 @@ TORCHRUN, FORKING_TORCHRUN = "torch.distributed.run", "tests.cli.training.forkin
 ONE_JOINT_STEP = ["--max-steps", 1, "--batch-size", 4]
 
 
-def launch(folder, *flags, processes=2, on_cpu=True, launcher=TORCHRUN):
+def command(folder, *flags, processes=2, launcher=TORCHRUN):
     ranks = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", processes]
-    arguments = ["-m", launcher, *ranks, "-m", "fla_layers", "train", "--output-dir", folder, *flags]
+    return ["-m", launcher, *ranks, "-m", "fla_layers", "train", "--output-dir", folder, *flags]
+
+
+def torchrun(folder, *flags, succeeds=True, processes=2, on_cpu=True):
+    line = python_command(*command(folder, *flags, processes=processes))
     environment = offline_environment(**{"CUDA_VISIBLE_DEVICES": ""} if on_cpu else {})
-    command = python_command(*arguments)
-    return subprocess.Popen(command, cwd=CHECKOUT, env=environment, stderr=subprocess.PIPE, encoding="utf-8")
-
-
-def torchrun(folder, *flags, succeeds=True, **options):
-    with launch(folder, *flags, **options) as process:
+    with subprocess.Popen(line, cwd=CHECKOUT, env=environment, stderr=subprocess.PIPE, encoding="utf-8") as process:
         try:
             _, err = process.communicate(timeout=300)
         finally:
@@ -43,7 +42,15 @@ def torchrun(folder, *flags, succeeds=True, **options):
     return err
 
 
-forked_run = partial(torchrun, launcher=FORKING_TORCHRUN)
+def launch_forked(folder, *flags, processes=2):
+    arguments = command(folder, *flags, processes=processes, launcher=FORKING_TORCHRUN)
+    return ForkedPython(*arguments, cwd=CHECKOUT, CUDA_VISIBLE_DEVICES="")
+
+
+def forked_run(folder, *flags, processes=2):
+    with launch_forked(folder, *flags, processes=processes) as process:
+        assert process.wait().returncode == 0, process.stderr
+    return process.stderr
 
 
 def oracle_loss(weights, held_out):
@@ -128,14 +135,12 @@ def test_two_shards_resume_the_run_of_one_process_and_one_process_theirs(tmp_pat
 
 
 def test_sigterm_to_one_process_saves_for_all(tmp_path, start):
-    with launch(tmp_path, *start, "--max-steps", 9000, "--save-steps", 9000, "--eval-steps", 2, "--fsdp") as process:
-        try:
-            assert any("step 3/9000" in line for line in process.stderr)
-            workers = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-            os.kill(int(workers[-1]), signal.SIGTERM)
-            _, err = process.communicate(timeout=120)
-        finally:
-            process.terminate()
+    flags = ["--max-steps", 9000, "--save-steps", 9000, "--eval-steps", 2, "--fsdp"]
+    with launch_forked(tmp_path, *start, *flags) as process:
+        process.wait_for("step 3/9000")
+        workers = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+        os.kill(int(workers[-1]), signal.SIGTERM)
+        err = process.wait().stderr
     (name,) = saved_steps(tmp_path)
     assert f"stopped and saved at step {len(losses(tmp_path / 'checkpoints' / name))}; go on with --resume" in err
 

@@ -11,8 +11,9 @@ from filelock import FileLock
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from tests.cli.support import CHECKOUT, contents, losses, read_log, run_python
+from tests.cli.support import CHECKOUT, contents, losses, read_log
 from tests.cli.training.support import ROUNDING, after_step, assert_same_run, saved_steps, stopped_run, train
+from tests.forks import run_forked
 
 FIXTURES = Path(__file__).parent / "fixtures"
 KILLED_WHILE_SAVING = """
@@ -64,7 +65,7 @@ def test_a_run_stopped_twice_and_resumed_without_flags_equals_an_unbroken_one(st
 
 def test_a_run_killed_in_the_middle_of_a_save_equals_an_unbroken_one(tmp_path, start, unbroken):
     flags = [*start, "--save-steps", 2, "--resume"]
-    killed = run_python("-c", KILLED_WHILE_SAVING, "train", "--output-dir", tmp_path, *flags, cwd=CHECKOUT)
+    killed = run_forked("-c", KILLED_WHILE_SAVING, "train", "--output-dir", tmp_path, *flags, cwd=CHECKOUT)
     assert killed.returncode == -signal.SIGKILL and "no checkpoint to resume" in killed.stderr
     assert saved_steps(tmp_path) == ["step-2"] and (tmp_path / "checkpoints/step.incomplete/model.safetensors").exists()
     assert train(tmp_path, *flags, "--keep-checkpoints", 1) == 0

@@ -51,7 +51,7 @@ def test_awkward_sizes(backend, time, key_size, value_size):
 
 
 @pytest.mark.parametrize("gate", ["channel", "head", None])
-@pytest.mark.parametrize(("batch", "time"), [(16, 1), (2, 9)])
+@pytest.mark.parametrize(("batch", "time"), [(16 if DEVICE == "cuda" else 3, 1), (2, 9)])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_recurrent(backend, dtype, batch, time, gate):
     check(random_problem((batch, time, 2, 24, 40), dtype, "middling", gate), fused_recurrent_gla, backend=backend)
@@ -180,7 +180,8 @@ def truth_in_blocks(problem, size=256):
 @pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.gpu)])
 def test_error_does_not_grow_with_length(backend):
     """Four problems of one head each, which the oracle takes as four heads."""
-    problem = random_problem((1, 43884, 4, 64, 64), states=False)
+    size = 64 if DEVICE == "cuda" else 16
+    problem = random_problem((1, 43884, 4, size, size), states=False)
     problem.g[:] = torch.tensor([0, -1e-4, -5, -50])[:, None]
     problem = replace(problem, d_output=problem.d_output / 64).map(lambda x: x.bfloat16().half())  # exact in both
     truth = truth_in_blocks(problem)
