@@ -1,10 +1,13 @@
 """Makes Triton's interpreter several times as fast. Kernels run the same operations and give the same bits."""
 
+import inspect
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -18,6 +21,8 @@ def speed_up(monkeypatch):
     monkeypatch.setattr(interpreter.ScanOps, "generic_scan", scan_by_slices)
     patch_once_in_each_launch(monkeypatch)
     derive_each_type_once(monkeypatch)
+    match_operands_once(monkeypatch)
+    find_builtins_once(monkeypatch)
 
 
 def check_bound_launches(monkeypatch):
@@ -98,3 +103,57 @@ def derive_each_type_once(monkeypatch):
     monkeypatch.setattr(tl.block_type, "__init__", block)
     monkeypatch.setattr(tl.tensor, "__init__", tensor)
     monkeypatch.setattr(interpreter, "_get_np_dtype", known_numpy_type)
+
+
+def match_operands_once(monkeypatch):
+    """The operands' types decide which casts and broadcasts they need, so Triton works that out once for each pair."""
+    check, broadcast = TritonSemantic.binary_op_type_checking_impl, TritonSemantic.broadcast_impl_value
+    conversions, broadcasts = {}, {}
+
+    def kind(x):
+        return x.type.name if type(x) is tl.tensor else repr(x) if type(x) in (bool, int, float) else None
+
+    def conversion(semantic, before, after):
+        if type(before) is not tl.tensor:
+            return lambda _: after
+        dtype = after.dtype
+        return (lambda x: x) if before.dtype == dtype else lambda x: semantic.cast(x, dtype)
+
+    def checked(self, lhs, rhs, *args, **kwargs):
+        if known := conversions.get(key := (kind(lhs), kind(rhs), *args, *kwargs.items())):
+            return broadcasted(self, known[0](lhs), known[1](rhs))
+        results = check(self, lhs, rhs, *args, **kwargs)
+        if key[0] and key[1]:
+            conversions[key] = conversion(self, lhs, results[0]), conversion(self, rhs, results[1])
+        return results
+
+    def repeat(builder, before, after):
+        type, shape = after.type, after.handle.data.shape
+        if after is before:
+            return lambda x: x
+        if before.type.is_block():
+            return lambda x: tl.tensor(builder.create_broadcast(x.handle, shape), type)
+        ir_type = type.to_ir(builder)
+        return lambda x: tl.tensor(builder.create_splat(ir_type, x.handle), type)
+
+    def broadcasted(self, lhs, rhs):
+        if known := broadcasts.get(key := (lhs.type.name, rhs.type.name)):
+            return known[0](lhs), known[1](rhs)
+        results = broadcast(self, lhs, rhs)
+        broadcasts[key] = repeat(self.builder, lhs, results[0]), repeat(self.builder, rhs, results[1])
+        return results
+
+    monkeypatch.setattr(TritonSemantic, "binary_op_type_checking_impl", checked)
+    monkeypatch.setattr(TritonSemantic, "broadcast_impl_value", broadcasted)
+
+
+def find_builtins_once(monkeypatch):
+    """Each launch searches all members of `triton.language` for those that it must patch."""
+    names = cache(lambda owner: [name for name, _ in inspect.getmembers(owner, tl.core.is_builtin)])
+
+    def patch_builtins(owner, *args):
+        for name in names(owner):
+            if tl.core.is_builtin(member := getattr(owner, name)):
+                interpreter._patch_attr(owner, name, member, *args)
+
+    monkeypatch.setattr(interpreter, "_patch_builtin", patch_builtins)

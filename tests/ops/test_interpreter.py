@@ -1,12 +1,18 @@
 import pytest
 import torch
 
-from fla_layers.ops import cumsum, normed_cumsum
+from fla_layers.ops import chunk_gla, cumsum, normed_cumsum
 from tests.helpers import DEVICE
 
 
+def gla(x, _, backend):
+    """Its kernels cast and broadcast, and call other kernels."""
+    x = x[:, :, None].half()
+    return chunk_gla(x, x, x, -x.float(), backend=backend)[0]
+
+
 @pytest.mark.skipif(DEVICE == "cuda", reason="needs Triton's interpreter, which is off beside a GPU")
-@pytest.mark.parametrize("op", [cumsum, normed_cumsum])
+@pytest.mark.parametrize("op", [cumsum, normed_cumsum, gla])
 def test_the_sped_up_interpreter_gives_the_bits_of_the_plain_one(quick_interpreter, op):
     x = torch.rand(2, 40, 16)
     quick = op(x, 1, backend="triton")
