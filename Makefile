@@ -1,22 +1,31 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install $(PIP_FLAGS)
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 16 --dist worksteal
 # Ahead of the environment on PYTHONPATH, this folder replaces transformers with the oldest supported release.
 OLDEST := $(abspath $(VENV))/oldest
+OLDEST_TESTS := tests/oldest/versions.py tests/models tests/test_docs.py tests/cli/test_loading.py \
+	tests/cli/training/test_resume.py tests/cli/training/test_processes.py
+# Slow cases that use no more of transformers than those which stay: kernels, and all but one compiled model, one exported
+# model and one kind of slices.
+NEWEST_ONLY := triton or test_fusion.py or the_compiler or (compiled_graph and not gla-dense) \
+	or (several_packed_rows and True) or (test_export.py and not gla+cascade) \
+	or (test_several_ranks.py and (slices_have or own_prefix_tree)) or three_slices or (slices_of_the_batch and alone) \
+	or each_token_of_the_tree
 
-.PHONY: setup demo test test-newest test-oldest compile-all lint benchmark benchmark-page
+.PHONY: setup demo test test-newest test-oldest compile-all lint docs benchmark benchmark-page
 
 setup: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[test,lint]'
+	$(INSTALL) --constraint constraints.txt --editable '.[test,lint]'
 	touch $@
 
 $(OLDEST)/.installed: tests/oldest/requirements.txt | setup
 	rm -rf $(OLDEST)
-	$(BIN)/python -m pip install --no-deps --target $(OLDEST) --requirement $<
+	$(INSTALL) --no-deps --target $(OLDEST) --requirement $<
 	touch $@
 
 demo: setup
@@ -29,9 +38,7 @@ test-newest: setup
 
 # The environment's huggingface_hub announces a pytest plugin that the older one lacks.
 test-oldest: $(OLDEST)/.installed
-	PYTHONPATH=$(OLDEST) $(PYTEST) -p no:huggingface_hub -m 'not hub' \
-		tests/oldest/versions.py tests/models tests/cli/test_loading.py tests/cli/training/test_resume.py \
-		tests/cli/training/test_processes.py
+	PYTHONPATH=$(OLDEST) $(PYTEST) -p no:huggingface_hub -m 'not hub' -k 'not ($(NEWEST_ONLY))' $(OLDEST_TESTS)
 
 compile-all: setup
 	$(BIN)/python -m tests.ops.compile_all $(ONLY)
@@ -41,6 +48,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: setup
+	$(BIN)/python -m docs.make_api
 
 benchmark: setup
 	$(BIN)/python -m benchmarks $(SUITES)
