@@ -28,7 +28,7 @@ from fla_layers.ops.merge.plan import merge_backward
 from fla_layers.ops.merge.records import Backward as MergeBackward
 from fla_layers.ops.sparse import kernels as sparse_kernels
 from fla_layers.ops.sparse.pattern import Band, Part, SparsePattern
-from fla_layers.ops.sparse.records import Entries, QueryGradients, Scoring
+from fla_layers.ops.sparse.records import Pooling, PoolingBackward, QueryGradients, Rows, Scoring
 from fla_layers.runtime import backend, gpu
 from fla_layers.runtime.op import forget_plans
 from fla_layers.runtime.sequences import Sequences
@@ -112,8 +112,9 @@ def launch_sparse(dtype, size):
         q, lse = torch.empty(1, 16, heads, size, dtype=dtype), torch.empty(1, 16, heads)
         parts = [Part(k, None, pattern)] * (pattern.block_size == 1) + [Part(k, k, pattern)] * (size <= 256)
         for part in parts:
-            sparse_kernels.attend(q, part, lse[0, 0], 1.0)
-            sparse_kernels.attend_backward(q, part, records.Results(q, lse, q, lse), 1.0, QueryGradients(q, lse), True)
+            sparse_kernels.bind_attend(q, part, 1.0)(q, part, lse[0, 0], 1.0)
+            backward = sparse_kernels.bind_attend_backward(q, part, True)
+            backward(q, part, records.Results(q, lse, q, lse), 1.0, QueryGradients(q, lse), True)
         sums = sparse_kernels.head_sums(Scoring("softmax", q, lse, Part(k, None, pattern), 1.0), 0.0)
         if size <= 256:
             scoring = Scoring("relu", q, lse, Part(k, None, pattern), 1.0)
@@ -129,10 +130,16 @@ def launch_sparse_stages(dtype):
         scores, bias = torch.zeros(16, width, dtype=dtype), torch.empty(size, width)
         sparse_kernels.top_k(scores, counts, 16)
         sparse_kernels.divergence(*[scores.float()[None, :, None]] * 2, None)
-        sparse_kernels.block_argmax(scores, counts, size)
-        sparse_kernels.block_positions(scores.int(), counts, size, 16)
-        pooling = scores[None], scores[None], bias, Entries(counts, counts), 2
-        sparse_kernels.compress_backward(*pooling, (bias, *sparse_kernels.compress(*pooling)))
+        rows, lists = (
+            Rows(scores, counts, size, "triton", width // size),
+            Rows(scores.int(), counts, size, "triton", 16),
+        )
+        sparse_kernels.bind_block_argmax(rows)(rows)
+        sparse_kernels.bind_block_positions(lists)(lists)
+        tokens = torch.zeros(1, 16 * size, width, dtype=dtype)
+        pooling = Pooling(tokens, tokens, bias, None, 16, 2, "triton")
+        pooled, lse = sparse_kernels.bind_compress(pooling)(pooling)
+        sparse_kernels.bind_compress_backward(pooling)(PoolingBackward(pooling, pooled, pooled, lse))
 
 
 LAUNCHES = {

@@ -9,8 +9,7 @@ from fla_layers.layers.mixer import Mixer
 from fla_layers.layers.parts.auxiliary_loss import attach_loss
 from fla_layers.layers.sparse.cache import SparseCache
 from fla_layers.layers.sparse.call import CachedCall, SparseCall
-from fla_layers.ops.sparse.records import Scoring
-from fla_layers.ops.sparse.registered.loss import deferred_indexer_losses, indexer_loss
+from fla_layers.ops.sparse import Scoring, deferred_indexer_losses, indexer_loss
 from fla_layers.runtime.checks import check_flags
 from fla_layers.runtime.export import is_exporting
 

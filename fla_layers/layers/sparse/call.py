@@ -10,8 +10,7 @@ from fla_layers.layers.caches.base import check_rows_continue
 from fla_layers.layers.parts.positions import inverse, real_tokens_first, reorder, token_positions
 from fla_layers.layers.sparse.cache import SparseCache, length_bounds
 from fla_layers.layers.sparse.row_layout import RowLayout, RowStore, as_sizes, per_row
-from fla_layers.ops.sparse.pattern import Band, Part, SparsePattern
-from fla_layers.ops.sparse.registered.pooling import locate_entries
+from fla_layers.ops.sparse import Band, Part, SparsePattern, locate_entries
 from fla_layers.runtime.backend import follow_autocast
 from fla_layers.runtime.checks import check_device
 from fla_layers.runtime.export import unguarded

@@ -12,9 +12,7 @@ from fla_layers.layers.parts.norms import RMSNorm
 from fla_layers.layers.parts.rotary import Rotation, Yarn, checked_rotary_dim
 from fla_layers.layers.sparse.call import SparseCall
 from fla_layers.ops import grouped_output_projection
-from fla_layers.ops.sparse.checks import MAX_BLOCK_SIZE, MAX_SHARED_HEAD_SIZE
-from fla_layers.ops.sparse.pattern import Band, Part
-from fla_layers.ops.sparse.registered import attend, compress
+from fla_layers.ops.sparse import MAX_BLOCK_SIZE, MAX_SHARED_HEAD_SIZE, Band, Part, attend, compress
 from fla_layers.runtime.backend import Backend
 from fla_layers.runtime.checks import check_integers, check_sizes
 

@@ -9,10 +9,7 @@ from fla_layers.layers.parts.rotary import Rotation, checked_rotary_dim
 from fla_layers.layers.sparse.base import IndexedLayer, list_length
 from fla_layers.layers.sparse.call import SparseCall
 from fla_layers.ops.attention import MAX_HEAD_SIZE
-from fla_layers.ops.sparse.checks import MAX_BLOCK_SIZE, MAX_TOP_K
-from fla_layers.ops.sparse.minimax import group_scoring
-from fla_layers.ops.sparse.records import Scoring
-from fla_layers.ops.sparse.registered import attend, select_blocks
+from fla_layers.ops.sparse import MAX_BLOCK_SIZE, MAX_TOP_K, Scoring, attend, group_scoring, select_blocks
 from fla_layers.runtime.backend import Backend
 from fla_layers.runtime.checks import check_integers, check_sizes
 

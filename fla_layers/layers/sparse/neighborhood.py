@@ -6,8 +6,7 @@ from fla_layers.layers.parts.projections import ProjectedAttention
 from fla_layers.layers.sparse.base import SparseLayer
 from fla_layers.layers.sparse.cache import SparseCache
 from fla_layers.layers.sparse.call import SparseCall
-from fla_layers.ops.sparse.neighborhood import Mode, checked_band
-from fla_layers.ops.sparse.registered import attend
+from fla_layers.ops.sparse import Mode, attend, checked_band
 from fla_layers.runtime.backend import Backend
 
 

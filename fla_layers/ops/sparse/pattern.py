@@ -1,7 +1,7 @@
 """Which keys each query sees: the one description from which all sparse ops work."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -56,7 +56,7 @@ class SparsePattern(NamedTuple):
     def lists(self) -> Tensor:
         """`blocks` as [queries, kv_heads, top_k]."""
         if self.blocks is None:
-            raise ValueError("the reach is a plain band, expected one with blocks")
+            raise ValueError("the pattern is a plain band, expected one with blocks")
         return self.blocks.flatten(0, 1)
 
     @property
@@ -65,33 +65,8 @@ class SparsePattern(NamedTuple):
         return 0 if self.blocks is None else self.blocks.shape[3] * self.block_size
 
 
-_TABLES = SparsePattern._fields[1:-2]
-
-
-def flatten(*patterns: SparsePattern) -> tuple[list[Tensor], list[int]]:
-    """Into what an op's schema can hold. One bit for each table says whether it is there."""
-    tables, numbers = [], []
-    for pattern in patterns:
-        present = 0
-        for bit, name in enumerate(_TABLES):
-            if (table := getattr(pattern, name)) is not None:
-                tables.append(table)
-                present += 1 << bit
-        numbers += [present, pattern.block_size, pattern.most_keys, *pattern.band]
-    return tables, numbers
-
-
-def unflatten(tables: Sequence[Tensor], numbers: Sequence[int]) -> list[SparsePattern]:
-    remaining, patterns, count = iter(tables), [], len(Band._fields) + 3
-    for start in range(0, len(numbers), count):
-        present, block_size, most_keys, *band = numbers[start : start + count]
-        named: dict[str, Any] = {name: next(remaining) for bit, name in enumerate(_TABLES) if present >> bit & 1}
-        patterns.append(SparsePattern(Band(*band), block_size=block_size, most_keys=most_keys, **named))
-    return patterns
-
-
 class Part(NamedTuple):
-    """Keys, and how queries reach them."""
+    """Keys, and which queries see them."""
 
     k: Tensor  # [B, keys, kv_heads, K]
     v: Tensor | None  # None where the keys are their own values, or there are no values
@@ -100,6 +75,10 @@ class Part(NamedTuple):
     @property
     def values(self) -> Tensor:
         return self.k if self.v is None else self.v
+
+    @property
+    def keys_and_values(self) -> list[Tensor]:
+        return [self.k] if self.v is None else [self.k, self.v]
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -119,22 +98,14 @@ class Part(NamedTuple):
         return self._replace(pattern=self.pattern._replace(blocks=blocks, block_size=block_size))
 
     def placed(self, q: Tensor) -> "Part":
-        """Checked, contiguous, and with all tables on the device."""
-        pattern, longest = self.pattern, max(q.shape[1], self.k.shape[1], self.pattern.slots)
-        if longest > MAX_LENGTH:
-            raise ValueError(f"got {longest} tokens in a row or a list, expected at most {MAX_LENGTH}")
-        used_keys, leads, blocks = (
-            x if x is None else to_device(x, q.device) for x in (pattern.used_keys, pattern.leads, pattern.blocks)
-        )
-        queries, keys = Sequences.of(q, pattern.query_boundaries), Sequences.of(self.k, pattern.key_boundaries)
-        rooms = pattern.key_boundaries
-        most_keys = pattern.most_keys
-        if rooms is not None and rooms.is_cpu:
-            most_keys = min(max(int(rooms.clamp(0, self.k.shape[1]).diff().max()), 0), most_keys)
-        # Any larger dilation leaves each token alone as well, and would only add idle programs.
-        band = pattern.band._replace(dilation=max(min(pattern.band.dilation, longest), 1))
+        """Contiguous, and with all tables on the device. Boundaries that lie on the CPU are read there."""
+        band, of_queries, of_keys, *tables, block_size, most_keys = self.pattern
+        queries, keys = Sequences.of(q, of_queries), Sequences.of(self.k, of_keys)
+        if of_keys is not None and of_keys.is_cpu:
+            most_keys = min(max(int(of_keys.clamp(0, keys.length).diff().max()), 1), most_keys)
+        used_keys, leads, blocks = (x if x is None else to_device(x, q.device) for x in tables)
         pattern = SparsePattern(
-            band, queries.boundaries, keys.boundaries, used_keys, leads, blocks, pattern.block_size, most_keys
+            band, queries.boundaries, keys.boundaries, used_keys, leads, blocks, block_size, most_keys
         )
         return Part(self.k.contiguous(), None if self.v is None else self.v.contiguous(), pattern)
 

@@ -1,10 +1,14 @@
-"""What the backends of the sparse ops take and return."""
+"""The inputs of the sparse ops, and what their backends take and return."""
 
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
+from fla_layers.ops.attention.records import Results
 from fla_layers.ops.sparse.pattern import Part, Piece
+from fla_layers.runtime.export import unguarded
+from fla_layers.runtime.sequences import Sequences, owners
 
 
 class Scoring(NamedTuple):
@@ -39,3 +43,78 @@ class Entries(NamedTuple):
 
     first_token: Tensor  # [entries], in the flattened batch
     number: Tensor  # within its sequence; -1 for room that stays empty
+
+
+def locate_entries(sequences: Sequences, size: int, device: torch.device) -> Entries:
+    """Whatever the boundaries hold, the tokens exist."""
+    count = unguarded(sequences.length // size)
+    number = torch.arange(count, device=device)
+    if sequences.boundaries is None:
+        firsts = torch.arange(sequences.rows, device=device)[:, None] * sequences.length + number * size
+        return Entries(firsts.flatten(), number.repeat(sequences.rows))
+    boundaries = sequences.boundaries.long().clamp(0, sequences.length)
+    sequence = owners(boundaries // size, count)
+    begin, end = boundaries[sequence], boundaries[sequence + 1]
+    number = (number - begin // size).clamp_min(-1)
+    return Entries(begin + number * size, number.where(begin + (number + 1) * size <= end, -1))
+
+
+class Attention(NamedTuple):
+    q: Tensor
+    parts: list[Part]
+    sink: Tensor | None
+    scale: float
+    backend: str
+
+
+class AttentionBackward(NamedTuple):
+    inputs: Attention
+    results: Results
+
+
+class Pooling(NamedTuple):
+    values: Tensor
+    logits: Tensor
+    bias: Tensor
+    cu_seqlens: Tensor | None
+    count: int  # of a row's entries
+    streams: int
+    backend: str
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.values.shape[0], self.count, self.values.shape[2] // self.streams
+
+    def entries(self) -> Entries:
+        return locate_entries(Sequences.of(self.values, self.cu_seqlens), len(self.bias), self.values.device)
+
+
+class PoolingBackward(NamedTuple):
+    inputs: Pooling
+    d_pooled: Tensor
+    pooled: Tensor
+    lse: Tensor
+
+
+class Indexing(NamedTuple):
+    """An indexer's scores: all of them, or the best keys or blocks."""
+
+    scoring: Scoring
+    backend: str
+    top_k: int = 0
+    block_size: int = 1
+
+
+class IndexingBackward(NamedTuple):
+    inputs: Indexing
+    d_scores: Tensor
+
+
+class Rows(NamedTuple):
+    """Ready scores, or lists of blocks."""
+
+    values: Tensor  # [rows, columns]
+    ends: Tensor  # [rows]: only the keys before it count
+    size: int  # of a block, or the k of a top-k
+    backend: str
+    length: int = 0  # in blocks for scores, and in keys for lists

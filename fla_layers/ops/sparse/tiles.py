@@ -1,4 +1,4 @@
-"""Tile sizes of the sparse kernels, from shape and card. tests/ops/sparse/test_tilings.py checks each on a GPU."""
+"""Tile sizes of the sparse kernels, from shape and GPU. tests/ops/sparse/test_tilings.py checks each on a GPU."""
 
 from typing import NamedTuple
 
@@ -55,12 +55,12 @@ _HOPPER = {
         scores=Choice(Tile(64, 64, 4, 2), Tile(64, 64, 4, 3), Tile(16, 64, 4, 3)),
     ),
 }
-_SMALL_CARD = {64: _HOPPER[64], 128: _plain(32, 64, 2), 256: _plain(16, 32, 2), 512: _plain(16, 16, 1)}
+_SMALL_GPU = {64: _HOPPER[64], 128: _plain(32, 64, 2), 256: _plain(16, 32, 2), 512: _plain(16, 16, 1)}
 # With tensor memory, some of Hopper's widest tiles take more shared memory than there is.
 _BLACKWELL = _HOPPER | {
-    512: _SMALL_CARD[512]._replace(query_gradients=_HOPPER[512].query_gradients, scores=_HOPPER[512].scores)
+    512: _SMALL_GPU[512]._replace(query_gradients=_HOPPER[512].query_gradients, scores=_HOPPER[512].scores)
 }
-_AMD = _SMALL_CARD | {64: _SMALL_CARD[64]._replace(key_gradients=_SMALL_CARD[128].key_gradients)}  # within 64 KiB
+_AMD = _SMALL_GPU | {64: _SMALL_GPU[64]._replace(key_gradients=_SMALL_GPU[128].key_gradients)}  # within 64 KiB
 _FLOAT32 = {64: _plain(32, 32, 1), 128: _plain(32, 32, 1), 256: _plain(16, 16, 1), 512: _plain(16, 16, 1)}
 _WIDE_FLOAT32_KIB = 160  # of shared memory, even for the smallest tile
 
@@ -74,12 +74,12 @@ def choose_tiles(channels: int, dtype: torch.dtype, gpu: GpuInfo) -> Tiles:
             )
         return _FLOAT32[channels]
     if not gpu.hopper_or_later:
-        return (_SMALL_CARD if gpu.nvidia else _AMD)[channels]
+        return (_SMALL_GPU if gpu.nvidia else _AMD)[channels]
     return (_BLACKWELL if gpu.tensor_memory else _HOPPER)[channels]
 
 
 def choose_splits(programs: int, steps: int, gpu: GpuInfo) -> int:
-    """Among how many programs to share a walk of `steps`, so that uneven walks still fill the card."""
+    """Among how many programs to share a walk of `steps`, so that uneven walks still fill the GPU."""
     return max(min(8 * gpu.multiprocessors // max(programs, 1), steps // 8), 1)
 
 

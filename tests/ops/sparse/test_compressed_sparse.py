@@ -10,6 +10,7 @@ from fla_layers.ops import compressed_sparse_attention_shared_mqa as shared_mqa
 from fla_layers.ops import compressed_sparse_attention_topk_selector as topk_selector
 from fla_layers.ops import heavily_compressed_attention
 from tests.helpers import DEVICE, TOLERANCE, assert_close
+from tests.ops.covering import covering
 from tests.ops.sparse import oracle
 from tests.ops.sparse.harness import assert_matches, check, draw, flags, lists, small_integers, solve, table
 
@@ -62,8 +63,7 @@ def test_a_product_of_exactly_zero_passes_no_gradient(backend):
     check(lightning_indexer, oracle.lightning_indexer, indexer_inputs(1, 9, 3, 2, 9, small_integers), backend=backend)
 
 
-@pytest.mark.parametrize("see_own_block", [False, True])
-@pytest.mark.parametrize("top_k", [1, 3, 20])
+@covering(3, top_k=[1, 3, 20], see_own_block=[False, True])
 def test_selector_gives_ties_to_the_lower_index(backend, top_k, see_own_block):
     options = {"top_k": top_k, "block_size": 2, "see_own_block": see_own_block}
     results = check(
@@ -72,8 +72,7 @@ def test_selector_gives_ties_to_the_lower_index(backend, top_k, see_own_block):
     assert results["result 0"].dtype == torch.int32
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-@pytest.mark.parametrize("top_k", [1, 5, 9, 12])
+@covering(4, top_k=[1, 5, 9, 12], dtype=[torch.float16, torch.float32])
 def test_selector_orders_zeros_infinities_and_nan(backend, dtype, top_k):
     scores = table([[[-0.0, 0.0, -torch.inf, torch.inf, -0.0, torch.nan, -1, -torch.nan, -torch.inf, 1, 9]]], dtype)
     indices = topk_selector(scores, top_k, 1, positions=table([[9]]), backend=backend)
@@ -86,8 +85,7 @@ def test_selector_tells_neighbouring_floats_apart(backend):
     check(topk_selector, oracle.topk_selector, inputs, backend=backend, top_k=7, block_size=1)
 
 
-@pytest.mark.parametrize("scores", [draw, small_integers])
-@pytest.mark.parametrize("top_k", [6, 2100])
+@pytest.mark.parametrize(("scores", "top_k"), [(draw, 6), (small_integers, 6), (small_integers, 2100)])
 def test_selector_on_rows_of_several_tiles(backend, scores, top_k):
     inputs = {"scores": scores(1, 3, 4500), "positions": table([[4499, 2048, 10**12]], torch.int64)}
     check(topk_selector, oracle.topk_selector, inputs, backend=backend, top_k=top_k, block_size=1)

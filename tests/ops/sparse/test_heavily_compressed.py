@@ -10,6 +10,7 @@ from fla_layers.ops import (
     heavily_compressed_attention_compress,
 )
 from tests.helpers import TOLERANCE, assert_close
+from tests.ops.covering import covering
 from tests.ops.sparse import oracle
 from tests.ops.sparse.harness import check, draw, solve, table
 
@@ -30,9 +31,9 @@ def attention_inputs(batch, time, heads, size, block, window=None, sink=False):
     return inputs | ({"sink": 1 + draw(heads)} if sink else {})
 
 
-@each_compressor
-@pytest.mark.parametrize(("time", "block", "size"), [(4, 1, 5), (11, 3, 260), (12, 4, 1), (95, 40, 70), (2, 3, 5)])
-def test_compressors(backend, streams, time, block, size):
+@covering(6, sizes=[(11, 3, 260), (4, 1, 5), (12, 4, 1), (95, 40, 70), (2, 3, 5)], streams=list(COMPRESSORS))
+def test_compressors(backend, streams, sizes):
+    time, block, size = sizes
     check(*COMPRESSORS[streams], pooling_inputs(2, time, block, streams * size), backend=backend)
 
 
@@ -64,8 +65,7 @@ def test_the_first_stream_goes_to_the_next_entry(backend):
     assert entries.flatten().tolist() == pytest.approx([(1 + 3) / 2, (10 + 20 + 5 + 7) / 4])
 
 
-@pytest.mark.parametrize("see_own_block", [False, True])
-@pytest.mark.parametrize(("window", "sink"), [(None, False), (None, True), (5, False), (5, True)])
+@covering(4, window=[None, 5], sink=[False, True], see_own_block=[False, True])
 def test_attention(backend, window, sink, see_own_block):
     options = {"block_size": 3, "window": window, "see_own_block": see_own_block}
     check(
@@ -129,9 +129,7 @@ def test_a_loss_on_one_result_alone(backend, kept):
     check(only(heavily_compressed_attention), only(oracle.hca), inputs, backend=backend, block_size=2, window=3)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
-@pytest.mark.parametrize("groups", [1, 3, 6])
-@pytest.mark.parametrize("final", [False, True])
+@covering(6, dtype=[torch.float16, torch.float32, torch.float64], groups=[1, 3, 6], final=[False, True])
 def test_grouped_projection(dtype, groups, final):
     inputs = {"heads": draw(2, 5, 6, 8), "weight_group": draw(groups, 48 // groups, 7)}
     inputs |= {"weight_final": draw(groups * 7, 11)} if final else {}

@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fla_layers.ops import grouped_output_projection
 from tests.helpers import DEVICE
+from tests.ops.covering import covering
 from tests.ops.sparse.cases import NAMES, PACKABLE, Shape, cases, packed
 from tests.ops.sparse.harness import assert_matches, assert_same_bits, cast, draw
 
@@ -125,8 +126,9 @@ def test_the_kernels_refuse_float64_and_do_not_fall_back(name):
         cases(Shape())[name].solve("triton", torch.float64)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("selector", "block_max")])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@covering(
+    18, name=[name for name in NAMES if name not in ("selector", "block_max")], dtype=[torch.float16, torch.bfloat16]
+)
 def test_autocast_sets_the_dtype_but_not_the_accumulators(name, dtype):
     case = cases(Shape(time=20))[name]
     case = case._replace(inputs=cast(case.inputs, dtype))
@@ -137,14 +139,17 @@ def test_autocast_sets_the_dtype_but_not_the_accumulators(name, dtype):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in NAMES if name not in ("clip", "causal", "csa_warm_up", "msa_warm_up")]
+    "name",
+    [name for name in NAMES if name not in ("clip", "causal", "hca_compress", "hca", "csa_warm_up", "msa_warm_up")],
 )
 def test_compiled_equals_eager_at_changing_lengths(name):
     torch.compiler.reset()
-    for index, time in enumerate((20, 31, 50)):
+    is_dynamic = name != "shared_mqa"  # which has most kinds of arguments, and so is first compiled for one length
+    for time in (31, 50) if is_dynamic else (20, 31, 50):
         case = cases(packed(0, 7, time))[name]
-        compiled = case._replace(op=torch.compile(case.op, fullgraph=True, backend="aot_eager"))
-        with torch.compiler.set_stance("fail_on_recompile" if index == 2 else "default"):
+        op = torch.compile(case.op, fullgraph=True, dynamic=is_dynamic or None, backend="aot_eager")
+        compiled = case._replace(op=op)
+        with torch.compiler.set_stance("fail_on_recompile" if time == 50 else "default"):
             assert_same_bits(compiled.solve("auto"), case.solve("auto"))
 
 

@@ -6,10 +6,9 @@ from torch.nn import functional as F
 
 from fla_layers.ops import neighborhood_attention
 from tests.helpers import DEVICE, TOLERANCE, assert_close
+from tests.ops.covering import covering
 from tests.ops.sparse import oracle
 from tests.ops.sparse.harness import check, draw, solve, table
-
-each_mode = pytest.mark.parametrize("mode", ["clip", "shift", "causal"])
 
 
 def random_inputs(batch, time, heads=1, kv_heads=1, size=24, value_size=10):
@@ -38,17 +37,16 @@ def test_neighbours_worked_out_by_hand(backend, mode, kernel_size, dilation, row
     assert " ".join("".join(str(int(x > 0)) for x in row) for row in weights[0, :, 0].tolist()) == rows
 
 
-@each_mode
-@pytest.mark.parametrize("kernel_size", [2, 3, 8, 33, 64, 131, 10**12])
+@covering(14, kernel_size=[2, 3, 8, 33, 64, 131, 10**12], mode=["clip", "shift", "causal"])
 def test_kernel_sizes_and_dilations(mode, kernel_size):
     for dilation in (1, 2, 7, 100):
         options = {"kernel_size": kernel_size, "dilation": dilation, "mode": mode}
         check_neighborhood(random_inputs(2, 130, 2), "torch", torch.float64, **options)
 
 
-@each_mode
-@pytest.mark.parametrize(("time", "kernel_size", "dilation"), [(100, 7, 1), (100, 68, 1), (71, 4, 2), (35, 10**12, 3)])
-def test_bands_across_tiles(backend, mode, time, kernel_size, dilation):
+@covering(6, sizes=[(100, 7, 1), (100, 68, 1), (71, 4, 2), (35, 10**12, 3)], mode=["clip", "shift", "causal"])
+def test_bands_across_tiles(backend, mode, sizes):
+    time, kernel_size, dilation = sizes
     check_neighborhood(random_inputs(1, time), backend, kernel_size=kernel_size, dilation=dilation, mode=mode)
 
 
@@ -67,9 +65,9 @@ def test_scales(backend, scale):
     check_neighborhood(random_inputs(1, 20), backend, kernel_size=5, scale=scale)
 
 
-@each_mode
-@pytest.mark.parametrize(("kernel_size", "dilation"), [(1, 1), (5, 6), (4, 2**20)])
-def test_a_token_without_neighbours_gets_its_own_value(backend, mode, kernel_size, dilation):
+@covering(3, sizes=[(1, 1), (5, 6), (4, 2**20)], mode=["clip", "shift", "causal"])
+def test_a_token_without_neighbours_gets_its_own_value(backend, mode, sizes):
+    kernel_size, dilation = sizes
     inputs = random_inputs(1, 5)
     results = solve(
         neighborhood_attention, inputs, kernel_size=kernel_size, dilation=dilation, mode=mode, backend=backend
@@ -80,9 +78,9 @@ def test_a_token_without_neighbours_gets_its_own_value(backend, mode, kernel_siz
         torch.testing.assert_close(x, copied[name], rtol=0, atol=1e-5)
 
 
-@each_mode
-@pytest.mark.parametrize(("kernel_size", "dilation"), [(6, 1), (3, 2)])
-def test_packed_sequences_some_empty(backend, mode, kernel_size, dilation):
+@covering(4, mode=["clip", "shift", "causal"], sizes=[(6, 1), (3, 2)])
+def test_packed_sequences_some_empty(backend, mode, sizes):
+    kernel_size, dilation = sizes
     inputs = random_inputs(1, 45) | {"cu_seqlens": table([0, 0, 5, 5, 6, 45, 45])}
     check_neighborhood(inputs, backend, kernel_size=kernel_size, dilation=dilation, mode=mode)
 

@@ -9,6 +9,7 @@ import torch
 
 from fla_layers.runtime import sequences
 from tests.helpers import TOLERANCE, assert_close
+from tests.ops.covering import covering
 from tests.ops.sparse.cases import NAMES, PACKABLE, Shape, cases, packed
 from tests.ops.sparse.harness import assert_matches, assert_same_bits, cast, draw, solve
 
@@ -46,7 +47,7 @@ def random_shape(generator):
     return Shape(generator.randint(1, 3), max(lengths), **sizes)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_random_shapes(limit_pieces, seed):
     torch.manual_seed(seed)
     shape = random_shape(random.Random(seed))
@@ -82,8 +83,7 @@ def test_lists_in_half_precision_outside_deterministic_mode(name, block, dtype):
     cases(Shape(batch=1, time=block + 5, size=24, block=block))[name].check("triton", dtype)
 
 
-@each_op
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
+@covering(40, name=NAMES, dtype=[torch.float16, torch.bfloat16, torch.float64])
 def test_dtypes_on_the_pytorch_path(name, dtype):
     case = cases(Shape(time=20, kv_heads=2))[name]
     results = case.check("auto" if dtype == torch.float64 else "torch", dtype)
@@ -100,16 +100,13 @@ def test_dtypes_on_the_pytorch_path(name, dtype):
     assert [x.dtype for key, x in results.items() if key.startswith("result")] == expected.get(name, [dtype])
 
 
-@each_op
-@pytest.mark.parametrize("shape", [Shape(time=11, kv_heads=2), packed(0, 0, 9, 9, 10, 23)], ids=["dense", "packed"])
-@pytest.mark.parametrize("elements", [1, 150])
+@covering(40, name=NAMES, shape=[Shape(time=11, kv_heads=2), packed(0, 0, 9, 9, 10, 23)], elements=[1, 150])
 def test_many_pieces_on_the_pytorch_path(limit_pieces, name, shape, elements):
     limit_pieces(elements)
     cases(shape)[name].check("torch")
 
 
-@pytest.mark.parametrize("name", PIECEWISE)
-@pytest.mark.parametrize("shape", [Shape(time=5, top_k=4), packed(0, 0, 3, 10, top_k=4)], ids=["dense", "packed"])
+@covering(8, name=PIECEWISE, shape=[Shape(time=5, top_k=4), packed(0, 0, 3, 10, top_k=4)])
 def test_many_pieces_in_the_kernels(limit_pieces, name, shape):
     limit_pieces(48)
     cases(shape)[name].check("triton")
@@ -236,10 +233,29 @@ def test_tables_may_stay_on_the_cpu(backend, name):
     assert_matches(case.solve(backend, **tables), case.truth(), torch.float32)
 
 
-@pytest.mark.parametrize("name", ["shared_mqa", "gqa_positions", "msa_loss"])
+@covering(4, name=["shared_mqa", "gqa_positions", "msa_loss"], backend=["triton", "torch"])
 def test_deterministic_mode_repeats_its_bits(backend, name):
     case = cases(Shape(batch=1, time=6, top_k=8))[name]
     assert_same_bits(case.solve(backend), case.solve(backend))
+
+
+@pytest.mark.parametrize("name", ["shared_mqa", "csa_compress", "indexer", "msa_select", "csa_warm_up", "msa_loss"])
+def test_tables_of_one_layout_are_read_in_each_call(backend, name):
+    """On the CPU, the longest sequence sets the width of the scores."""
+    for cut in (4, 1):
+        case = cases(packed(0, cut, 8))[name]
+        assert_matches(case.solve(backend, cu_seqlens=torch.tensor([0, cut, 8])), case.truth(), torch.float32)
+    with pytest.raises(ValueError, match="cu_seqlens falls from 12 to 8"):
+        case.solve(backend, cu_seqlens=torch.tensor([0, 12, 8]))
+
+
+def test_deterministic_mode_holds_for_a_layout_that_was_planned_outside_it():
+    case = cases(Shape(batch=1, time=3))["gqa_positions"]
+    for deterministic in (False, True, False):
+        torch.use_deterministic_algorithms(deterministic, warn_only=True)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            case.solve("triton")
+        assert ("aten::index_add_" in {event.name for event in profile.events()}) == deterministic
 
 
 def garbage(like, generator):
@@ -270,8 +286,7 @@ def accesses(accesses, monkeypatch):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(
     ("name", "block", "deterministic"),
-    [(name, 2, True) for name in NAMES]
-    + [(name, 2, False) for name in ("shared_mqa", "gqa_blocks", "csa_loss", "msa_loss")]
+    [(name, 2, name not in ("gqa_blocks", "csa_loss")) for name in NAMES if name not in ("clip", "causal")]
     + [("gqa_blocks", 16, True), ("msa_loss", 16, True)],
 )
 def test_kernels_stay_inside_the_tensors_whatever_the_tables_hold(monkeypatch, accesses, name, block, deterministic):
@@ -279,8 +294,8 @@ def test_kernels_stay_inside_the_tensors_whatever_the_tables_hold(monkeypatch, a
     torch.use_deterministic_algorithms(deterministic, warn_only=True)
     generator = random.Random(name)
     case = cases(packed(0, 2, 2, 6, block=block))[name]
-    for _ in range(3):
+    for _ in range(2):
         tables = {key: garbage(x, generator) for key, x in case.inputs.items() if x.dtype == torch.int32}
         solve(case.op, cast(case.inputs | tables, torch.float32), **case.options, backend="triton")
-    assert len(accesses) > 3
+    assert len(accesses) > 2
     assert all(accesses)

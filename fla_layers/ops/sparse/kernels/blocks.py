@@ -1,5 +1,7 @@
 """From the columns of ready scores to blocks, and from blocks back to positions."""
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -7,7 +9,9 @@ from torch import Tensor
 
 from fla_layers.ops.sparse.kernels.place import FAR
 from fla_layers.ops.sparse.kernels.ranking import HIDDEN, rank_of
+from fla_layers.ops.sparse.records import Rows
 from fla_layers.runtime.gpu import ceil_div
+from fla_layers.runtime.launch import Launch
 
 _ELEMENTS = 2048  # of one tile
 
@@ -30,14 +34,18 @@ def block_argmax_kernel(
     tl.store(best + number, place, number < total)
 
 
-def block_argmax(scores: Tensor, counts: Tensor, size: int) -> Tensor:
-    """The best of each block among a row's first `counts` columns, or -1, from [rows, width]."""
-    best = scores.new_empty(len(scores), ceil_div(scores.shape[1], size), dtype=torch.int64)
-    columns = 16 if size <= 32 else 128
-    block_argmax_kernel[(ceil_div(best.numel() * columns, _ELEMENTS),)](
-        best, scores, counts, best.numel(), scores.shape[1], size, _ELEMENTS // columns, columns, enable_fp_fusion=True
-    )
-    return best
+def bind_block_argmax(rows: Rows) -> Callable[[Rows], Tensor]:
+    (count, width), columns = rows.values.shape, 16 if rows.size <= 32 else 128
+    launch = Launch(
+        block_argmax_kernel, ceil_div(count * rows.length * columns, _ELEMENTS), rows.values.device,
+        total=count * rows.length, width=width, SIZE=rows.size, BM=_ELEMENTS // columns, BN=columns,
+    )  # fmt: skip
+
+    def block_argmax(rows: Rows) -> Tensor:
+        launch(best := rows.values.new_empty(count, rows.length, dtype=torch.int64), rows.values, rows.ends)
+        return best
+
+    return block_argmax
 
 
 @triton.jit(do_not_specialize=["total", "length"])
@@ -52,11 +60,16 @@ def block_positions_kernel(
     tl.store(positions + slot, tl.maximum(tl.minimum(position, length - 1), 0), slot < total)
 
 
-def block_positions(blocks: Tensor, ends: Tensor, size: int, length: int) -> tuple[Tensor, Tensor]:
-    """For [rows, top_k]: the positions clamped into `length`, and whether each comes before its row's end."""
-    positions = blocks.new_empty(len(blocks), blocks.shape[1] * size, dtype=torch.int32)
-    valid = torch.empty_like(positions, dtype=torch.bool)
-    block_positions_kernel[(ceil_div(valid.numel(), _ELEMENTS),)](
-        positions, valid, blocks, ends, valid.numel(), valid.shape[1], length, size, _ELEMENTS, enable_fp_fusion=True
-    )
-    return positions, valid
+def bind_block_positions(rows: Rows) -> Callable[[Rows], tuple[Tensor, Tensor]]:
+    count, slots = len(rows.values), rows.values.shape[1] * rows.size
+    launch = Launch(
+        block_positions_kernel, ceil_div(count * slots, _ELEMENTS), rows.values.device, total=count * slots,
+        slots=slots, length=rows.length, SIZE=rows.size, BN=_ELEMENTS,
+    )  # fmt: skip
+
+    def block_positions(rows: Rows) -> tuple[Tensor, Tensor]:
+        positions, valid = (rows.values.new_empty(count, slots, dtype=dtype) for dtype in (torch.int32, torch.bool))
+        launch(positions, valid, rows.values, rows.ends)
+        return positions, valid
+
+    return block_positions

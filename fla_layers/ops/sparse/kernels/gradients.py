@@ -5,6 +5,8 @@ and base-2 lse side by side in `terms`, for the pass over keys. Lists of single 
 and gradients go to `scatter`.
 """
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -14,12 +16,22 @@ from fla_layers.ops.attention.kernels.layout import load_vectors, store_vectors
 from fla_layers.ops.attention.kernels.softmax import LOG2_E, row_terms
 from fla_layers.ops.attention.kernels.visibility import steps_of
 from fla_layers.ops.attention.records import Results
+from fla_layers.ops.sparse.kernels.launches import (
+    LENGTHS,
+    needs_atomics,
+    operands,
+    over_keys,
+    over_queries,
+    per_layout,
+    readers_of,
+    tiles_for,
+)
 from fla_layers.ops.sparse.kernels.place import load_pair
-from fla_layers.ops.sparse.kernels.plan import LENGTHS, needs_atomics, over_keys, over_queries, tiles_for
-from fla_layers.ops.sparse.kernels.scatter import Product, Scatter, scatter_pieces
+from fla_layers.ops.sparse.kernels.scatter import Product, bind_scatter, scatter_pieces, scatter_targets
 from fla_layers.ops.sparse.kernels.walks import next_keys, next_rows, own_keys, own_rows, seen_by, sees
 from fla_layers.ops.sparse.pattern import Part
 from fla_layers.ops.sparse.records import QueryGradients
+from fla_layers.runtime.launch import Launch
 
 
 @triton.jit(do_not_specialize=LENGTHS)
@@ -116,38 +128,49 @@ def sparse_key_gradients_kernel(
     store_vectors(dk + target * S.K, tl.where(own.used[:, None], key_result, 0.0), own.stored, S.K)
 
 
-def attend_backward(
-    q: Tensor, part: Part, results: Results, scale: float, into: QueryGradients, add: bool
-) -> list[Tensor]:
-    """Returns the gradients of the part's k and v. With `add`, `into.dq` holds another part's share already."""
-    sources = [part.k] if part.v is None else [part.k, part.v]
-    if not needs_atomics(part):
-        terms = results.lse.new_empty(*results.lse.shape, 2)
-        _query_gradients(q, part, results, scale, into, add, [terms, None, None])
-        (programs, _, options), splits = over_keys(q, part, tiles_for(q, part).key_gradients)
-        shares = [x.new_empty(splits, *x.shape, dtype=x.dtype if splits == 1 else torch.float32) for x in sources]
-        sparse_key_gradients_kernel[(programs, splits)](
-            shares[0], shares[-1], part.k.shape[:3].numel(), terms, results.d_output, part.v, scale, **options
-        )
+def bind_attend_backward(q: Tensor, part: Part, add: bool) -> Callable[..., list[Tensor]]:
+    """For the gradients of the part's k and v. With `add`, `into.dq` holds another part's share already."""
+    if needs_atomics(part):
+        return _in_pieces
+    over_rows, key_count = _bind_query_gradients(q, part, add), part.k.shape[:3].numel()
+    launch, splits = over_keys(sparse_key_gradients_kernel, q, part)
+    dtype = q.dtype if splits == 1 else torch.float32
+
+    def backward(q: Tensor, part: Part, results: Results, scale: float, into: QueryGradients, _: bool) -> list[Tensor]:
+        terms, shared = results.lse.new_empty(*results.lse.shape, 2), operands(q, part)
+        over_rows(*into, terms, None, None, *results, part.v, scale, *shared)
+        readers = readers_of(q, part)
+        shares = [x.new_empty(splits, *x.shape, dtype=dtype) for x in part.keys_and_values]
+        launch(shares[0], shares[-1], key_count, terms, results.d_output, part.v, scale, readers, *shared)
         return [x[0] if splits == 1 else x.sum(0) for x in shares]
 
-    totals = [torch.zeros_like(x, dtype=torch.float32) for x in sources]
+    return backward
+
+
+def _in_pieces(q: Tensor, part: Part, results: Results, scale: float, into: QueryGradients, add: bool) -> list[Tensor]:
+    totals = [torch.zeros_like(x, dtype=torch.float32) for x in part.keys_and_values]
     for piece in scatter_pieces(q, part):
-        rows, narrowed = piece.of(q), piece.narrow(part, q)
         own = Results(*(x if x is None else piece.of(x) for x in results))  # type: ignore[arg-type]
-        d_scores, weights = (q.new_empty(*rows.shape[:3], part.width) for _ in range(2))
-        _query_gradients(rows, narrowed, own, scale, into.narrow(piece), add, [None, d_scores, weights])
-        scatter, products = Scatter.of(rows, narrowed), [Product(d_scores, rows), Product(weights, own.d_output)]
-        if part.v is None:
-            scatter.add(totals[0], products[0], scale, products[1])
-        else:
-            scatter.add(totals[0], products[0], scale)
-            scatter.add(totals[1], products[1], 1.0)
+        _add_piece(piece.of(q), piece.narrow(part, q), add, own, scale, into.narrow(piece), totals)
     return totals
 
 
-def _query_gradients(
-    q: Tensor, part: Part, results: Results, scale: float, into: QueryGradients, add: bool, kept: list[Tensor | None]
-) -> None:
-    programs, _, options = over_queries(q, part, tiles_for(q, part).query_gradients)
-    sparse_query_gradients_kernel[(programs,)](*into, *kept, *results, part.v, scale, **options, ADD=add)
+@per_layout
+def _add_piece(q: Tensor, part: Part, add: bool, *_: object) -> Callable[..., None]:
+    over_rows, scatters = _bind_query_gradients(q, part, add), [bind_scatter(q, x, part) for x in part.keys_and_values]
+
+    def run(
+        q: Tensor, part: Part, _: bool, results: Results, scale: float, into: QueryGradients, totals: list[Tensor]
+    ) -> None:
+        d_scores, weights = (q.new_empty(*q.shape[:3], part.width) for _ in range(2))
+        over_rows(*into, None, d_scores, weights, *results, part.v, scale, *operands(q, part))
+        targets, of_keys, of_values = scatter_targets(q, part), Product(d_scores, q), Product(weights, results.d_output)
+        scatters[0](totals[0], targets, of_keys, scale, of_values if part.v is None else None)
+        if part.v is not None:
+            scatters[1](totals[1], targets, of_values, 1.0, None)
+
+    return run
+
+
+def _bind_query_gradients(q: Tensor, part: Part, add: bool) -> Launch:
+    return over_queries(q, part, tiles_for(q, part).query_gradients).bind(sparse_query_gradients_kernel, ADD=add)

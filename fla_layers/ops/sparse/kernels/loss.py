@@ -1,12 +1,16 @@
 """The KL divergence between rows of attention weights and rows of index scores."""
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fla_layers.ops.attention.kernels.softmax import LOWEST
+from fla_layers.ops.sparse.kernels.launches import per_layout
 from fla_layers.ops.sparse.tiles import choose_row_tile
 from fla_layers.runtime.gpu import ceil_div
+from fla_layers.runtime.launch import Launch
 
 
 @triton.jit(do_not_specialize=["rows", "width"])
@@ -41,15 +45,20 @@ def divergence_kernel(
     tl.store(losses + row, loss, row < rows)
 
 
-def divergence(shares: Tensor, scores: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor]:
+@per_layout
+def divergence(shares: Tensor, *_: Tensor | None) -> Callable[..., tuple[Tensor, Tensor]]:
     """KL(shares, normalised | softmax of scores) of [B, T, H, width], and its gradient, which overwrites `shares`.
 
     Rows without shares, and the tokens not `counted` [B, T], get zeros.
     """
-    losses = shares.new_empty(shares.shape[:3])
-    tile = choose_row_tile(shares.shape[3])
-    divergence_kernel[(ceil_div(losses.numel(), tile.rows),)](
-        losses, shares, scores, counted, losses.numel(), shares.shape[3], shares.shape[2], tile.rows, tile.keys,
-        num_warps=tile.warps, enable_fp_fusion=True,
+    rows, tile = shares.shape[:3].numel(), choose_row_tile(shares.shape[3])
+    launch = Launch(
+        divergence_kernel, ceil_div(rows, tile.rows), shares.device, rows=rows, width=shares.shape[3],
+        H=shares.shape[2], BM=tile.rows, BN=tile.keys, num_warps=tile.warps,
     )  # fmt: skip
-    return losses, shares
+
+    def run(shares: Tensor, scores: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor]:
+        launch(losses := shares.new_empty(shares.shape[:3]), shares, scores, counted)
+        return losses, shares
+
+    return run

@@ -1,5 +1,7 @@
 """The forward pass of attention over a band or a list."""
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -8,8 +10,8 @@ from torch import Tensor
 from fla_layers.ops.attention.kernels.layout import load_vectors, store_vectors
 from fla_layers.ops.attention.kernels.softmax import LOG2_E, LOWEST, absorb, add_sink, finish, may_fuse
 from fla_layers.ops.attention.kernels.visibility import steps_of
+from fla_layers.ops.sparse.kernels.launches import LENGTHS, operands, over_queries, tiles_for
 from fla_layers.ops.sparse.kernels.place import load_pair
-from fla_layers.ops.sparse.kernels.plan import LENGTHS, over_queries, tiles_for
 from fla_layers.ops.sparse.kernels.walks import next_keys, own_rows, sees
 from fla_layers.ops.sparse.pattern import Part
 
@@ -42,9 +44,13 @@ def sparse_outputs_kernel(
     tl.store(lse + index, result_lse, present)
 
 
-def attend(q: Tensor, part: Part, sink: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
-    output, lse = q.new_empty(*q.shape[:3], part.values.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
-    programs, _, options = over_queries(q, part, tiles_for(q, part).outputs)
-    options["enable_fp_fusion"] = may_fuse(scale)
-    sparse_outputs_kernel[(programs,)](output, lse, sink, part.v, scale, **options)
-    return output, lse
+def bind_attend(q: Tensor, part: Part, scale: float) -> Callable[..., tuple[Tensor, Tensor]]:
+    grid, rows, size = over_queries(q, part, tiles_for(q, part).outputs), q.shape[:3], part.values.shape[3]
+    launch = grid.bind(sparse_outputs_kernel, enable_fp_fusion=may_fuse(scale))
+
+    def attend(q: Tensor, part: Part, sink: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
+        output, lse = q.new_empty(*rows, size), q.new_empty(rows, dtype=torch.float32)
+        launch(output, lse, sink, part.v, scale, *operands(q, part))
+        return output, lse
+
+    return attend

@@ -4,7 +4,7 @@ Tokens have STREAMS * D channels. The last stream is read from an entry's own bl
 before.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import triton
@@ -12,9 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_layers.ops.attention.kernels.softmax import LOWEST
-from fla_layers.ops.sparse.records import Entries
+from fla_layers.ops.sparse.records import Pooling, PoolingBackward
 from fla_layers.ops.sparse.tiles import choose_compress_tile
 from fla_layers.runtime.gpu import ceil_div
+from fla_layers.runtime.launch import Launch
 
 _ENTRIES_PER_PROGRAM = tl.constexpr(16)  # in the backward pass, which sums their gradients of the bias
 
@@ -76,30 +77,35 @@ def compress_gradients_kernel(
     tl.store(target, total, (slot < M)[:, None] & (channel < D))
 
 
-def compress(values: Tensor, logits: Tensor, bias: Tensor, entries: Entries, streams: int) -> tuple[Tensor, Tensor]:
-    """Returns the [entries, D] result and lse, both in float32."""
-    options = _options(bias, streams)
-    pooled, lse = (bias.new_empty(len(entries.number), options["D"]) for _ in range(2))
-    grid = len(pooled), ceil_div(options["D"], options["BD"])
-    compress_kernel[grid](pooled, lse, values, logits, bias, entries, **options)
-    return pooled, lse
+def bind_compress(inputs: Pooling) -> Callable[[Pooling], tuple[Tensor, Tensor]]:
+    """For the result and its lse, both in float32."""
+    sizes, shape = _sizes(inputs), inputs.shape
+    grid = shape[0] * shape[1], ceil_div(shape[2], sizes["BD"])
+    launch = Launch(compress_kernel, grid, inputs.values.device, **sizes)
+
+    def compress(inputs: Pooling) -> tuple[Tensor, Tensor]:
+        pooled, lse = inputs.bias.new_empty(shape), inputs.bias.new_empty(shape)
+        launch(pooled, lse, *inputs[:3], inputs.entries())
+        return pooled, lse
+
+    return compress
 
 
-def compress_backward(
-    values: Tensor, logits: Tensor, bias: Tensor, entries: Entries, streams: int, results: tuple[Tensor, Tensor, Tensor]
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`results` are the result's gradient, the result and the lse."""
-    options, count = _options(bias, streams), len(entries.number)
-    d_values, d_logits = torch.zeros_like(values), torch.zeros_like(logits)
-    d_bias = bias.new_empty(ceil_div(count, _ENTRIES_PER_PROGRAM.value), *bias.shape)
-    grid = len(d_bias), ceil_div(options["D"], options["BD"]), streams * ceil_div(len(bias), options["BM"])
-    compress_gradients_kernel[grid](
-        d_values, d_logits, d_bias, *results, count, values, logits, bias, entries, **options
-    )
-    return d_values, d_logits, d_bias.sum(0)
+def bind_compress_backward(inputs: Pooling) -> Callable[[PoolingBackward], tuple[Tensor, Tensor, Tensor]]:
+    sizes, count = _sizes(inputs), inputs.shape[0] * inputs.count
+    shares = ceil_div(count, _ENTRIES_PER_PROGRAM.value)
+    grid = shares, ceil_div(sizes["D"], sizes["BD"]), inputs.streams * ceil_div(sizes["M"], sizes["BM"])
+    launch = Launch(compress_gradients_kernel, grid, inputs.values.device, **sizes)
+
+    def compress_backward(task: PoolingBackward) -> tuple[Tensor, Tensor, Tensor]:
+        values, logits, bias = task.inputs[:3]
+        gradients = torch.zeros_like(values), torch.zeros_like(logits), bias.new_empty(shares, *bias.shape)
+        launch(*gradients, *task[1:], count, values, logits, bias, task.inputs.entries())
+        return gradients[0], gradients[1], gradients[2].sum(0)
+
+    return compress_backward
 
 
-def _options(bias: Tensor, streams: int) -> dict[str, Any]:
-    slots, channels = choose_compress_tile(len(bias))
-    sizes = {"M": len(bias), "D": bias.shape[1] // streams, "STREAMS": streams, "BM": slots, "BD": channels}
-    return sizes | {"enable_fp_fusion": True}
+def _sizes(inputs: Pooling) -> dict[str, int]:
+    slots, channels = choose_compress_tile(len(inputs.bias))
+    return {"M": len(inputs.bias), "D": inputs.shape[2], "STREAMS": inputs.streams, "BM": slots, "BD": channels}

@@ -1,12 +1,16 @@
 """Top-k by search: find the k-th largest score two bits at a time, then write out what reaches it."""
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from fla_layers.ops.sparse.kernels.launches import per_layout
 from fla_layers.ops.sparse.tiles import choose_row_tile
 from fla_layers.runtime.gpu import ceil_div
+from fla_layers.runtime.launch import Launch
 
 HIDDEN = tl.constexpr(-(2**31))  # below the rank of -inf
 HIGHEST = tl.constexpr(2**31 - 1)
@@ -66,14 +70,19 @@ def top_k_kernel(
         taken, tied = taken + (marked & 0xFFFF), tied + (marked >> 16)
 
 
-def top_k(scores: Tensor, counts: Tensor, k: int) -> Tensor:
+@per_layout
+def top_k(scores: Tensor, counts: Tensor, k: int) -> Callable[..., Tensor]:
     """The best `k` of each row's first `counts` columns, from [rows, width]."""
-    rows, width = scores.shape
-    chosen = scores.new_full((rows, k), -1, dtype=torch.int32)
-    tile = choose_row_tile(width)
-    top_k_kernel[(ceil_div(rows, tile.rows),)](
-        chosen, scores, counts, rows, width, k, tile.rows, tile.keys, num_warps=tile.warps, enable_fp_fusion=True
-    )
-    # Adding zero makes the two zeros one. Equal scores are in the order of their columns already.
-    best = (scores.gather(1, chosen.clamp_min(0).long()) + 0).masked_fill_(chosen < 0, -torch.inf)
-    return chosen.gather(1, best.argsort(dim=1, descending=True, stable=True))
+    (rows, width), tile = scores.shape, choose_row_tile(scores.shape[1])
+    launch = Launch(
+        top_k_kernel, ceil_div(rows, tile.rows), scores.device, rows=rows, width=width, top_k=k, BM=tile.rows,
+        BN=tile.keys, num_warps=tile.warps,
+    )  # fmt: skip
+
+    def run(scores: Tensor, counts: Tensor, k: int) -> Tensor:
+        launch(chosen := scores.new_full((rows, k), -1, dtype=torch.int32), scores, counts)
+        # Adding zero makes the two zeros one. Equal scores are in the order of their columns already.
+        best = (scores.gather(1, chosen.clamp_min(0).long()) + 0).masked_fill_(chosen < 0, -torch.inf)
+        return chosen.gather(1, best.argsort(dim=1, descending=True, stable=True))
+
+    return run

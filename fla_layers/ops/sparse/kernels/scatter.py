@@ -3,7 +3,7 @@
 Under `torch.use_deterministic_algorithms` every share gets a row of its own, and `index_add_` sums them in order.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from fla_layers.ops.sparse.pattern import Part, Piece, Spans, listed_keys, piece
 from fla_layers.ops.sparse.tiles import choose_scatter_tile
 from fla_layers.runtime.backend import matmul_precision
 from fla_layers.runtime.gpu import ceil_div, next_power_of_2
+from fla_layers.runtime.launch import Launch
 
 
 class Product(NamedTuple):
@@ -49,37 +50,36 @@ def scatter_kernel(
             tl.atomic_add(total + target * D + channel, share, (target >= 0) & (channel < D), sem="relaxed")
 
 
-class Scatter(NamedTuple):
-    targets: Tensor  # [queries, kv_heads, slots]: places in a contiguous [keys, kv_heads], or -1
+def scatter_targets(q: Tensor, part: Part) -> Tensor:
+    """[queries, kv_heads, slots]: places in a contiguous [keys, kv_heads], or -1."""
+    spans, heads = Spans.of(q, part), part.k.shape[2]
+    keys, seen = listed_keys(part.pattern.lists, part.pattern.block_size, spans.end[:, None, None])
+    first = spans.origin[:, None, None] * heads + torch.arange(heads, device=q.device)[:, None]
+    return torch.add(first, keys, alpha=heads).where(seen, -1)
 
-    @classmethod
-    def of(cls, q: Tensor, part: Part) -> "Scatter":
-        spans, heads = Spans.of(q, part), part.k.shape[2]
-        keys, seen = listed_keys(part.pattern.lists, part.pattern.block_size, spans.end[:, None, None])
-        first = spans.origin[:, None, None] * heads + torch.arange(heads, device=q.device)[:, None]
-        return cls(torch.add(first, keys, alpha=heads).where(seen, -1))
 
-    def add(self, total: Tensor, scaled: Product, scale: float, plain: Product | None = None) -> None:
-        """`total` is [B, keys, kv_heads, D] in float32."""
-        total = total.flatten(0, 2)
+def bind_scatter(q: Tensor, x: Tensor, part: Part) -> Callable[..., None]:
+    """For the gradient of `x`, the part's keys or its values, in a float32 `total` of that shape."""
+    kv_heads, size = x.shape[2:]
+    heads = q.shape[2] // kv_heads
+    tile, channels = choose_scatter_tile(next_power_of_2(heads), size, q.dtype)
+    launch = Launch(
+        scatter_kernel, q.shape[:2].numel() * kv_heads * ceil_div(size, channels), q.device, slots=part.width, G=heads,
+        D=size, BG=tile.rows, BN=tile.keys, BD=channels, PRECISION=matmul_precision(q), num_warps=tile.warps,
+        num_stages=tile.stages,
+    )  # fmt: skip
+
+    def add(total: Tensor, targets: Tensor, scaled: Product, scale: float, plain: Product | None) -> None:
         if not torch.are_deterministic_algorithms_enabled():
-            self._launch(total, scaled, scale, plain)
+            launch(total, targets, scaled, scale, plain)
             return
-        own_row = torch.arange(self.targets.numel(), device=total.device).view_as(self.targets)
-        shares, seen = total.new_zeros(own_row.numel(), total.shape[1]), self.targets >= 0
-        Scatter(own_row.where(seen, -1))._launch(shares, scaled, scale, plain)
+        total, own_row = total.flatten(0, 2), torch.arange(targets.numel(), device=total.device).view_as(targets)
+        shares, seen = total.new_zeros(own_row.numel(), size), targets >= 0
+        launch(shares, own_row.where(seen, -1), scaled, scale, plain)
         # The zeros of empty slots are spread out, since the shares of one key are summed one after another.
-        total.index_add_(0, self.targets.where(seen, own_row % len(total)).flatten(), shares)
+        total.index_add_(0, targets.where(seen, own_row % len(total)).flatten(), shares)
 
-    def _launch(self, total: Tensor, scaled: Product, scale: float, plain: Product | None) -> None:
-        queries, kv_heads, slots = self.targets.shape
-        heads, size = scaled.vectors.shape[2] // kv_heads, total.shape[1]
-        tile, channels = choose_scatter_tile(next_power_of_2(heads), size, scaled.vectors.dtype)
-        scatter_kernel[(queries * kv_heads * ceil_div(size, channels),)](
-            total, self.targets, scaled, scale, plain, slots,
-            heads, size, tile.rows, tile.keys, channels, matmul_precision(scaled.vectors),
-            num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
-        )  # fmt: skip
+    return add
 
 
 def scatter_pieces(q: Tensor, part: Part) -> Iterator[Piece]:

@@ -1,15 +1,27 @@
 """The backward pass of "linear" and "relu" scores, with the same division of work as that of attention."""
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fla_layers.ops.attention.kernels.layout import load_vectors, store_vectors
 from fla_layers.ops.attention.kernels.visibility import steps_of
-from fla_layers.ops.sparse.kernels.plan import LENGTHS, needs_atomics, over_keys, over_queries, tiles_for
-from fla_layers.ops.sparse.kernels.scatter import Product, Scatter, scatter_pieces
+from fla_layers.ops.sparse.kernels.launches import (
+    LENGTHS,
+    needs_atomics,
+    operands,
+    over_keys,
+    over_queries,
+    per_layout,
+    readers_of,
+    tiles_for,
+)
+from fla_layers.ops.sparse.kernels.scatter import Product, bind_scatter, scatter_pieces, scatter_targets
 from fla_layers.ops.sparse.kernels.walks import next_keys, next_rows, own_keys, own_rows, seen_by, sees
 from fla_layers.ops.sparse.records import QueryGradients, Scoring
+from fla_layers.runtime.launch import Launch
 
 
 @triton.jit(do_not_specialize=[*LENGTHS, "width"])
@@ -69,26 +81,42 @@ def index_key_gradients_kernel(
     store_vectors(dk + target * S.K, result * scale, own.stored, S.K)
 
 
-def head_sums_backward(scoring: Scoring, d_sums: Tensor, into: QueryGradients, dk: Tensor) -> None:
+@per_layout
+def head_sums_backward(scoring: Scoring, *_: object) -> Callable[..., None]:
     """Adds to `dk`, which is in float32."""
-    _, q, weights, part, scale = scoring
-    if not needs_atomics(part):
-        _query_gradients(scoring, d_sums, into, None)
-        (programs, _, options), splits = over_keys(q, part, tiles_for(q, part).key_gradients)
-        shares = dk.new_empty(splits, *dk.shape)
-        index_key_gradients_kernel[(programs, splits)](
-            shares, dk.shape[:3].numel(), d_sums, part.width, weights, scale, **options
-        )
+    if needs_atomics(scoring.part):
+        return _in_pieces
+    over_rows = _bind_query_gradients(scoring)
+    launch, splits = over_keys(index_key_gradients_kernel, scoring.q, scoring.part)
+
+    def run(scoring: Scoring, d_sums: Tensor, into: QueryGradients, dk: Tensor) -> None:
+        _, q, weights, part, scale = scoring
+        over_rows(*into, None, d_sums, part.width, weights, scale, *operands(q, part))
+        readers, shares = readers_of(q, part), dk.new_empty(splits, *dk.shape)
+        launch(shares, dk.shape[:3].numel(), d_sums, part.width, weights, scale, readers, *operands(q, part))
         dk += shares[0] if splits == 1 else shares.sum(0)
-        return
-    for piece in scatter_pieces(q, part):
-        own = scoring.narrow(piece)
-        d_terms = q.new_empty(*own.q.shape[:3], part.width)
-        _query_gradients(own, piece.of(d_sums), into.narrow(piece), d_terms)
-        Scatter.of(own.q, own.part).add(dk, Product(d_terms, own.q), scale)
+
+    return run
 
 
-def _query_gradients(scoring: Scoring, d_sums: Tensor, into: QueryGradients, kept: Tensor | None) -> None:
-    _, q, weights, part, scale = scoring
-    programs, _, options = over_queries(q, part, tiles_for(q, part).query_gradients)
-    index_query_gradients_kernel[(programs,)](*into, kept, d_sums, part.width, weights, scale, **options)
+def _in_pieces(scoring: Scoring, d_sums: Tensor, into: QueryGradients, dk: Tensor) -> None:
+    for piece in scatter_pieces(scoring.q, scoring.part):
+        _add_piece(scoring.narrow(piece), piece.of(d_sums), into.narrow(piece), dk)
+
+
+@per_layout
+def _add_piece(scoring: Scoring, *_: object) -> Callable[..., None]:
+    over_rows, scatter = _bind_query_gradients(scoring), bind_scatter(scoring.q, scoring.part.k, scoring.part)
+
+    def run(scoring: Scoring, d_sums: Tensor, into: QueryGradients, dk: Tensor) -> None:
+        _, q, weights, part, scale = scoring
+        d_terms = q.new_empty(*q.shape[:3], part.width)
+        over_rows(*into, d_terms, d_sums, part.width, weights, scale, *operands(q, part))
+        scatter(dk, scatter_targets(q, part), Product(d_terms, q), scale, None)
+
+    return run
+
+
+def _bind_query_gradients(scoring: Scoring) -> Launch:
+    q, part = scoring.q, scoring.part
+    return over_queries(q, part, tiles_for(q, part).query_gradients).bind(index_query_gradients_kernel)

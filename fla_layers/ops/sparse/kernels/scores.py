@@ -1,5 +1,7 @@
 """The scores of a `Scoring`, summed over heads, and the largest score in each block of keys."""
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -8,8 +10,8 @@ from torch import Tensor
 from fla_layers.ops.attention.kernels.layout import load_vectors
 from fla_layers.ops.attention.kernels.softmax import LOG2_E
 from fla_layers.ops.attention.kernels.visibility import steps_of
+from fla_layers.ops.sparse.kernels.launches import LENGTHS, operands, over_queries, per_layout, tiles_for
 from fla_layers.ops.sparse.kernels.place import key_index, rows_at
-from fla_layers.ops.sparse.kernels.plan import LENGTHS, over_queries, tiles_for
 from fla_layers.ops.sparse.kernels.walks import next_keys, own_rows
 from fla_layers.ops.sparse.pattern import Part
 from fla_layers.ops.sparse.records import Scoring
@@ -48,16 +50,23 @@ def head_sums_kernel(
             tl.store(target + column[:, None], result if KIND == "softmax" else result * scale, seen)
 
 
-def head_sums(scoring: Scoring, hidden: float | None) -> Tensor:
-    """[B, T, kv_heads, width] in float32. Keys out of reach get `hidden`, or anything if that is None."""
-    kind, q, factors, part, scale = scoring
-    programs, shape, options = over_queries(q, part, tiles_for(q, part).scores)
-    sums = q.new_empty(shape.HEAD_TILES, *q.shape[:2], shape.H, part.width, dtype=torch.float32)
-    if hidden is not None:
-        sums.fill_(hidden / shape.HEAD_TILES)
-    splits = choose_splits(programs, part.width // shape.BN, gpu_info(q.device))
-    head_sums_kernel[(programs, splits)](sums, part.width, sums[0].numel(), factors, scale, **options, KIND=kind)
-    return sums[0] if shape.HEAD_TILES == 1 else sums.sum(0)
+@per_layout
+def head_sums(scoring: Scoring, hidden: float | None) -> Callable[..., Tensor]:
+    """[B, T, kv_heads, width] in float32. Hidden keys get `hidden`, or anything if that is None."""
+    kind, q, _, part, scale = scoring
+    grid, width = over_queries(q, part, tiles_for(q, part).scores), part.width
+    shares, shape = grid.shape.HEAD_TILES, torch.Size([*q.shape[:2], grid.shape.H, width])
+    splits = choose_splits(grid.programs, width // grid.shape.BN, gpu_info(q.device))
+    launch = grid.bind(head_sums_kernel, splits, KIND=kind)
+
+    def run(scoring: Scoring, hidden: float | None) -> Tensor:
+        sums = scoring.q.new_empty(shares, *shape, dtype=torch.float32)
+        if hidden is not None:
+            sums.fill_(hidden / shares)
+        launch(sums, width, shape.numel(), scoring.factors, scale, *operands(scoring.q, scoring.part))
+        return sums[0] if shares == 1 else sums.sum(0)
+
+    return run
 
 
 @triton.jit(do_not_specialize=[*LENGTHS, "width"])
@@ -84,13 +93,16 @@ def block_peaks_kernel(
         tl.store(peaks + own.rows.index * width + block, peak, rows_done)
 
 
-def block_peaks(q: Tensor, part: Part, size: int) -> Tensor:
+@per_layout
+def block_peaks(q: Tensor, part: Part, size: int) -> Callable[..., Tensor]:
     """[B, T, heads, whole blocks] in float32. Only the blocks before a query's own are sure to be written."""
-    width = part.width // size
-    peaks = q.new_empty(*q.shape[:3], width, dtype=torch.float32)
-    programs, shape, options = over_queries(q, part, tiles_for(q, part).scores)
-    options["S"] = shape._replace(KEY_TILES=ceil_div(size, shape.BN)).constants()
-    block_peaks_kernel[(programs, choose_splits(programs, width, gpu_info(q.device)))](
-        peaks, width, **options, SIZE=size
-    )
-    return peaks
+    grid, width = over_queries(q, part, tiles_for(q, part).scores), part.width // size
+    grid = grid._replace(shape=grid.shape._replace(KEY_TILES=ceil_div(size, grid.shape.BN)))
+    launch = grid.bind(block_peaks_kernel, choose_splits(grid.programs, width, gpu_info(q.device)), SIZE=size)
+
+    def run(q: Tensor, part: Part, _: int) -> Tensor:
+        peaks = q.new_empty(*q.shape[:3], width, dtype=torch.float32)
+        launch(peaks, width, *operands(q, part))
+        return peaks
+
+    return run

@@ -41,7 +41,7 @@ def own_rows(
     """The second axis of the grid splits the walk."""
     number = tl.num_programs(0) - 1 - tl.program_id(0)  # late rows see the most keys, so they start first
     if S.BLOCK:
-        # Lists jump about, so one head's keys at a time stay in the card's cache.
+        # Lists jump about, so one head's keys at a time stay in the GPU's cache.
         head, number = number // (tl.num_programs(0) // S.H), number % (tl.num_programs(0) // S.H)
     else:
         head, number = number % S.H, number // S.H

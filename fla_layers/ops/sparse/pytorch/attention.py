@@ -39,7 +39,7 @@ def attend_backward(
     into.per_head.copy_(baseline)
     if not add:
         into.dq.zero_()
-    totals = [torch.zeros_like(x, dtype=lse.dtype) for x in (part.k, part.v) if x is not None]
+    totals = [torch.zeros_like(x, dtype=lse.dtype) for x in part.keys_and_values]
     for tiles in tiles_of(q, part):
         rows, d_rows, k = tiles.rows(q).mul_(scale), tiles.rows(results.d_output), tiles.read_keys(part.k)
         scores = (rows @ k.mT).sub_(tiles.rows(lse[..., None])).div_(LN_2)

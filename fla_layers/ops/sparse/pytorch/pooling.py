@@ -4,31 +4,32 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from fla_layers.ops.sparse.records import Entries
+from fla_layers.ops.sparse.records import Pooling, PoolingBackward
 
 
-def compress(values: Tensor, logits: Tensor, bias: Tensor, entries: Entries, streams: int) -> tuple[Tensor, Tensor]:
-    value, logit, _, _ = _blocks(values, logits, bias, entries, streams)
+def compress(inputs: Pooling) -> tuple[Tensor, Tensor]:
+    value, logit, _, _ = _blocks(inputs)
     lse = logit.logsumexp(1)
     lse = lse.masked_fill_(lse == -torch.inf, 0)
-    return (logit.sub_(lse[:, None]).exp_() * value).sum(1), lse
+    pooled = (logit.sub_(lse[:, None]).exp_() * value).sum(1)
+    return pooled.view(inputs.shape).detach(), lse.view(inputs.shape)  # autograd forbids changing a view in place
 
 
-def compress_backward(
-    values: Tensor, logits: Tensor, bias: Tensor, entries: Entries, streams: int, results: tuple[Tensor, Tensor, Tensor]
-) -> tuple[Tensor, Tensor, Tensor]:
-    value, logit, index, present = _blocks(values, logits, bias, entries, streams)
-    d_pooled, pooled, lse = (x[:, None] for x in results)
+def compress_backward(task: PoolingBackward) -> tuple[Tensor, Tensor, Tensor]:
+    (values, logits, bias, *_), streams = task.inputs, task.inputs.streams
+    value, logit, index, present = _blocks(task.inputs)
+    d_pooled, pooled, lse = (x.flatten(0, 1)[:, None] for x in task[1:])
     d_value = (logit - lse).exp_().mul_(d_pooled)
     d_logit = (d_value * (value - pooled)).masked_fill_(~present[..., None], 0)
     gradients = torch.zeros_like(values), torch.zeros_like(logits)
     for whole, own in zip(gradients, (d_value, d_logit), strict=True):
         _by_stream(whole, streams)[index[present]] = own[present].to(whole.dtype)
-    return *gradients, rearrange(d_logit.sum(0), "(s m) d -> m (s d)", s=streams, m=len(bias))
+    return *gradients, rearrange(d_logit.sum(0), "(s m) d -> m (s d)", s=streams, m=len(bias)).contiguous()
 
 
-def _blocks(values: Tensor, logits: Tensor, bias: Tensor, entries: Entries, streams: int) -> tuple[Tensor, ...]:
+def _blocks(inputs: Pooling) -> tuple[Tensor, ...]:
     """[entries, streams * m, D] values and biased logits, their rows in `_by_stream`, and which of those exist."""
+    (values, logits, bias, *_), streams, entries = inputs, inputs.streams, inputs.entries()
     size, slot = len(bias), torch.arange(streams * len(bias), device=bias.device)
     present = entries.number[:, None] >= streams - 1 - slot // size
     index = ((entries.first_token[:, None] + slot - (streams - 1) * size) * streams + slot // size) * present

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fla_layers.ops.sparse.pattern import listed_keys
-from fla_layers.runtime.gpu import ceil_div
+from fla_layers.ops.sparse.records import Rows
 
 
 def top_k(scores: Tensor, counts: Tensor, k: int) -> Tensor:
@@ -14,16 +14,16 @@ def top_k(scores: Tensor, counts: Tensor, k: int) -> Tensor:
     return F.pad(best.where(best < counts[:, None], -1).int(), (0, k - best.shape[1]), value=-1)
 
 
-def block_argmax(scores: Tensor, counts: Tensor, size: int) -> Tensor:
-    blocks = ceil_div(scores.shape[1], size)
+def block_argmax(rows: Rows) -> Tensor:
+    scores, counts, size, _, blocks = rows
     padded = F.pad(_hide_rest(scores, counts), (0, blocks * size - scores.shape[1]), value=-torch.inf)
     best = padded.unflatten(1, (blocks, size)).argmax(2) + size * torch.arange(blocks, device=scores.device)
     return best.where(best < counts[:, None], -1)
 
 
-def block_positions(blocks: Tensor, ends: Tensor, size: int, length: int) -> tuple[Tensor, Tensor]:
-    positions, valid = listed_keys(blocks, size, ends[:, None])
-    return positions.clamp(0, max(length - 1, 0)).int(), valid
+def block_positions(rows: Rows) -> tuple[Tensor, Tensor]:
+    positions, valid = listed_keys(rows.values, rows.size, rows.ends[:, None])
+    return positions.clamp(0, max(rows.length - 1, 0)).int(), valid
 
 
 def _hide_rest(scores: Tensor, counts: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops.attention.checks import MAX_HEAD_SIZE, checked_keys, checked_queries
-from fla_layers.ops.sparse import registered
+from fla_layers.ops.sparse import plan
 from fla_layers.ops.sparse.checks import (
     MAX_BLOCK_SIZE,
     MAX_TOP_K,
@@ -19,9 +19,10 @@ from fla_layers.ops.sparse.checks import (
     checked_like,
     checked_positions,
 )
+from fla_layers.ops.sparse.loss import indexer_loss
 from fla_layers.ops.sparse.pattern import EVERYTHING, Band, Part, SparsePattern
-from fla_layers.ops.sparse.records import Scoring
-from fla_layers.runtime.backend import Backend, check_backend
+from fla_layers.ops.sparse.records import Rows, Scoring
+from fla_layers.runtime.backend import Backend
 from fla_layers.runtime.checks import (
     INDEX_DTYPES,
     check_dtype,
@@ -49,12 +50,12 @@ def minimax_sparse_attention_block_max(
     Returns:
         [B, T, G, ceil(keys / block_size)] in the dtype of `scores`.
     """
-    _check_scores("scores", scores, causal, backend)
+    _check_scores("scores", scores, causal)
     check_sizes(MAX_BLOCK_SIZE, block_size=block_size)
     ends = checked_positions("positions", positions, scores, scores.shape[3] - scores.shape[1]) + 1
     counts = _for_each_group(ends if causal else torch.full_like(ends, scores.shape[3]), scores)
     blocks = unguarded((scores.shape[3] + block_size - 1) // block_size)
-    best = registered.block_argmax(scores.detach().flatten(0, 2), counts, block_size, blocks, backend)
+    best = plan.block_argmax(Rows(scores.detach().flatten(0, 2), counts, block_size, backend, blocks))
     best = best.unflatten(0, scores.shape[:3])
     return scores.gather(3, best.clamp_min(0)).masked_fill(best < 0, -torch.inf)
 
@@ -72,18 +73,18 @@ def minimax_sparse_attention_select_topk_blocks(
     Returns:
         [B, T, G, top_k] in int32, with -1 where blocks run out.
     """
-    _check_scores("block_scores", block_scores, causal, backend)
+    _check_scores("block_scores", block_scores, causal)
     check_sizes(MAX_TOP_K, top_k=top_k)
     check_dtype("local_block", local_block, INDEX_DTYPES)
     scores, blocks = block_scores.detach().flatten(0, 2), block_scores.shape[3]
     local = checked_positions("local_block", local_block, block_scores).clamp_min(0).clamp_max(blocks - 1)
     local = _for_each_group(local, block_scores)
     if causal:
-        others = registered.top_k(scores, local, top_k, backend)
+        others = plan.top_k(Rows(scores, local, top_k, backend))
     else:
         before = torch.arange(scores[:, 1:].shape[1], device=scores.device) < local[:, None]
         without_local = scores[:, :-1].where(before, scores[:, 1:])
-        others = registered.top_k(without_local, torch.full_like(local, blocks - 1), top_k, backend)
+        others = plan.top_k(Rows(without_local, torch.full_like(local, blocks - 1), top_k, backend))
         others = others + (others >= local.clamp_min(0)[:, None])
     return torch.cat([local[:, None].int(), others[:, :-1]], 1).unflatten(0, block_scores.shape[:3])
 
@@ -105,11 +106,10 @@ def minimax_sparse_attention_select(
     Returns:
         [B, T, G, top_k] blocks.
     """
-    check_backend(backend)
     check_sizes(MAX_TOP_K, top_k=top_k)
     check_sizes(MAX_BLOCK_SIZE, block_size=block_size)
     index_q, part = _checked_indexer(index_q, index_keys, cu_seqlens)
-    return registered.select_blocks(index_q, part, block_size, top_k, backend)
+    return plan.select_blocks(index_q, part, block_size, top_k, backend)
 
 
 def minimax_sparse_attention_selected_token_positions(
@@ -126,16 +126,14 @@ def minimax_sparse_attention_selected_token_positions(
         [B, T, G, top_k * block_size] int32 positions, clamped into `length`, and whether each is valid: in a block, and
         not after the query.
     """
-    check_backend(backend)
     check_dtype("blocks", blocks, INDEX_DTYPES)
     check_shape("blocks", blocks, batch=None, time=None, groups=None, top_k=None)
     check_sizes(MAX_BLOCK_SIZE, block_size=block_size)
     if not isinstance(length, torch.SymInt):
         check_integers(0, length=length)
     ends = (checked_positions("positions", positions, blocks, length - blocks.shape[1]) + 1).clamp_max(length)
-    tokens, valid = registered.block_positions(
-        blocks.flatten(0, 2), _for_each_group(ends, blocks), block_size, length, backend
-    )
+    rows = Rows(blocks.flatten(0, 2), _for_each_group(ends, blocks), block_size, backend, length)
+    tokens, valid = plan.block_positions(rows)
     return tokens.unflatten(0, blocks.shape[:3]), valid.unflatten(0, blocks.shape[:3])
 
 
@@ -168,7 +166,6 @@ def minimax_sparse_attention_gathered_gqa(
     Returns:
         The output [B, T, H, V], and the natural log-sum-exp [B, T, H]. A query that sees nothing gets 0 and -inf.
     """
-    check_backend(backend)
     q = checked_queries(q, batch=None, time=None)
     k, v = checked_keys("", k, v, q, batch=q.shape[0], keys=None)
     if block_size is None:
@@ -181,7 +178,7 @@ def minimax_sparse_attention_gathered_gqa(
         check_mask("valid", valid, q, batch=q.shape[0], time=q.shape[1], kv_heads=k.shape[2], slots=selected.shape[3])
         selected = to_device(selected, q.device).where(valid, -1)
     part = Part(k, v, pattern).listing(selected, block_size or 1)
-    return registered.attend(q, [part], None, checked_scale(scale, q.shape[3]), backend)
+    return plan.attend(q, [part], None, checked_scale(scale, q.shape[3]), backend)
 
 
 def minimax_sparse_attention_indexer_loss(
@@ -210,7 +207,6 @@ def minimax_sparse_attention_indexer_loss(
             means all tokens up to the query.
         mask: [B, T], False at tokens to leave out of the mean.
     """
-    check_backend(backend)
     index_q, part = _checked_indexer(index_q, index_keys, cu_seqlens)
     batch, time, groups, size = index_q.shape
     q = checked_heads("q", q, MAX_HEAD_SIZE, batch, time)
@@ -227,7 +223,7 @@ def minimax_sparse_attention_indexer_loss(
         part = part.listing(blocks, block_size)
     indexer = group_scoring(index_q, part, checked_scale(index_scale, size, "index_scale"))
     attention = Scoring("softmax", q, lse, part._replace(k=k), checked_scale(scale, q.shape[3]))
-    return registered.indexer_loss(indexer, attention, mask, backend)
+    return indexer_loss(indexer, attention, mask, backend)
 
 
 def group_scoring(index_q: Tensor, part: Part, scale: float) -> Scoring:
@@ -235,8 +231,7 @@ def group_scoring(index_q: Tensor, part: Part, scale: float) -> Scoring:
     return Scoring("linear", index_q, None, part._replace(k=part.k.expand(-1, -1, index_q.shape[2], -1)), scale)
 
 
-def _check_scores(name: str, scores: Tensor, causal: bool, backend: str) -> None:
-    check_backend(backend)
+def _check_scores(name: str, scores: Tensor, causal: bool) -> None:
     check_flags(causal=causal)
     check_dtype(name, scores)
     check_shape(name, scores, batch=None, time=None, groups=None, columns=None)

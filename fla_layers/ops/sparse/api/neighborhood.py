@@ -7,8 +7,8 @@ from torch import Tensor
 from fla_layers.ops.attention.checks import checked_keys, checked_queries
 from fla_layers.ops.sparse.checks import MAX_DILATION
 from fla_layers.ops.sparse.pattern import Band, Part, SparsePattern
-from fla_layers.ops.sparse.registered import attend
-from fla_layers.runtime.backend import Backend, check_backend
+from fla_layers.ops.sparse.plan import attend
+from fla_layers.runtime.backend import Backend
 from fla_layers.runtime.checks import check_boundaries, check_integers, check_sizes, checked_scale
 
 Mode = Literal["clip", "shift", "causal"]
@@ -41,7 +41,6 @@ def neighborhood_attention(
     Returns:
         [B, T, H, V] in v's dtype.
     """
-    check_backend(backend)
     band = checked_band(kernel_size, dilation, mode)
     q = checked_queries(q, batch=None, time=None)
     k, v = checked_keys("", k, v, q, batch=q.shape[0], time=q.shape[1])

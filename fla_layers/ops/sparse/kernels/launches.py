@@ -1,21 +1,26 @@
-"""The arguments that the kernels over queries and keys share, and their grids."""
+"""What the launches of the kernels over queries and keys share: their arguments and their grids."""
 
+from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops.attention.tiles import Tile, choose_channels
+from fla_layers.ops.attention.tiles import choose_channels
 from fla_layers.ops.sparse.pattern import Part, Spans
 from fla_layers.ops.sparse.tiles import MIN_OWNED_BLOCK, Choice, Tiles, choose_splits, choose_tiles
 from fla_layers.runtime.backend import matmul_precision
 from fla_layers.runtime.gpu import ceil_div, gpu_info, next_power_of_2
+from fla_layers.runtime.launch import Launch
+from fla_layers.runtime.op import define_op
 from fla_layers.runtime.sequences import Sequences, first_chunks
 
 LENGTHS = ["sequences", "queries", "keys"]  # the arguments that stay out of the compile key
+_Arguments = ParamSpec("_Arguments")
+_Results = TypeVar("_Results")
 
 
 class Shape(NamedTuple):
@@ -60,10 +65,31 @@ class Readers(NamedTuple):
     shifts: Tensor  # from the block's keys to their columns in that query's scores
 
 
-class Launch(NamedTuple):
+class Grid(NamedTuple):
     programs: int
     shape: Shape
+    device: torch.device
     options: dict[str, Any]
+
+    def bind(self, kernel: Any, splits: int = 1, **options: Any) -> Launch:
+        """A call gives the kernel's own arguments, and then the `operands`."""
+        return Launch(kernel, (self.programs, splits), self.device, S=self.shape.constants(), **self.options, **options)
+
+
+def per_layout(bind: Callable[_Arguments, Callable[..., _Results]]) -> Callable[_Arguments, _Results]:
+    """Makes a stage an op of its own. `bind` runs once for each layout, and its result for each call."""
+
+    def plan(arguments: Any) -> Callable[[Any], _Results]:
+        run = bind(*arguments)  # type: ignore[call-arg]
+        return lambda arguments: run(*arguments)
+
+    op = define_op(bind.__name__, plan=plan)
+    return lambda *arguments: op(arguments)  # type: ignore[return-value]
+
+
+def operands(q: Tensor, part: Part) -> tuple[Tensor, Tensor, Tables]:
+    blocks = part.pattern.blocks
+    return q, part.k, Tables(*part.pattern[1:6], 0 if blocks is None else blocks.shape[3])
 
 
 def tiles_for(q: Tensor, part: Part) -> Tiles:
@@ -74,28 +100,29 @@ def needs_atomics(part: Part) -> bool:
     return part.pattern.blocks is not None and part.pattern.block_size < MIN_OWNED_BLOCK
 
 
-def over_queries(q: Tensor, part: Part, choice: Choice) -> Launch:
+def over_queries(q: Tensor, part: Part, choice: Choice) -> Grid:
     """A program for each tile of rows."""
-    listed, dilation = part.pattern.blocks is not None, part.pattern.band.dilation
-    shape, options = _arguments(q, part, choice.pick(listed, q.shape[2] // part.k.shape[2]), one_token=listed)
+    shape, options = _arguments(q, part, choice, one_token=part.pattern.blocks is not None)
+    dilation = options["band"].dilation
     chunks = Sequences(q.shape[0], q.shape[1], part.pattern.query_boundaries).chunk_count(shape.BT * dilation)
-    return Launch(chunks * dilation * shape.HEAD_TILES * shape.H, shape, options)
+    return Grid(chunks * dilation * shape.HEAD_TILES * shape.H, shape, q.device, options)
 
 
-def over_keys(q: Tensor, part: Part, choice: Choice) -> tuple[Launch, int]:
-    """A program for each tile of keys. Also returns among how many to split the rows that read it."""
-    listed, dilation = part.pattern.blocks is not None, part.pattern.band.dilation
-    shape, options = _arguments(q, part, choice.pick(listed, q.shape[2] // part.k.shape[2]), one_token=False)
-    size, tiles = (shape.BLOCK, shape.KEY_TILES) if listed else (shape.BN * dilation, dilation)
+def over_keys(kernel: Any, q: Tensor, part: Part) -> tuple[Launch, int]:
+    """A program for each tile of keys. Also returns among how many the rows that read it are split."""
+    shape, options = _arguments(q, part, tiles_for(q, part).key_gradients, one_token=False)
+    dilation = options["band"].dilation
+    size, tiles = (shape.BLOCK, shape.KEY_TILES) if shape.BLOCK else (shape.BN * dilation, dilation)
     programs = part.key_sequences.chunk_count(size) * tiles * shape.H
     readers = min(q.shape[1], part.pattern.band.behind + shape.BN)
     splits = choose_splits(programs, readers * shape.G // shape.BM, gpu_info(q.device))
-    return Launch(programs, shape, options | {"readers": _readers(q, part)}), splits
+    return Grid(programs, shape, q.device, options).bind(kernel, splits), splits
 
 
-def _arguments(q: Tensor, part: Part, tile: Tile, one_token: bool) -> tuple[Shape, dict[str, Any]]:
+def _arguments(q: Tensor, part: Part, choice: Choice, one_token: bool) -> tuple[Shape, dict[str, Any]]:
     pattern, (_, keys, kv_heads, key_size), value_size = part.pattern, part.k.shape, part.values.shape[3]
-    group, top_k = q.shape[2] // kv_heads, 0 if pattern.blocks is None else pattern.blocks.shape[3]
+    group = q.shape[2] // kv_heads
+    tile = choice.pick(pattern.blocks is not None, group)
     heads = tile.rows if one_token else min(next_power_of_2(group), tile.rows)
     shape = Shape(
         H=kv_heads, G=group, K=key_size, V=value_size, BLOCK=0 if pattern.blocks is None else pattern.block_size,
@@ -103,24 +130,13 @@ def _arguments(q: Tensor, part: Part, tile: Tile, one_token: bool) -> tuple[Shap
         HEAD_TILES=ceil_div(group, heads), KEY_TILES=ceil_div(pattern.block_size, tile.keys),
         PRECISION=matmul_precision(q), NVIDIA=gpu_info(q.device).nvidia,
     )  # fmt: skip
-    return shape, {
-        "q": q,
-        "k": part.k,
-        "tables": Tables(
-            pattern.query_boundaries, pattern.key_boundaries, pattern.used_keys, pattern.leads, pattern.blocks, top_k
-        ),
-        "band": pattern.band,
-        "sequences": part.key_sequences.size,
-        "queries": q.shape[1],
-        "keys": keys,
-        "S": shape.constants(),
-        "num_warps": tile.warps,
-        "num_stages": tile.stages,
-        "enable_fp_fusion": True,  # Triton 3.9 warns unless it is told
-    }
+    # Any larger dilation leaves each token alone as well, and would only add idle programs.
+    band = pattern.band._replace(dilation=min(pattern.band.dilation, max(q.shape[1], keys)))
+    lengths = {"sequences": part.key_sequences.size, "queries": q.shape[1], "keys": keys}
+    return shape, {"band": band, **lengths, "num_warps": tile.warps, "num_stages": tile.stages}
 
 
-def _readers(q: Tensor, part: Part) -> Readers | None:
+def readers_of(q: Tensor, part: Part) -> Readers | None:
     if part.pattern.blocks is None:
         return None
     blocks, size, spans = part.pattern.lists, part.pattern.block_size, Spans.of(q, part)

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from fla_layers.ops.attention import MAX_HEAD_SIZE
-from fla_layers.ops.sparse import registered
+from fla_layers.ops.sparse import plan
+from fla_layers.ops.sparse.api.heavily_compressed import (
+    attend_with_window,
+    checked_compress,
+    checked_entries,
+    entry_band,
+)
 from fla_layers.ops.sparse.checks import (
     MAX_SHARED_HEAD_SIZE,
     MAX_TOP_K,
@@ -18,10 +24,10 @@ from fla_layers.ops.sparse.checks import (
     checked_like,
     checked_positions,
 )
-from fla_layers.ops.sparse.entries import attend_with_window, checked_compress, checked_entries, entry_band
+from fla_layers.ops.sparse.loss import indexer_loss
 from fla_layers.ops.sparse.pattern import EVERYTHING, Band, Part
-from fla_layers.ops.sparse.records import Scoring
-from fla_layers.runtime.backend import Backend, check_backend
+from fla_layers.ops.sparse.records import Indexing, Rows, Scoring
+from fla_layers.runtime.backend import Backend
 from fla_layers.runtime.checks import check_dtype, check_index_table, check_shape, check_sizes, checked_scale
 from fla_layers.runtime.sequences import to_device
 
@@ -65,10 +71,10 @@ def compressed_sparse_attention_lightning_indexer(
     Returns:
         [B, T, N] in float32 (float64 if q is).
     """
-    check_backend(backend)
     band = _band_or_everything(block_size, see_own_block, cu_seqlens)
     q, part = _checked_indexer("", q, keys, weights, band, cu_seqlens)
-    return registered.index_scores(q, weights, part, checked_scale(scale, q.shape[2] * q.shape[3]), backend)[:, :, 0]
+    scoring = Scoring("relu", q, weights, part, checked_scale(scale, q.shape[2] * q.shape[3]))
+    return plan.index_scores(Indexing(scoring, backend))[:, :, 0]
 
 
 def compressed_sparse_attention_topk_selector(
@@ -92,15 +98,13 @@ def compressed_sparse_attention_topk_selector(
         [B, T, top_k] int32 indices by descending score, ties to the lower index, then -1. With `entries`, also the
         [B, T, top_k, D] copies, which are zero at -1.
     """
-    check_backend(backend)
     check_dtype("scores", scores)
     check_shape("scores", scores, batch=None, time=None, entries=None)
     check_sizes(MAX_TOP_K, top_k=top_k)
     band, (batch, time, count) = entry_band(block_size, see_own_block), scores.shape
     visible = (checked_positions("positions", positions, scores) + band.ahead) // block_size
-    indices = registered.top_k(scores.detach().flatten(0, 1), visible.flatten(), top_k, backend).view(
-        batch, time, top_k
-    )
+    rows = Rows(scores.detach().flatten(0, 1), visible.flatten(), top_k, backend)
+    indices = plan.top_k(rows).view(batch, time, top_k)
     if entries is None:
         return indices
     check_beside("entries", entries, scores, batch=batch, entries=count, dim=None)
@@ -120,10 +124,9 @@ def compressed_sparse_attention_select(
     backend: Backend = "auto",
 ) -> Tensor:
     """The lightning indexer and the selector in one, in bounded pieces. Returns [B, T, top_k] indices."""
-    check_backend(backend)
     check_sizes(MAX_TOP_K, top_k=top_k)
     q, part = _checked_indexer("", q, keys, weights, entry_band(block_size, see_own_block), cu_seqlens)
-    return registered.select_entries(q, weights, part, top_k, backend)[:, :, 0]
+    return plan.select_entries(q, weights, part, top_k, backend)[:, :, 0]
 
 
 def compressed_sparse_attention_shared_mqa(
@@ -155,7 +158,6 @@ def compressed_sparse_attention_shared_mqa(
     Returns:
         The output [B, T, H, D], and the natural log-sum-exp [B, T, H]. A query that sees nothing gets 0 and -inf.
     """
-    check_backend(backend)
     q = checked_heads("q", q, MAX_SHARED_HEAD_SIZE)
     batch, time = q.shape[:2]
     if indices is None:
@@ -197,7 +199,6 @@ def compressed_sparse_attention_indexer_loss(
         indices: [B, T, n], the entries that both distributions cover. None, for the dense warm-up, means all visible.
         mask: [B, T], False at tokens to leave out of the mean. A token without entries adds zero.
     """
-    check_backend(backend)
     band = entry_band(block_size, see_own_block)
     index_q, part = _checked_indexer("index_", index_q, index_keys, weights, band, cu_seqlens)
     batch, time = index_q.shape[:2]
@@ -211,7 +212,7 @@ def compressed_sparse_attention_indexer_loss(
     index_scale = checked_scale(index_scale, index_q.shape[2] * index_q.shape[3], "index_scale")
     indexer = Scoring("relu", index_q, weights, part, index_scale)
     attention = Scoring("softmax", q, lse, part._replace(k=entries[:, :, None]), checked_scale(scale, q.shape[3]))
-    return registered.indexer_loss(indexer, attention, mask, backend)
+    return indexer_loss(indexer, attention, mask, backend)
 
 
 def _band_or_everything(block_size: int | None, see_own_block: bool, cu_seqlens: Tensor | None) -> Band:

@@ -1,0 +1,277 @@
+"""The sparse ops, on arguments that the public functions or the layers have checked."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fla_layers.ops.attention.checks import MAX_LENGTH
+from fla_layers.ops.attention.pytorch import sink_gradient
+from fla_layers.ops.attention.records import Results
+from fla_layers.ops.merge import merge_state_in_place
+from fla_layers.ops.sparse import pytorch
+from fla_layers.ops.sparse.pattern import FAR, Part, Spans, narrow_pieces
+from fla_layers.ops.sparse.records import (
+    Attention,
+    AttentionBackward,
+    Indexing,
+    IndexingBackward,
+    Pooling,
+    PoolingBackward,
+    QueryGradients,
+    Rows,
+    Scoring,
+)
+from fla_layers.runtime.backend import accumulator_dtype, backend_module
+from fla_layers.runtime.export import unguarded
+from fla_layers.runtime.op import define_op
+from fla_layers.runtime.records import tensors_of
+
+
+def attend(q: Tensor, parts: list[Part], sink: Tensor | None, scale: float, backend: str) -> tuple[Tensor, Tensor]:
+    """The output and the lse. The parts' states are merged, and the backward pass needs only the merged one."""
+    sink = None if sink is None else sink.to(accumulator_dtype(q.dtype))
+    return _attention(Attention(q, parts, sink, scale, backend))
+
+
+def compress(
+    values: Tensor, logits: Tensor, bias: Tensor, cu_seqlens: Tensor | None, streams: int, backend: str
+) -> Tensor:
+    """From [B, T, streams * D] to [B, T // m, D]. Packed sequence n has its first entry at `cu_seqlens[n] // m`."""
+    bias, count = bias.to(accumulator_dtype(values.dtype)), unguarded(values.shape[1] // bias.shape[0])
+    return _compress(Pooling(values, logits, bias, cu_seqlens, count, streams, backend))[0].to(values.dtype)
+
+
+def select_entries(q: Tensor, weights: Tensor, part: Part, k: int, backend: str) -> Tensor:
+    """[B, T, 1, k]: the visible keys with the best lightning scores."""
+    scoring = Scoring("relu", q.detach(), weights.detach(), Part(part.k.detach(), None, part.pattern), 1.0)
+    return _select_entries(Indexing(scoring, backend, k))
+
+
+def select_blocks(q: Tensor, part: Part, size: int, k: int, backend: str) -> Tensor:
+    """[B, T, heads, k]: a query's own block, then the earlier ones with the highest peaks."""
+    scoring = Scoring("linear", q.detach(), None, Part(part.k.detach(), None, part.pattern), 1.0)
+    return _select_blocks(Indexing(scoring, backend, k, size))
+
+
+def with_placing(bind: Callable[[Any], Callable[[Any], Any]], inputs: tuple) -> Callable[[Any], Any]:
+    """The plan of an op whose first tensor holds the queries. What `bind` returns gets `Part.placed` inputs."""
+    run = bind(inputs)
+    if all(x.is_contiguous() and (x.is_floating_point() or not x.is_cpu) for x in tensors_of(inputs)):
+        return run
+    return lambda inputs: run(_placed(inputs, tensors_of(inputs)[0]))
+
+
+def _placed(x: Any, q: Tensor) -> Any:
+    if isinstance(x, Part):
+        return x.placed(q)
+    if isinstance(x, tuple | list):
+        return getattr(x, "_make", list)([_placed(item, q) for item in x])
+    return x.contiguous() if isinstance(x, Tensor) else x
+
+
+def path_for(backend: str, q: Tensor, part: Part, *others: Tensor) -> Any:
+    """The limit is checked in plans, since under a tracer it would constrain a dynamic length."""
+    if (longest := max(q.shape[1], part.k.shape[1], part.pattern.slots)) > MAX_LENGTH:
+        raise ValueError(f"got {longest} tokens in a row or a list, expected at most {MAX_LENGTH}")
+    return backend_module(__package__, backend, q, *part.tensors, *others)
+
+
+def _bind_attention(inputs: Attention) -> Callable[[Attention], tuple[Tensor, Tensor]]:
+    q, parts, _, scale, backend = inputs
+    stages = {}
+    for index, part in enumerate(parts):
+        path = path_for(backend, q, part)
+        if index == 0 or all(x.numel() for x in part.tensors):
+            stages[index] = pytorch.attend if path is pytorch else path.bind_attend(q, part, scale)
+    first = stages.pop(0)
+
+    def run(inputs: Attention) -> tuple[Tensor, Tensor]:
+        output, lse = first(inputs.q, inputs.parts[0], inputs.sink, scale)
+        for index, stage in stages.items():
+            merge_state_in_place(output, lse, *stage(inputs.q, inputs.parts[index], None, scale), backend=backend)
+        return output, lse
+
+    return run
+
+
+def _bind_attention_backward(task: AttentionBackward) -> Callable[[AttentionBackward], tuple[Tensor, ...]]:
+    q, parts, _, scale, backend = task.inputs
+    stages = []
+    for index, part in enumerate(parts):
+        path = path_for(backend, q, part)
+        if index and not all(x.numel() for x in part.tensors):
+            stages.append(lambda _, part, *__: [torch.zeros_like(x) for x in part.keys_and_values])
+        else:
+            stages.append(pytorch.attend_backward if path is pytorch else path.bind_attend_backward(q, part, index > 0))
+
+    def run(task: AttentionBackward) -> tuple[Tensor, ...]:
+        (q, parts, *_), results = task
+        into, d_keys = QueryGradients(q.new_empty(q.shape), results.lse.new_empty(q.shape[:3])), []
+        for index, (stage, part) in enumerate(zip(stages, parts, strict=True)):
+            d_keys += stage(q, part, results, scale, into, index > 0)
+        return *into, *[x.to(q.dtype) for x in d_keys]
+
+    return run
+
+
+def _fake_attention(inputs: Attention) -> tuple[Tensor, Tensor]:
+    q, size = inputs.q, inputs.parts[0].values.shape[3]
+    return q.new_empty(*q.shape[:3], size), q.new_empty(q.shape[:3], dtype=accumulator_dtype(q.dtype))
+
+
+def _fake_attention_backward(task: AttentionBackward) -> tuple[Tensor, ...]:
+    """The gradient of q, the rows' baselines, and the gradients of each part's k and v."""
+    keys = [x for part in task.inputs.parts for x in part.keys_and_values]
+    return tuple([x.new_empty(x.shape) for x in (task.inputs.q, task.results.lse, *keys)])
+
+
+def _attention_gradients(saved: tuple[Any, ...], d_output: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
+    inputs, output, lse = saved
+    results = Results(output, lse, torch.zeros_like(output) if d_output is None else d_output, d_lse)
+    dq, baselines, *d_keys = _attention_backward(AttentionBackward(inputs, results))
+    d_parts = [[d_keys.pop(0) for _ in part.keys_and_values] for part in inputs.parts]
+    if inputs.sink is None:
+        return dq, d_parts
+    return dq, d_parts, sink_gradient(inputs.sink, lse.masked_fill(lse == -torch.inf, 0), baselines)
+
+
+def _bind_pooling(stage: str, task: Any) -> Callable[[Any], Any]:
+    inputs = task if isinstance(task, Pooling) else task.inputs
+    path = backend_module(__package__, inputs.backend, inputs.values[:, : inputs.count])
+    return getattr(path, stage) if path is pytorch else getattr(path, f"bind_{stage}")(inputs)
+
+
+def _fake_pooling(inputs: Pooling) -> tuple[Tensor, Tensor]:
+    return inputs.bias.new_empty(inputs.shape), inputs.bias.new_empty(inputs.shape)
+
+
+def _fake_pooling_backward(task: PoolingBackward) -> tuple[Tensor, Tensor, Tensor]:
+    return tuple([x.new_empty(x.shape) for x in task.inputs[:3]])  # type: ignore[return-value]
+
+
+def _bind_scores(inputs: Indexing) -> Callable[[Indexing], Tensor]:
+    path = path_for(inputs.backend, inputs.scoring.q, inputs.scoring.part)
+    return lambda inputs: path.head_sums(_of_all_keys(inputs.scoring), -torch.inf).detach()
+
+
+def _bind_scores_backward(task: IndexingBackward) -> Callable[[IndexingBackward], tuple[Tensor, Tensor, Tensor]]:
+    path = path_for(task.inputs.backend, task.inputs.scoring.q, task.inputs.scoring.part)
+
+    def run(task: IndexingBackward) -> tuple[Tensor, Tensor, Tensor]:
+        dq, d_weights, dk = _new_score_gradients(task)
+        path.head_sums_backward(_of_all_keys(task.inputs.scoring), task.d_scores, QueryGradients(dq, d_weights), dk)
+        return dq, d_weights, dk
+
+    return run
+
+
+def _of_all_keys(scoring: Scoring) -> Scoring:
+    """The result's width must follow from shapes alone."""
+    return scoring._replace(part=scoring.part._replace(pattern=scoring.part.pattern._replace(most_keys=FAR)))
+
+
+def new_gradients(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Of an indexer's queries, weights and keys, for `head_sums_backward` to write to."""
+    dtype = accumulator_dtype(q.dtype)
+    return q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=dtype), k.new_zeros(k.shape, dtype=dtype)
+
+
+def _new_score_gradients(task: IndexingBackward) -> tuple[Tensor, Tensor, Tensor]:
+    return new_gradients(task.inputs.scoring.q, task.inputs.scoring.part.k)
+
+
+def _fake_scores(inputs: Indexing) -> Tensor:
+    """[B, T, kv_heads, keys], with -inf for the hidden keys."""
+    q, k = inputs.scoring.q, inputs.scoring.part.k
+    return q.new_empty(*q.shape[:2], k.shape[2], k.shape[1], dtype=accumulator_dtype(q.dtype))
+
+
+def _score_gradients(inputs: Any, d_scores: Tensor) -> list[tuple[Any, ...]]:
+    dq, d_weights, dk = _scores_backward(IndexingBackward(inputs, d_scores))
+    return [(None, dq, d_weights.to(inputs.scoring.factors.dtype), [dk.to(dq.dtype)])]
+
+
+def _bind_selection(select: Callable[[Any, Indexing], Tensor], inputs: Indexing) -> Callable[[Indexing], Tensor]:
+    return partial(select, path_for(inputs.backend, inputs.scoring.q, inputs.scoring.part))
+
+
+def _best_entries(path: Any, inputs: Indexing) -> Tensor:
+    scoring, k = inputs.scoring, inputs.top_k
+    chosen, counts = _new_lists(inputs), Spans.of(scoring.q, scoring.part).end
+    for piece in narrow_pieces(scoring.q, scoring.part, max(scoring.part.width, 4 * k)):
+        scores = path.head_sums(scoring.narrow(piece), None).flatten(0, 2)
+        piece.of(chosen).flatten(0, 2).copy_(path.top_k(scores, counts[piece.start : piece.stop], k))
+    return chosen
+
+
+def _best_blocks(path: Any, inputs: Indexing) -> Tensor:
+    scoring, _, k, size = inputs
+    q, part, chosen = scoring.q, scoring.part, _new_lists(inputs).fill_(-1)
+    local = ((Spans.of(q, part).end - 1) // size).view(*q.shape[:2], 1).expand(q.shape[:3]).contiguous()
+    chosen[..., 0] = local
+    if k > 1 and part.width > size:
+        for piece in narrow_pieces(q, part, q.shape[2] * max(part.width // size, 4 * k)):
+            if (own := scoring.narrow(piece)).part.width > size:
+                peaks = path.block_peaks(own.q, own.part, size).flatten(0, 2)
+                piece.of(chosen).flatten(0, 2)[:, 1:] = path.top_k(peaks, piece.of(local).flatten(), k - 1)
+    return chosen
+
+
+def _new_lists(inputs: Indexing) -> Tensor:
+    """The lightning indexer sums over its heads, and in MiniMax's each has a list of its own."""
+    kind, q = inputs.scoring[:2]
+    return q.new_empty(*q.shape[:2], 1 if kind == "relu" else q.shape[2], inputs.top_k, dtype=torch.int32)
+
+
+def _bind_top_k(rows: Rows) -> Callable[[Rows], Tensor]:
+    path = backend_module(__package__, rows.backend, rows.values)
+    return lambda rows: path.top_k(*rows[:3]).contiguous()
+
+
+def _bind_rows(stage: str, rows: Rows) -> Callable[[Rows], Any]:
+    path = backend_module(__package__, rows.backend, rows.values)
+    return getattr(path, stage) if path is pytorch else getattr(path, f"bind_{stage}")(rows)
+
+
+def _fake_top_k(rows: Rows) -> Tensor:
+    return rows.values.new_empty(rows.values.shape[0], rows.size, dtype=torch.int32)
+
+
+def _fake_argmax(rows: Rows) -> Tensor:
+    """The best column of each block, or -1."""
+    return rows.values.new_empty(rows.values.shape[0], rows.length, dtype=torch.int64)
+
+
+def _fake_positions(rows: Rows) -> tuple[Tensor, Tensor]:
+    """The blocks' positions, clamped into `length`, and whether each comes before its row's end."""
+    shape = rows.values.shape[0], rows.values.shape[1] * rows.size
+    return rows.values.new_empty(shape, dtype=torch.int32), rows.values.new_empty(shape, dtype=torch.bool)
+
+
+def _define(name: str, bind: Callable[[Any], Any], fake: Callable[[Any], Any], **rules: Any) -> Callable[[Any], Any]:
+    return define_op(name, plan=partial(with_placing, bind), fake=fake, **rules)
+
+
+def _with_results(inputs: tuple, results: tuple[Tensor, ...]) -> tuple[Any, ...]:
+    return inputs, *results
+
+
+_attention = _define(
+    "sparse_attention", _bind_attention, _fake_attention, save=_with_results, backward=_attention_gradients
+)
+_attention_backward = _define("sparse_attention_backward", _bind_attention_backward, _fake_attention_backward)
+_compress = _define(
+    "compress", partial(_bind_pooling, "compress"), _fake_pooling, save=_with_results,
+    backward=lambda saved, d_pooled, _: _compress_backward(PoolingBackward(saved[0], d_pooled, *saved[1:])),
+)  # fmt: skip
+_compress_backward = _define("compress_backward", partial(_bind_pooling, "compress_backward"), _fake_pooling_backward)
+index_scores = _define("index_scores", _bind_scores, _fake_scores, backward=_score_gradients)
+_scores_backward = _define("index_scores_backward", _bind_scores_backward, _new_score_gradients)
+_select_entries = _define("select_entries", partial(_bind_selection, _best_entries), _new_lists)
+_select_blocks = _define("select_blocks", partial(_bind_selection, _best_blocks), _new_lists)
+top_k = _define("top_k", _bind_top_k, _fake_top_k)
+block_argmax = _define("block_argmax", partial(_bind_rows, "block_argmax"), _fake_argmax)
+block_positions = _define("block_positions", partial(_bind_rows, "block_positions"), _fake_positions)
