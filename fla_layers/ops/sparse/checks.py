@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fla_layers.ops.attention.checks import MAX_HEADS
+from fla_layers.ops.attention import MAX_HEADS
 from fla_layers.runtime.backend import follow_autocast
 from fla_layers.runtime.checks import (
     check_boundaries,

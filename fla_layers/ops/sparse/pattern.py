@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fla_layers.ops.attention.checks import MAX_LENGTH
+from fla_layers.ops.attention import MAX_LENGTH
 from fla_layers.runtime.sequences import Sequences, owners, to_device
 
 FAR = MAX_LENGTH

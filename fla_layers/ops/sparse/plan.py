@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla_layers.ops.attention.checks import MAX_LENGTH
+from fla_layers.ops.attention import MAX_LENGTH, Results
 from fla_layers.ops.attention.pytorch import sink_gradient
-from fla_layers.ops.attention.records import Results
 from fla_layers.ops.merge import merge_state_in_place
 from fla_layers.ops.sparse import pytorch
 from fla_layers.ops.sparse.pattern import FAR, Part, Spans, narrow_pieces

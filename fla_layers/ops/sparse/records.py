@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from fla_layers.ops.attention.records import Results
+from fla_layers.ops.attention import Results
 from fla_layers.ops.sparse.pattern import Part, Piece
 from fla_layers.runtime.export import unguarded
 from fla_layers.runtime.sequences import Sequences, owners

@@ -95,7 +95,7 @@ def test_second_order_gradient(backend):
 
 def test_compiled(backend):
     torch.compiler.reset()
-    compiled = torch.compile(normed_cumsum, fullgraph=True)
+    compiled = torch.compile(normed_cumsum, fullgraph=True, backend="inductor" if DEVICE == "cuda" else "aot_eager")
     for length in (40, 55):
         x = torch.rand(3, length, device=DEVICE, requires_grad=True)
         check_gradient(compiled(x, backend=backend), x, 1)

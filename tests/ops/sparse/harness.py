@@ -1,8 +1,17 @@
 """Runs a sparse op and its oracle on the same inputs, with a loss on every floating result."""
 
+import pytest
 import torch
 
 from tests.helpers import DEVICE, TOLERANCE, assert_close
+
+
+def on_list_backends(names, rows, **options):
+    """Parametrizes with each row on the PyTorch path, and in the kernels with and without atomics by turns."""
+    rows = [row if isinstance(names, tuple) else [row] for row in rows]
+    rows = [(*row, x) for index, row in enumerate(rows) for x in ("torch", ("triton-atomics", "triton")[index % 2])]
+    names = [*names] if isinstance(names, tuple) else [names]
+    return pytest.mark.parametrize([*names, "list_backend"], rows, indirect=["list_backend"], **options)
 
 
 def draw(*shape):

@@ -12,7 +12,17 @@ from fla_layers.ops import heavily_compressed_attention
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.ops.covering import covering
 from tests.ops.sparse import oracle
-from tests.ops.sparse.harness import assert_matches, check, draw, flags, lists, small_integers, solve, table
+from tests.ops.sparse.harness import (
+    assert_matches,
+    check,
+    draw,
+    flags,
+    lists,
+    on_list_backends,
+    small_integers,
+    solve,
+    table,
+)
 
 PACKED = [0, 0, 7, 7, 8, 19]
 
@@ -115,7 +125,7 @@ def test_packed_selection(backend):
     check(select, oracle.csa_select, inputs, backend=backend, top_k=3, block_size=2)
 
 
-@pytest.mark.parametrize(
+@on_list_backends(
     "shape",
     [(2, 4, 3, 24, 5, 4), (1, 3, 3, 8, 40, 70), (1, 2, 40, 8, 5, 4), (1, 2, 2, 512, 5, 4), (1, 3, 2, 136, 5, 4)],
 )

@@ -144,7 +144,7 @@ def test_autocast_sets_the_dtype_but_not_the_accumulators(name, dtype):
 )
 def test_compiled_equals_eager_at_changing_lengths(name):
     torch.compiler.reset()
-    is_dynamic = name != "shared_mqa"  # which has most kinds of arguments, and so is first compiled for one length
+    is_dynamic = name == "shared_mqa"  # from the start, and in its options too: slow, so for the op with most of them
     for time in (31, 50) if is_dynamic else (20, 31, 50):
         case = cases(packed(0, 7, time))[name]
         op = torch.compile(case.op, fullgraph=True, dynamic=is_dynamic or None, backend="aot_eager")

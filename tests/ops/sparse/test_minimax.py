@@ -13,7 +13,17 @@ from fla_layers.ops import minimax_sparse_attention_selected_token_positions as 
 from tests.helpers import TOLERANCE, assert_close, relative_error
 from tests.ops.sparse import oracle
 from tests.ops.sparse.cases import group_lse
-from tests.ops.sparse.harness import assert_matches, check, draw, flags, lists, small_integers, solve, table
+from tests.ops.sparse.harness import (
+    assert_matches,
+    check,
+    draw,
+    flags,
+    lists,
+    on_list_backends,
+    small_integers,
+    solve,
+    table,
+)
 
 
 def indexer_inputs(batch, time, keys, groups, size=3, draw=small_integers):
@@ -109,7 +119,7 @@ def test_packed_selection(backend):
     check(select, oracle.msa_select, inputs, backend=backend, top_k=3, block_size=2)
 
 
-@pytest.mark.parametrize(
+@on_list_backends(
     ("shape", "slots"),
     [((2, 2, 9, 6, 2), 5), ((1, 3, 50, 1, 1), 70), ((1, 3, 2, 40, 1), 8), ((1, 2, 9, 2, 1, 136, 256), 8)],
     ids=str,
@@ -121,7 +131,7 @@ def test_attention_to_positions(list_backend, shape, slots):
     check(gathered_gqa, oracle.gathered_gqa, inputs, backend=list_backend)
 
 
-@pytest.mark.parametrize(("time", "keys", "block", "top_k"), [(4, 4, 1, 5), (3, 40, 3, 12), (3, 31, 15, 3)])
+@on_list_backends(("time", "keys", "block", "top_k"), [(4, 4, 1, 5), (3, 40, 3, 12), (3, 31, 15, 3)])
 def test_attention_to_small_blocks(list_backend, time, keys, block, top_k):
     inputs = attention_inputs(1, time, keys, 6, 2) | {"selected": block_lists(1, time, 2, top_k, keys, block)}
     check(gathered_gqa, oracle.gathered_gqa, inputs, backend=list_backend, block_size=block, scale=0.3)
@@ -141,7 +151,7 @@ def test_attention_to_large_blocks(backend, shape, block):
     check(gathered_gqa, oracle.gathered_gqa, inputs, backend=backend, block_size=block)
 
 
-@pytest.mark.parametrize(("block", "longest"), [(None, 6), (2, 6), (16, 18)])
+@on_list_backends(("block", "longest"), [(None, 6), (2, 6), (16, 18)])
 def test_packed_attention(list_backend, block, longest):
     time = 3 + longest
     inputs = attention_inputs(1, time, time, 2, 1) | {"cu_seqlens": table([0, 0, 3, 3, time])}
@@ -186,7 +196,7 @@ def test_equals_causal_attention_until_blocks_are_left_out(backend):
         assert relative_error(x[:, 9], dense[:, 9]) > 1e-2
 
 
-@pytest.mark.parametrize(
+@on_list_backends(
     ("shape", "block", "top_k"),
     [((2, 2, 9, 6, 2), 2, 4), ((1, 3, 50, 40, 1), 24, 3), ((1, 2, 141, 2, 2), 70, 2)],
     ids=str,

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fla_layers.ops.attention.checks import checked_window
+from fla_layers.ops.attention import checked_window
 from fla_layers.ops.sparse.checks import (
     MAX_BLOCK_SIZE,
     MAX_SHARED_HEAD_SIZE,

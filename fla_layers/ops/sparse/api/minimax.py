@@ -7,7 +7,7 @@ from the start of the query's own sequence.
 import torch
 from torch import Tensor
 
-from fla_layers.ops.attention.checks import MAX_HEAD_SIZE, checked_keys, checked_queries
+from fla_layers.ops.attention import MAX_HEAD_SIZE, checked_keys, checked_queries
 from fla_layers.ops.sparse import plan
 from fla_layers.ops.sparse.checks import (
     MAX_BLOCK_SIZE,

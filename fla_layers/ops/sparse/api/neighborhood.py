@@ -4,7 +4,7 @@ from typing import Literal, get_args
 
 from torch import Tensor
 
-from fla_layers.ops.attention.checks import checked_keys, checked_queries
+from fla_layers.ops.attention import checked_keys, checked_queries
 from fla_layers.ops.sparse.checks import MAX_DILATION
 from fla_layers.ops.sparse.pattern import Band, Part, SparsePattern
 from fla_layers.ops.sparse.plan import attend

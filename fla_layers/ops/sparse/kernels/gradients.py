@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fla_layers.ops.attention import Results
 from fla_layers.ops.attention.kernels.layout import load_vectors, store_vectors
 from fla_layers.ops.attention.kernels.softmax import LOG2_E, row_terms
 from fla_layers.ops.attention.kernels.visibility import steps_of
-from fla_layers.ops.attention.records import Results
 from fla_layers.ops.sparse.kernels.launches import (
     LENGTHS,
     needs_atomics,
