@@ -26,6 +26,8 @@ def pytest_collection_finish():
     # Otherwise every full collection walks all of torch and transformers.
     gc.freeze()
     gc.enable()
+    if not torch.cuda.is_available():  # on a GPU, garbage would hold memory that other workers need
+        gc.set_threshold(20_000)
 
 
 def pytest_sessionfinish():

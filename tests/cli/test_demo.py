@@ -1,8 +1,10 @@
 import re
 import runpy
+from functools import cache
 
 import pytest
 
+from fla_layers.cli.data import corpus
 from tests.cli.support import CHECKOUT, QUICK, read_log, save_tokenizer
 
 
@@ -26,7 +28,8 @@ def test_the_demo_passes_when_the_model_beats_the_bigram(demo, trained, text_fil
     assert "fox paid 5 €" in out
 
 
-def test_the_demo_fails_after_two_steps_on_the_standard_library(demo):
+def test_the_demo_fails_after_two_steps_on_the_standard_library(demo, monkeypatch):
+    monkeypatch.setattr(corpus, "read_docstrings", cache(corpus.read_docstrings))  # the bigram model reads them again
     status, model, bigram, _ = demo("--batch-size", "32")
     assert status == 1
     assert 2.2 < bigram < 3 < model  # the bigram entropy of English bytes

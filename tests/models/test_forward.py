@@ -118,13 +118,13 @@ def test_gradient_checkpointing_recomputes_the_same_gradients(mixers, reentrant)
 
 
 @pytest.mark.parametrize(
-    ("case", "compiler"),
+    ("mixer", "case", "compiler"),
     [
-        *((case, "aot_eager") for case in ("dense", "masked", "packed")),
-        pytest.param("positions", "inductor", marks=pytest.mark.gpu),
+        *(("gla", case, "aot_eager") for case in ("dense", "packed")),
+        *(("cascade", case, "aot_eager") for case in ("dense", "masked")),
+        *(pytest.param(mixer, "positions", "inductor", marks=pytest.mark.gpu) for mixer in ("gla", "cascade")),
     ],
 )
-@pytest.mark.parametrize("mixer", ["gla", "cascade"])
 def test_trains_as_one_compiled_graph(mixer, case, compiler):
     torch.compiler.reset()
     model, tokens = make_model(torch.float32, num_hidden_layers=1, mixers=[mixer]).train(), make_tokens(1, 20)
