@@ -18,7 +18,10 @@ _GUESSED_TOKENS = 64
 
 
 class FLACache(Cache):
-    """Made by `model.new_cache()`. `layers[i]` is the cache of block i."""
+    """What a model keeps of the text that it has read. `model.new_cache()` makes one.
+
+    `layers[i]` is the cache of block i.
+    """
 
     is_compileable = False
     is_croppable = True
@@ -41,9 +44,11 @@ class FLACache(Cache):
 
     @property
     def layer_caches(self) -> list[Any]:
+        """The cache of each block."""
         return self.layers
 
     def check_may_advance(self, x: Tensor) -> None:
+        """Raises unless a call on `x` [B, T, D] can continue this cache."""
         if self.is_midway:
             raise ValueError(NEEDS_RESET)
         self.layers[0].check_may_advance()

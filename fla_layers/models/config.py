@@ -91,6 +91,7 @@ class FLAConfig(InstalledCode, PreTrainedConfig):
 
     @property
     def mlp_size(self) -> int:
+        """`intermediate_size`, or else the width that `hidden_ratio` gives."""
         if self.intermediate_size is not None:
             return self.intermediate_size
         return 256 * math.ceil(int(2 * self.hidden_size * self.hidden_ratio / 3) / 256)
@@ -103,6 +104,7 @@ class FLAConfig(InstalledCode, PreTrainedConfig):
 
     @property
     def layer_types(self) -> list[str]:
+        """For each block, what transformers calls its kind of mixer."""
         return [layer_type(entry) for entry in self.layer_mixers]
 
     def to_dict(self) -> dict[str, Any]:

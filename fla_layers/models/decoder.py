@@ -58,6 +58,7 @@ class FLAModel(FLAPreTrainedModel):
         return all(mixer.takes_loss_options for mixer in mixers) and any(mixer.indexer_learns for mixer in mixers)
 
     def weighted_indexer_loss(self, output: Any) -> Tensor:
+        """The term that a model adds to its loss. In evaluation its value is zero, and only its gradient is left."""
         loss = self.config.indexer_loss_weight * output.indexer_loss
         return loss if self.training else loss - loss.detach()
 

@@ -84,10 +84,12 @@ class LayerCache:
         return copied
 
     def check_whole(self) -> None:
+        """Raises if a call failed midway and could not be undone."""
         if self._has_failed:
             raise ValueError(NEEDS_RESET)
 
     def check_may_advance(self) -> None:
+        """As `check_whole`, and raises if activation checkpointing is repeating a call that advanced the cache."""
         self.check_whole()
         if self._is_snapshot:
             return

@@ -57,6 +57,7 @@ class ShortConvolution(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draws the weight and the bias uniformly, up to `width ** -0.5` in size."""
         bound = self.width**-0.5
         for weight in self.parameters():
             nn.init.uniform_(weight, -bound, bound)
