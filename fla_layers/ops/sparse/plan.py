@@ -23,13 +23,13 @@ from fla_layers.ops.sparse.records import (
     Rows,
     Scoring,
 )
-from fla_layers.runtime.backend import accumulator_dtype, backend_module
+from fla_layers.runtime.backend import Backend, accumulator_dtype, backend_module
 from fla_layers.runtime.export import unguarded
 from fla_layers.runtime.op import define_op
 from fla_layers.runtime.records import tensors_of
 
 
-def attend(q: Tensor, parts: list[Part], sink: Tensor | None, scale: float, backend: str) -> tuple[Tensor, Tensor]:
+def attend(q: Tensor, parts: list[Part], sink: Tensor | None, scale: float, backend: Backend) -> tuple[Tensor, Tensor]:
     """The output and the lse. The parts' states are merged, and the backward pass needs only the merged one."""
     sink = None if sink is None else sink.to(accumulator_dtype(q.dtype))
     return _attention(Attention(q, parts, sink, scale, backend))
@@ -139,7 +139,7 @@ def _attention_gradients(saved: tuple[Any, ...], d_output: Tensor | None, d_lse:
 
 def _bind_pooling(stage: str, task: Any) -> Callable[[Any], Any]:
     inputs = task if isinstance(task, Pooling) else task.inputs
-    path = backend_module(__package__, inputs.backend, inputs.values[:, : inputs.count])
+    path = backend_module(__package__, inputs.backend, inputs.values[:, : inputs.length])
     return getattr(path, stage) if path is pytorch else getattr(path, f"bind_{stage}")(inputs)
 
 
@@ -262,11 +262,11 @@ _attention = _define(
     "sparse_attention", _bind_attention, _fake_attention, save=_with_results, backward=_attention_gradients
 )
 _attention_backward = _define("sparse_attention_backward", _bind_attention_backward, _fake_attention_backward)
+_compress_backward = _define("compress_backward", partial(_bind_pooling, "compress_backward"), _fake_pooling_backward)
 _compress = _define(
     "compress", partial(_bind_pooling, "compress"), _fake_pooling, save=_with_results,
     backward=lambda saved, d_pooled, _: _compress_backward(PoolingBackward(saved[0], d_pooled, *saved[1:])),
 )  # fmt: skip
-_compress_backward = _define("compress_backward", partial(_bind_pooling, "compress_backward"), _fake_pooling_backward)
 index_scores = _define("index_scores", _bind_scores, _fake_scores, backward=_score_gradients)
 _scores_backward = _define("index_scores_backward", _bind_scores_backward, _new_score_gradients)
 _select_entries = _define("select_entries", partial(_bind_selection, _best_entries), _new_lists)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fla_layers.ops.attention import Results
 from fla_layers.ops.sparse.pattern import Part, Piece
+from fla_layers.runtime.backend import Backend
 from fla_layers.runtime.export import unguarded
 from fla_layers.runtime.sequences import Sequences, owners
 
@@ -64,7 +65,7 @@ class Attention(NamedTuple):
     parts: list[Part]
     sink: Tensor | None
     scale: float
-    backend: str
+    backend: Backend
 
 
 class AttentionBackward(NamedTuple):
@@ -77,13 +78,13 @@ class Pooling(NamedTuple):
     logits: Tensor
     bias: Tensor
     cu_seqlens: Tensor | None
-    count: int  # of a row's entries
+    length: int  # of a row of entries
     streams: int
     backend: str
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return self.values.shape[0], self.count, self.values.shape[2] // self.streams
+        return self.values.shape[0], self.length, self.values.shape[2] // self.streams
 
     def entries(self) -> Entries:
         return locate_entries(Sequences.of(self.values, self.cu_seqlens), len(self.bias), self.values.device)

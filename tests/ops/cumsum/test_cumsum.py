@@ -44,6 +44,14 @@ def test_dtypes_follow_torch(backend, source):
         torch.testing.assert_close(actual.cpu(), x.cumsum(1, dtype=dtype), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    "view", [lambda x: x.permute(2, 1, 0), lambda x: x[::2, :, 1:].mT, lambda x: x[:, :1].expand(4, 6, 5).mT]
+)
+def test_a_cast_copy_of_a_view_is_read_as_it_lies(backend, view):
+    x = view(random_values((4, 6, 5), torch.int64))
+    assert_sums(cumsum(x, dtype=torch.int16, backend=backend), x, 1)
+
+
 def test_input_is_rounded_to_dtype_before_it_is_summed(backend):
     x = torch.tensor([1 + 2**-12, -1], device=DEVICE)
     assert cumsum(x, 0, dtype=torch.float16, backend=backend).tolist() == [1, 0]

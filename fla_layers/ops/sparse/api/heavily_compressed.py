@@ -131,7 +131,7 @@ def checked_entries(name: str, entries: Tensor, q: Tensor, band: Band, cu_seqlen
 
 def attend_with_window(
     q: Tensor, entries: Part, tokens: Tensor | None, window: int | None, sink: Tensor | None, scale: float | None,
-    backend: str,
+    backend: Backend,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     parts, window, cu_seqlens = [entries], checked_window(window), entries.pattern.query_boundaries
     if tokens is not None and window is not None:

@@ -92,7 +92,7 @@ def bind_compress(inputs: Pooling) -> Callable[[Pooling], tuple[Tensor, Tensor]]
 
 
 def bind_compress_backward(inputs: Pooling) -> Callable[[PoolingBackward], tuple[Tensor, Tensor, Tensor]]:
-    sizes, count = _sizes(inputs), inputs.shape[0] * inputs.count
+    sizes, count = _sizes(inputs), inputs.shape[0] * inputs.length
     shares = ceil_div(count, _ENTRIES_PER_PROGRAM.value)
     grid = shares, ceil_div(sizes["D"], sizes["BD"]), inputs.streams * ceil_div(sizes["M"], sizes["BM"])
     launch = Launch(compress_gradients_kernel, grid, inputs.values.device, **sizes)
