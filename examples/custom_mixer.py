@@ -37,7 +37,7 @@ register_mixer("hgrn2", HGRN2)
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    mixers = [{"type": "hgrn2", "forget_bias": 1.0}, "cascade"]
+    mixers: list = [{"type": "hgrn2", "forget_bias": 1.0}, "cascade"]
     model = AutoModelForCausalLM.from_config(
         FLAConfig(vocab_size=128, hidden_size=32, num_hidden_layers=2, mixers=mixers)
     )

@@ -183,7 +183,7 @@ class RecurrentMixer(Mixer):
         batch, time = mask.shape
         if time == 1 and cu_seqlens is None:
             heads, final = self._recur(inputs, None, None, state, keep_state=keep_state)
-            pairs = zip(final, state or [0] * len(final), strict=False)
+            pairs = zip(final, state or map(torch.zeros_like, final), strict=False)
             return heads, tuple(torch.where(mask.view(batch, *[1] * (new.ndim - 1)), new, old) for new, old in pairs)
         order = real_tokens_first(mask, cu_seqlens)
         inputs = tuple(reorder(x, order) for x in inputs)

@@ -66,7 +66,7 @@ class FLAPreTrainedModel(InstalledCode, PreTrainedModel):
         """As in transformers, except that each mixer initialises its own parts."""
         for mixer in self._mixers():
             for part in list(mixer.modules())[1:] if isinstance(mixer, Mixer) else ():
-                part._is_hf_initialized = True
+                vars(part)["_is_hf_initialized"] = True
         super().initialize_weights()
 
     def _initialize_weights(self, module: Any, is_custom_code: bool = False) -> None:

@@ -1,7 +1,5 @@
 """RMS norms that keep activations in half precision under autocast."""
 
-from typing import cast
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -13,6 +11,8 @@ from fla_layers.runtime.checks import check_integers
 
 class RMSNorm(nn.RMSNorm):
     """Returns the input's dtype. PyTorch's leaves its fused kernel when the weight has another."""
+
+    eps: float
 
     def forward(self, x: Tensor) -> Tensor:
         return self._normalise(x, None if self.weight is None else self.weight.to(x.dtype))
@@ -40,7 +40,7 @@ class GatedRMSNorm(RMSNorm):
 
     def forward(self, x: Tensor, gate: Tensor | None = None, *, backend: Backend = "auto") -> Tensor:
         """`x` and `gate` are [..., channels], with any number of heads side by side."""
-        size, eps = self.normalized_shape[0], cast(float, self.eps)
+        size, eps = self.normalized_shape[0], self.eps
         return gated_rms_norm(x, gate, self.weight, head_size=size, eps=eps, backend=backend)
 
 
