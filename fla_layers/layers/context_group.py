@@ -136,9 +136,8 @@ def recur_in_turns(
 
     On every rank the exchanges form one chain from the inputs and weights to the output, so all run them backward.
     """
-    with torch.no_grad():
-        _, blank = recurrence(tuple(x[:, :0] for x in inputs), None, None, ())
-    carried = _DependsOn.apply(torch.cat([x.flatten() for x in blank]), *inputs, *weights)
+    _, blank = recurrence(tuple(x[:, :0] for x in inputs), None, None, ())
+    carried = _DependsOn.apply(torch.cat([x.detach().flatten() for x in blank]), *inputs, *weights)
     for turn in range(group.size()):
         if turn == group.rank():
             parts = zip(carried.split([x.numel() for x in blank]), blank, strict=True)

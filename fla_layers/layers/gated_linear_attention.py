@@ -131,16 +131,17 @@ class GatedLinearAttention(RecurrentMixer):
 
     def _project(self, x: Tensor, norm: nn.Module | None) -> tuple[Tensors, Tensor | None]:
         parts: Any = self._modules
-        down, up, of_up = parts["gk_proj"], None, None
-        if type(down) is nn.Sequential and len(down._modules) == 2:
-            first, second = down._modules.values()
-            of_both, of_up = plain_parameters(down, second)  # type: ignore[arg-type]
-            if of_both:
-                down, up = first, second
+        down = gk_proj = parts["gk_proj"]
+        up = None
+        if type(gk_proj) is nn.Sequential and len(gk_proj._modules) == 2:
+            down, up = gk_proj._modules.values()
         linears = [parts["q_proj"], parts["k_proj"], parts["v_proj"], down]
         if self.use_output_gate:
             linears.append(parts["g_proj"])
-        q, k, v, logits, *gate = project(x, norm, linears, self.backend)
+        of_gk_proj, of_up, *plain = plain_parameters(gk_proj, up, norm, *linears)
+        if not of_gk_proj:
+            linears[3], up, plain = gk_proj, None, []
+        q, k, v, logits, *gate = project(x, norm, linears, self.backend, plain)
         if up is not None:
             logits = F.linear(logits, *of_up) if of_up and type(up) is nn.Linear else up(logits)
         decay = log_decay(logits, self.gate_logit_normalizer, self.clamp_min, backend=self.backend)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from fla_layers.layers import LayerCache
-from fla_layers.layers.parts.fusion import plain_matrix, plain_parameters, project
+from fla_layers.layers.parts.fusion import plain_parameters, project
 from fla_layers.layers.parts.norms import RMSNorm
 from fla_layers.layers.registry import MixerEntry, build_mixer
 from fla_layers.models.config import FLAConfig
@@ -29,10 +29,12 @@ class SwiGLU(nn.Module):
     def forward(self, x: Tensor, norm: nn.Module | None = None) -> Tensor:
         """`norm` is applied to `x` first."""
         parts: Any = self._modules
-        gate, up = project(x, norm, (parts["gate_proj"], parts["up_proj"]), self.backend)
-        matrix = plain_matrix(parts["down_proj"])
+        linears, down = (parts["gate_proj"], parts["up_proj"]), parts["down_proj"]
+        of_down, *plain = plain_parameters(down, norm, *linears)
+        gate, up = project(x, norm, linears, self.backend, plain)
+        matrix = of_down[0] if of_down and type(down) is nn.Linear and of_down[1] is None else None
         output = swiglu(gate, up, matrix, backend=self.backend)
-        return parts["down_proj"](output) if matrix is None else output
+        return down(output) if matrix is None else output
 
 
 class FLABlock(GradientCheckpointingLayer):

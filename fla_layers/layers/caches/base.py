@@ -198,7 +198,7 @@ class Droppable(NamedTuple):
 
 
 def is_being_captured(x: Tensor) -> bool:
-    return x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
+    return x.is_cuda and not torch.compiler.is_dynamo_compiling() and torch.cuda.is_current_stream_capturing()
 
 
 def storage_bytes(tensors: Iterable[Tensor]) -> int:

@@ -14,7 +14,7 @@ from fla_layers.runtime.backend import Backend, follow_autocast
 from fla_layers.runtime.records import PLAIN_TENSORS
 
 
-def plain_parameters(*modules: nn.Module) -> list[Any]:
+def plain_parameters(*modules: nn.Module | None) -> list[Any]:
     """Each module's `(weight, bias)`, or None if a call would do more than run its class's `forward` on them.
 
     Callers check the class, which adapters, parametrizations and FSDP change. This runs several times in each block
@@ -28,8 +28,11 @@ def plain_parameters(*modules: nn.Module) -> list[Any]:
         or all_modules._global_backward_hooks
         or all_modules._global_backward_pre_hooks
     )
-    found = []
+    found: list[Any] = []
     for module in modules:
+        if module is None:
+            found.append(None)
+            continue
         attributes, parameters = module.__dict__, module._parameters
         is_plain = not (
             has_global_hooks
@@ -57,10 +60,15 @@ def plain_matrix(module: nn.Module) -> Tensor | None:
     return found[0] if found and type(module) is nn.Linear and found[1] is None else None
 
 
-def project(x: Tensor, norm: Any, linears: Sequence[Any], backend: Backend) -> Sequence[Tensor]:
-    """Each of `linears` applied to `x`, after `norm` unless that is None."""
+def project(
+    x: Tensor, norm: Any, linears: Sequence[Any], backend: Backend, plain: Sequence[Any] | None = None
+) -> Sequence[Tensor]:
+    """Each of `linears` applied to `x`, after `norm` unless that is None.
+
+    `plain` is `plain_parameters(norm, *linears)`, if the caller has it.
+    """
     if norm is not None:
-        of_norm, *of_linears = plain_parameters(norm, *linears)
+        of_norm, *of_linears = plain or plain_parameters(norm, *linears)
         matrices = []
         for linear, found in zip(linears, of_linears, strict=True):
             if found and type(linear) is nn.Linear and found[1] is None:
@@ -75,7 +83,7 @@ def project(x: Tensor, norm: Any, linears: Sequence[Any], backend: Backend) -> S
 def gated_read_out(heads: Tensor, gate: Tensor | None, norm: Any, linear: Any, backend: Backend) -> Tensor:
     """`linear(norm(heads) * silu(gate))`, with the heads side by side. All but `heads` may be None."""
     if type(norm) in (RMSNorm, GatedRMSNorm):
-        of_norm, of_linear = plain_parameters(norm, norm if linear is None else linear)
+        of_norm, of_linear = plain_parameters(norm, linear)
         if of_norm:
             matrix = of_linear[0] if of_linear and type(linear) is nn.Linear and of_linear[1] is None else None
             size = norm.normalized_shape[0]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
-from fla_layers.models.shared_prefix.refusals import CannotSharePrefixes, refusal
+from fla_layers.models.shared_prefix.refusals import CannotSharePrefixes, all_modules, refusal
 from fla_layers.models.shared_prefix.walk import TreeWalk
 from fla_layers.ops.attention import MAX_HEAD_SIZE
 
@@ -149,7 +149,7 @@ def _attention(
 @contextmanager
 def cascade_attention_in(model: nn.Module) -> Iterator[None]:
     """Within this, the model's attention layers call the `cascade=` argument of its forward."""
-    found = (vars(module).get("config") for module in model.modules())
+    found = (vars(module).get("config") for module in all_modules(model))
     configs = {id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values()
     # Not through the property, which would give a config's parts the same value when it is put back.
     with _switching:

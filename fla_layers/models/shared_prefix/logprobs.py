@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from fla_layers.layers.checks import check_positive
 from fla_layers.layers.parts.positions import inverse
 from fla_layers.models.shared_prefix.head import DeferredHead, Project
-from fla_layers.models.shared_prefix.refusals import check_batch, language_model, refusal
+from fla_layers.models.shared_prefix.refusals import all_modules, check_batch, language_model, refusal
 from fla_layers.models.shared_prefix.routes import route_for
 from fla_layers.models.shared_prefix.tree import PrefixTree, find_tree
 from fla_layers.models.shared_prefix.walk import TreeWalk
@@ -74,7 +74,7 @@ def shared_prefix_logprobs(
 
 
 def _check_positions_count_from_zero(model: nn.Module) -> None:
-    for module in model.modules():
+    for module in all_modules(model):
         if "prompt_encoder" in module._modules:
             raise refusal(model, "its adapter puts virtual tokens before the prompt")
         if hasattr(type(module), "create_position_ids_from_input_ids"):

@@ -47,6 +47,17 @@ def refusal(model: object, obstacle: str) -> CannotSharePrefixes:
     return CannotSharePrefixes(f"cannot share prefixes in {type(model).__name__}: {obstacle}")
 
 
+def all_modules(model: Any) -> list[Any]:
+    """Several times as fast as `model.modules()`, whose generators nest."""
+    found, seen = [model], {model, None}
+    for module in found:
+        for part in module._modules.values():
+            if part not in seen:
+                seen.add(part)
+                found.append(part)
+    return found
+
+
 def language_model(model: Any) -> Any:
     """`model` itself, or the one inside a wrapper such as PEFT's."""
     for module in model.modules() if hasattr(model, "modules") else ():

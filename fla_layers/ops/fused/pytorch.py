@@ -59,10 +59,12 @@ def activation(inputs: Activation) -> tuple[Tensor, ...]:
 
 def _activate(x: Tensor, gate: Tensor | None, weight: Tensor | None, size: int | None, eps: float | None) -> Tensor:
     if eps is not None:
-        size, weight = x.shape[-1] if size is None else size, None if weight is None else weight.to(x.dtype)
+        # `x` comes first: a compiled checkpoint saves its inputs in the order of use, with dynamic shapes or without.
+        heads = x.unflatten(-1, (-1, x.shape[-1] if size is None else size))
+        weight = None if weight is None else weight.to(x.dtype)
         # The norm accumulates in float32 anyway; autocast would add a float32 copy of x.
         with torch.autocast(x.device.type, enabled=False) if autocast_is_on(x) else nullcontext():
-            x = F.rms_norm(x.unflatten(-1, (-1, size)), (size,), weight, eps).flatten(-2)
+            x = F.rms_norm(heads, (heads.shape[-1],), weight, eps).flatten(-2)
     return x if gate is None else x * F.silu(gate)
 
 
