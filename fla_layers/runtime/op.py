@@ -1,7 +1,9 @@
 """The one way to define an op. docs/architecture.md follows a call through it."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from operator import is_
+from types import ModuleType
 from typing import Any, NamedTuple, TypeVar, get_args, get_type_hints
 
 import torch
@@ -140,6 +142,15 @@ def define_op(
     if fake is not None:
         registered = _register(name, below_dispatcher, fake, derivatives, mutates)
     return call
+
+
+def plan_stage(path: ModuleType, stage: str, inputs: tuple, **options: object) -> Callable[[Any], Any]:
+    """The usual plan, on contiguous inputs: what `bind_<stage>` of the kernels returns, or else `<stage>` itself."""
+    bind = getattr(path, f"bind_{stage}", None)
+    run = partial(getattr(path, stage), **options) if bind is None else bind(inputs, **options)
+    if all(x.is_contiguous() for x in tensors_of(inputs)):
+        return run
+    return lambda inputs: run(records.made_contiguous(inputs))
 
 
 def forget_plans() -> None:

@@ -12,24 +12,21 @@ from fla_layers.ops.fused import checks, pytorch
 from fla_layers.ops.fused.records import Activation, LinearCrossEntropy, LogDecay
 from fla_layers.runtime.backend import accumulator_dtype, backend_module, needs_gradient
 from fla_layers.runtime.derivatives import check_computed
-from fla_layers.runtime.op import define_op
-from fla_layers.runtime.records import made_contiguous, tensors_of
+from fla_layers.runtime.op import define_op, plan_stage
+from fla_layers.runtime.records import tensors_of
 
 _define = partial(define_op, remedy="backend='torch'")
 
 
-def _plan(binder: str, inputs: Any) -> Callable[[Any], Any] | None:
-    """From that function of the kernels. A backward pass has its forward pass's inputs first, and then cotangents."""
+def _plan(stage: str, inputs: Any) -> Callable[[Any], Any] | None:
+    """A backward pass has its forward pass's inputs first, and then cotangents."""
     forward = inputs if hasattr(inputs, "backend") else inputs[0]
     path = backend_module(__package__, forward.backend, forward.k if hasattr(forward, "k") else forward[0])
-    if path is pytorch:
-        return None
-    run = getattr(path, binder)(inputs)
-    return run if all(x.is_contiguous() for x in tensors_of(inputs)) else lambda inputs: run(made_contiguous(inputs))
+    return None if path is pytorch else plan_stage(path, stage, inputs)
 
 
 def _backward_op(name: str) -> Callable[..., Any]:
-    op = define_op(f"{name}_backward", plan=partial(_plan, f"bind_{name}_backward"))
+    op = define_op(f"{name}_backward", plan=partial(_plan, f"{name}_backward"))
     return lambda saved, cotangent, *_: op((*saved, cotangent))
 
 
@@ -39,20 +36,20 @@ def _save_decay(inputs: LogDecay, decay: Tensor) -> tuple[LogDecay]:
 
 
 log_decay = _define(
-    "log_decay", check=checks.check_log_decay, plan=partial(_plan, "bind_log_decay"), expression=pytorch.log_decay,
+    "log_decay", check=checks.check_log_decay, plan=partial(_plan, "log_decay"), expression=pytorch.log_decay,
     save=_save_decay, backward=_backward_op("log_decay"),
 )  # fmt: skip
 convolution = _define(
     "short_convolution", check=checks.check_convolution, cast=checks.cast_convolution,
-    plan=partial(_plan, "bind_convolution"), expression=pytorch.convolution,
+    plan=partial(_plan, "convolution"), expression=pytorch.convolution,
     save=lambda inputs, _: (inputs,), backward=_backward_op("convolution"),
 )  # fmt: skip
 cross_entropy = _define(
-    "cross_entropy", check=checks.check_cross_entropy, plan=partial(_plan, "bind_cross_entropy"),
+    "cross_entropy", check=checks.check_cross_entropy, plan=partial(_plan, "cross_entropy"),
     expression=pytorch.cross_entropy, save=lambda inputs, results: (inputs, results[1]),
     backward=_backward_op("cross_entropy"),
 )  # fmt: skip
-append_token = _define("append_token", plan=partial(_plan, "bind_append"), expression=pytorch.append_token)
+append_token = _define("append_token", plan=partial(_plan, "append"), expression=pytorch.append_token)
 
 
 def _plan_activation(inputs: Activation) -> Callable[[Activation], tuple[Tensor, ...]] | None:

@@ -7,34 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla_layers.ops.gla import pytorch
 from fla_layers.ops.gla.checks import cast_inputs, check_in_place, check_inputs
 from fla_layers.ops.gla.records import NOTHING_PREPARED, Backward, Gradients, Inputs, Prepared, Results
 from fla_layers.ops.gla.tiles import operand_dtype
 from fla_layers.runtime.backend import accumulator_dtype, backend_module, runs_kernels
-from fla_layers.runtime.op import define_op
-from fla_layers.runtime.records import made_contiguous, tensors_of
+from fla_layers.runtime.op import define_op, plan_stage
 from fla_layers.runtime.sequences import placed_boundaries
 
 
 def _plan(stage: str, task: Any, **options: bool) -> Callable[[Any], Any]:
     """For the function `stage` of the PyTorch path. `task` is `Inputs`, or a record that has them first."""
     inputs = task if isinstance(task, Inputs) else task.inputs
-    path = backend_module(__package__, inputs.backend, inputs.q, inputs.v)
-    run = (
-        partial(getattr(path, stage), **options) if path is pytorch else getattr(path, f"bind_{stage}")(task, **options)
-    )
-    if not all(x.is_contiguous() for x in tensors_of(task)):
-        return lambda task: run(_placed(made_contiguous(task)))
+    run = plan_stage(backend_module(__package__, inputs.backend, inputs.q, inputs.v), stage, task, **options)
     return run if inputs.cu_seqlens is None else lambda task: run(_placed(task))
 
 
 def _placed(task: Any) -> Any:
     if not isinstance(task, Inputs):
         return task._replace(inputs=_placed(task.inputs))
-    if task.cu_seqlens is None:
-        return task
-    return task._replace(cu_seqlens=placed_boundaries("cu_seqlens", task.cu_seqlens, task.q))
+    return task._replace(cu_seqlens=placed_boundaries("cu_seqlens", task.cu_seqlens, task.q))  # type: ignore[arg-type]
 
 
 def _plan_in_place(inputs: Inputs) -> Callable[[Inputs], Tensor]:

@@ -12,14 +12,12 @@ from fla_layers.ops.merge import pytorch
 from fla_layers.ops.merge.checks import check_in_place, check_pair, check_stack
 from fla_layers.ops.merge.records import Backward, InPlace, Pair, Stack
 from fla_layers.runtime.backend import accumulator_dtype, backend_module
-from fla_layers.runtime.op import define_op
-from fla_layers.runtime.records import made_contiguous, tensors_of
+from fla_layers.runtime.op import define_op, plan_stage
+from fla_layers.runtime.records import made_contiguous
 
 
 def _plan(name: str, inputs: Any) -> Callable[[Any], Any]:
-    path = backend_module(__package__, inputs.backend, inputs[0])
-    run = getattr(path, name) if path is pytorch else getattr(path, f"bind_{name}")(inputs)
-    return run if all(x.is_contiguous() for x in tensors_of(inputs)) else lambda inputs: run(made_contiguous(inputs))
+    return plan_stage(backend_module(__package__, inputs.backend, inputs[0]), name, inputs)
 
 
 def _plan_in_place(inputs: InPlace) -> Callable[[InPlace], None]:
