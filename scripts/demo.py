@@ -12,15 +12,15 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(CHECKOUT))
 
+import numpy as np  # noqa: E402
 import torch  # noqa: E402
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer  # noqa: E402
 
-from fla_layers.cli.bigram import bigram_loss  # noqa: E402
 from fla_layers.cli.console import CommandError  # noqa: E402
 from fla_layers.cli.data.corpus import open_corpus  # noqa: E402
-from fla_layers.cli.data.token_file import write_token_file  # noqa: E402
+from fla_layers.cli.data.token_file import SEPARATOR, write_token_file  # noqa: E402
 from fla_layers.cli.data.tokenizing import tokenize  # noqa: E402
-from fla_layers.cli.data.windows import split_into_windows  # noqa: E402
+from fla_layers.cli.data.windows import Windows, split_into_windows  # noqa: E402
 from fla_layers.cli.main import build_parser  # noqa: E402
 from fla_layers.cli.main import main as run_command  # noqa: E402
 from fla_layers.cli.output_folder import LOG_NAME  # noqa: E402
@@ -71,6 +71,26 @@ def baseline_loss(run: Checkpoint) -> float:
         if tokens.sha256 != run.tokens["sha256"]:
             raise CommandError("the data is not what the model was trained on")
         return bigram_loss(*split_into_windows(tokens, settings.sequence_length), len(tokenizer))
+
+
+def bigram_probabilities(tokens: np.ndarray, previous: np.ndarray, following: np.ndarray, size: int) -> np.ndarray:
+    """P(following | previous) for ids below `size`, with Witten-Bell smoothing towards add-one unigram counts."""
+    pairs = np.sort(tokens[:-1] * size + tokens[1:])
+    asked = previous * size + following
+    together = np.searchsorted(pairs, asked, "right") - np.searchsorted(pairs, asked, "left")
+    unigram = (np.bincount(tokens, minlength=size) + 1) / (len(tokens) + size)
+    # The more different tokens have followed this one, the likelier a new one is.
+    followers = np.bincount(np.unique(pairs) // size, minlength=size).clip(min=1)[previous]
+    followed = np.bincount(tokens[:-1], minlength=size)[previous]
+    return (together + followers * unigram[following]) / (followed + followers)
+
+
+def bigram_loss(training: Windows, held_out: Windows, vocab_size: int) -> float:
+    """Mean loss in nats over the very tokens that a model's held-out loss covers. Holds both parts in memory."""
+    counted, scored = (
+        part.file.read(part.start, part.start + part.tokens + 1) - SEPARATOR for part in (training, held_out)
+    )
+    return -np.log(bigram_probabilities(counted, scored[:-1], scored[1:], vocab_size + 1)).mean().item()
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ class Stopped(Exception):
         self.signal_number = signal_number
 
 
-class UnbreakableStream:
+class PipeSafeStream:
     """Writes to nowhere once the reader has gone. A signal ends `tee` or a terminal before a run has saved."""
 
     def __init__(self, stream: TextIO) -> None:
@@ -56,17 +56,12 @@ def progress_bar(description: str, total: int | None, unit: str, delay: float = 
         total=total,
         initial=done,
         unit=unit,
+        unit_scale=unit == "B",
         delay=delay,
         mininterval=interval,
         leave=False,
         dynamic_ncols=True,
     )
-
-
-def byte_progress_bar(description: str, total: int) -> tqdm:
-    bar = progress_bar(description, total, "B")
-    bar.unit_scale = True
-    return bar
 
 
 def with_progress(items: Sequence[Item], description: str, unit: str) -> Iterator[Item]:

@@ -6,7 +6,6 @@ from os.path import expanduser
 
 from fla_layers.cli import flags
 from fla_layers.cli.data.corpus import add_data_flags, open_corpus
-from fla_layers.cli.model_source import check_folder_or_hub_id, check_tokenizer_source
 
 MEMORY_ADVICE = "lower --context-length or choose a smaller --model"
 SOFTMAX_CONTEXT_LENGTH = 8192
@@ -29,9 +28,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    check_folder_or_hub_id(options.model, needs_tokenizer=options.tokenizer is None)
-    if options.tokenizer is not None:
-        check_tokenizer_source(options.tokenizer)
+    flags.check_model_and_tokenizer(options.model, options.tokenizer)
     corpus = open_corpus(options, all_splits=True)
     corpus.check()
 

@@ -1,23 +1,45 @@
-"""One evaluation: set the model up, feed it the corpus, and turn the sums into figures."""
+"""One evaluation: set the model up, sum its loss a bounded number of tokens at a time, and report the figures."""
 
 import argparse
 import math
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch.nn import functional as F
+from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from fla_layers.cli.console import CommandError, progress_bar, report
 from fla_layers.cli.data.corpus import Corpus, Piece
-from fla_layers.cli.data.tokenizing import start_token, tokenize
-from fla_layers.cli.loading import best_device, load_saved, load_trained_length, resolve_precision, set_backend
+from fla_layers.cli.data.tokenizing import Tokens, start_token, tokenize
+from fla_layers.cli.data.windows import IGNORED
+from fla_layers.cli.loading import best_device, load_saved, load_trained_length, resolve_backend, resolve_precision
 from fla_layers.cli.round_trip import RoundTrip
-from fla_layers.cli.scoring import Totals, check_streams, score, tokens_per_pass
 from fla_layers.models import FLAForCausalLM
+from fla_layers.models.compat import CACHE_NAME
 
 NEGLIGIBLE_SHARE = 0.001  # of the text's bytes, for a tokenizer to lose
+PASSES_SORTED_TOGETHER = 16
+MIN_ROW_COST = 64  # in tokens: however short a row is, it takes a recurrent state and a chunk
+
+
+@dataclass
+class Totals:
+    nats: float = 0.0
+    tokens: int = 0
+    text_bytes: int = 0
+    documents: int = 0
+    split_documents: int = 0
+
+
+class _Segment(NamedTuple):
+    ids: np.ndarray  # the tokens to score, after the one that comes before them
+    reads_cache: bool
+    leaves_cache: bool
 
 
 def evaluate_corpus(corpus: Corpus, options: argparse.Namespace, softmax_context_length: int) -> dict[str, Any]:
@@ -29,10 +51,14 @@ def evaluate_corpus(corpus: Corpus, options: argparse.Namespace, softmax_context
     if model.dtype != torch.bfloat16:
         model.float()
     model.to(device)
-    set_backend(model, options.backend)
+    if isinstance(model, FLAForCausalLM):
+        resolve_backend(options.backend, model.device)
+        model.set_backend(options.backend)
+    elif options.backend != "auto":
+        raise CommandError(f"--backend applies to this package's models, and --model holds a {type(model).__name__}")
     start = start_token(tokenizer)
     if not isinstance(model, FLAForCausalLM):
-        check_streams(model, start)
+        _check_is_decoder(model, start)
     context_length = _context_length(model, options, softmax_context_length)
     report(f"{model.num_parameters():,} parameters, on {model.device} in {precision}")
 
@@ -118,3 +144,110 @@ def _position_limit(config: Any) -> float:
     if rope.get("rope_type") == "longrope":  # further on, it rotates by other angles than the cached keys have
         return rope["original_max_position_embeddings"]
     return getattr(config, "max_position_embeddings", None) or math.inf
+
+
+def tokens_per_pass(model: Any) -> int:
+    """A power of two that keeps the activations small, and the float32 logits within 1 GiB on a GPU or else 128 MiB."""
+    most_tokens, most_logits = (2**14, 2**28) if model.device.type == "cuda" else (2**11, 2**25)
+    fitting = most_logits // model.config.get_text_config().vocab_size
+    return min(most_tokens, 2 ** (max(fitting, 1).bit_length() - 1))
+
+
+@torch.no_grad()
+def _check_is_decoder(model: Any, start: int) -> None:
+    """An encoder would see the answers, and Mamba's layers lose their state when a cache comes with several tokens."""
+    cache = model(input_ids=torch.tensor([[start]], device=model.device), use_cache=True).get(CACHE_NAME)
+    layers = getattr(cache, "layers", None)
+    if not layers or any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers):
+        raise CommandError(
+            f"cannot evaluate a {type(model).__name__}: expected this package's or a Llama-style decoder"
+        )
+
+
+@torch.no_grad()
+def score(
+    model: Any,
+    tokens: Iterable[Tokens],
+    start: int,
+    per_pass: int,
+    context_length: int | None,
+    on_pass: Callable[[int], object] = lambda tokens: None,
+) -> Totals:
+    """Scores each token once, given `start` and the earlier tokens of its document or part of `context_length`."""
+    totals, cache = Totals(), None
+    for batch in _batches(_segments(tokens, start, per_pass, context_length or math.inf, totals), per_pass):
+        nats, cache = _run(model, batch, cache)
+        if not math.isfinite(nats):
+            raise CommandError(f"the loss is {nats}: the model's weights are damaged, or its activations overflow")
+        scored = sum(len(segment.ids) - 1 for segment in batch)
+        totals.nats += nats
+        totals.tokens += scored
+        on_pass(scored)
+    return totals
+
+
+def _segments(
+    tokens: Iterable[Tokens], start: int, per_pass: int, context_length: float, totals: Totals
+) -> Iterator[_Segment]:
+    """Cuts the documents to fit a pass, and counts them in `totals`."""
+    beginning = np.array([start])
+    ids, cached, was_split = beginning, 0, False
+    for part in tokens:
+        ids = np.concatenate([ids, part.ids])
+        while len(ids) - 1 > (size := int(min(per_pass, context_length - cached))):
+            fits = cached + size < context_length
+            yield _Segment(ids[: size + 1].copy(), cached > 0, fits)
+            if fits:
+                ids, cached = ids[size:], cached + size
+            else:
+                ids, cached, was_split = np.concatenate([beginning, ids[size + 1 :]]), 0, True
+        totals.text_bytes += part.text_bytes
+        if part.ends_document:
+            if len(ids) > 1:
+                yield _Segment(ids.copy(), cached > 0, False)
+            totals.documents += 1
+            totals.split_documents += was_split
+            ids, cached, was_split = beginning, 0, False
+
+
+def _batches(segments: Iterable[_Segment], per_pass: int) -> Iterator[list[_Segment]]:
+    """The segments of a long document, alone and in order; between documents, batches of short ones."""
+    waiting, cost = [], 0
+    for segment in segments:
+        if segment.reads_cache or segment.leaves_cache:
+            yield [segment]
+            continue
+        waiting.append(segment)
+        cost += _row_cost(segment)
+        if cost >= PASSES_SORTED_TOGETHER * per_pass:
+            yield from _of_similar_length(waiting, per_pass)
+            waiting, cost = [], 0
+    yield from _of_similar_length(waiting, per_pass)
+
+
+def _of_similar_length(rows: list[_Segment], per_pass: int) -> Iterator[list[_Segment]]:
+    rows = sorted(rows, key=lambda row: len(row.ids), reverse=True)
+    while rows:
+        count = max(per_pass // _row_cost(rows[0]), 1)
+        yield rows[:count]
+        rows = rows[count:]
+
+
+def _row_cost(row: _Segment) -> int:
+    return max(len(row.ids) - 1, MIN_ROW_COST)
+
+
+def _run(model: Any, batch: list[_Segment], cache: Any) -> tuple[float, Any]:
+    """The summed loss of one pass, and the cache if the document goes on."""
+    padded = np.full((len(batch), max(len(segment.ids) for segment in batch)), IGNORED)
+    for row, segment in zip(padded, batch, strict=True):
+        row[: len(segment.ids)] = segment.ids
+    ids = torch.from_numpy(padded).to(model.device)
+    # No token looks ahead, so padding on the right needs no mask.
+    inputs = torch.where(ids == IGNORED, ids[:, :1], ids)[:, :-1]
+    goes_on = batch[0].leaves_cache
+    output = model(input_ids=inputs, use_cache=goes_on or cache is not None, **{CACHE_NAME: cache})
+    logits = output.logits.flatten(0, 1).to(torch.promote_types(output.logits.dtype, torch.float32))
+    losses = F.cross_entropy(logits, ids[:, 1:].flatten(), ignore_index=IGNORED, reduction="none")
+    nats = losses.cpu().double().sum().item()  # Apple's GPUs have no float64
+    return nats, output[CACHE_NAME] if goes_on else None

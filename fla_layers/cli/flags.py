@@ -1,14 +1,19 @@
-"""The argument parser and the kinds of value that flags take."""
+"""The argument parser, the kinds of value that flags take, and checks that need not wait for transformers."""
 
 import argparse
 import os
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from fla_layers.cli.console import CommandError
 
 Number = TypeVar("Number", int, float)
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+# The Hub's oldest repositories, such as gpt2, have no owner. For --model such a name is more likely a mistyped folder.
+OWNERLESS_HUB_ID = re.compile(r"\w[\w.-]*")
 
 
 class UsageError(CommandError):
@@ -42,14 +47,10 @@ def add_compute_flags(parser: argparse.ArgumentParser) -> None:
 
 def _number(kind: type[Number], accept: Callable[[Number], bool], expected: str) -> Callable[[str], Number]:
     def parse(text: str) -> Number:
-        refusal = argparse.ArgumentTypeError(f"expected {expected}, got {text!r}")
-        try:
-            value = kind(text)
-        except ValueError:
-            raise refusal from None
-        if not accept(value):
-            raise refusal
-        return value
+        with suppress(ValueError):
+            if accept(value := kind(text)):
+                return value
+        raise argparse.ArgumentTypeError(f"expected {expected}, got {text!r}")
 
     return parse
 
@@ -81,3 +82,43 @@ def encoding(name: str) -> str:
     except (LookupError, UnicodeError):
         raise argparse.ArgumentTypeError(f"{name!r} is not a known text encoding") from None
     return name
+
+
+def check_model_folder(folder: Path, needs_tokenizer: bool) -> None:
+    if not folder.is_dir():
+        raise CommandError(f"{folder} is not a folder; --model takes the folder that holds config.json")
+    if not (folder / "config.json").is_file():
+        raise CommandError(f"{folder} holds no saved model: config.json is missing")
+    if needs_tokenizer and not _holds_tokenizer(folder):
+        raise CommandError(
+            f"{folder} holds no saved tokenizer: tokenizer_config.json is missing; name one with --tokenizer"
+        )
+
+
+def check_model_and_tokenizer(source: str, tokenizer: str | None) -> None:
+    if source and Path(source).exists():
+        check_model_folder(Path(source), needs_tokenizer=tokenizer is None)
+    elif not _may_be_on_the_hub(source):
+        raise CommandError(f"the model folder {source!r} does not exist")
+    if tokenizer is not None:
+        check_tokenizer_source(tokenizer)
+
+
+def check_tokenizer_source(source: str) -> None:
+    path = Path(source)
+    if not (source and path.exists()):
+        if not (OWNERLESS_HUB_ID.fullmatch(source) or _may_be_on_the_hub(source)):
+            raise CommandError(f"the tokenizer folder {source!r} does not exist")
+    elif not path.is_dir():
+        raise CommandError(f"{path} is not a folder; --tokenizer takes the folder that holds tokenizer_config.json")
+    elif not _holds_tokenizer(path):
+        raise CommandError(f"{path} holds no saved tokenizer: tokenizer_config.json is missing")
+
+
+def _holds_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("tokenizer_config.json", "tokenizer.json"))
+
+
+def _may_be_on_the_hub(source: str) -> bool:
+    # If `runs` is a folder here, `runs/typo` is a mistake and not worth a trip to the Hub.
+    return bool(HUB_ID.fullmatch(source)) and not Path(source).parent.is_dir()

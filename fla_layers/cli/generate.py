@@ -7,7 +7,6 @@ from pathlib import Path
 from fla_layers.cli import flags
 from fla_layers.cli.console import CommandError
 from fla_layers.cli.data.text_files import read_text
-from fla_layers.cli.model_source import check_folder_or_hub_id, check_tokenizer_source
 
 MEMORY_ADVICE = "choose a smaller --model or a shorter --prompt or --prefix-file"
 MAX_PREFIX_BYTES = 4_000_000
@@ -33,9 +32,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    check_folder_or_hub_id(options.model, needs_tokenizer=options.tokenizer is None)
-    if options.tokenizer is not None:
-        check_tokenizer_source(options.tokenizer)
+    flags.check_model_and_tokenizer(options.model, options.tokenizer)
     for number, prompt in enumerate(options.prompt, start=1):
         try:
             prompt.encode()

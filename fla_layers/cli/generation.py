@@ -1,21 +1,20 @@
-"""Run `generate` on each prompt in turn, or on all at once behind a shared prefix."""
+"""Run `generate` on each prompt in turn, or on all at once behind a shared prefix, and write the text as it arrives."""
 
 import argparse
 import io
 import math
 import sys
 import time
-from typing import Any
+from typing import Any, TextIO, cast
 
 import torch
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, LogitsProcessor, LogitsProcessorList, PreTrainedTokenizerBase
+from transformers.generation import BaseStreamer
 
 from fla_layers.cli.console import CommandError, report
-from fla_layers.cli.data.text_encoder import text_encoder
-from fla_layers.cli.data.tokenizing import start_token
+from fla_layers.cli.data.tokenizing import start_token, text_encoder
 from fla_layers.cli.loading import best_device, end_ids, load_saved
 from fla_layers.cli.round_trip import RoundTrip
-from fla_layers.cli.streaming import BatchStreamer, ContinuationStreamer
 from fla_layers.models.shared_prefix import CannotSharePrefixes, shared_prefix_generate
 
 
@@ -100,7 +99,7 @@ def _continue_together(
     # A repetition penalty reads the padding too, so it is a token that the row has anyway.
     input_ids = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
     mask = torch.arange(width, 0, -1) <= torch.tensor([[len(prompt)] for prompt in prompts])
-    streamer = BatchStreamer(tokenizer, sys.stdout, model.generation_config.eos_token_id)
+    streamer = BatchStreamer(ContinuationStreamer(tokenizer, sys.stdout), model.generation_config.eos_token_id or [])
     own_cache = {"use_cache": True, "cache_implementation": None}  # whatever the model was saved with
     started = time.perf_counter()
     try:
@@ -150,3 +149,71 @@ def _sampling_arguments(options: argparse.Namespace) -> dict[str, Any]:
         "top_k": options.top_k or 0,  # left out, transformers would keep only 50 tokens
         "top_p": options.top_p or 1.0,
     }
+
+
+class ContinuationStreamer(BaseStreamer):
+    """Writes each character as soon as its last byte is known; transformers' own streamer may wait for a space."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, output: TextIO) -> None:
+        self._tokenizer = tokenizer
+        self._output = output
+        # Some tokenizers drop a leading space, so new tokens are decoded behind the ones written last.
+        self._context: list[int] = []
+        self._pending: list[int] = []
+
+    def put(self, value: torch.Tensor) -> None:
+        ids = value.flatten().tolist()
+        if not self._context:  # the first call brings the prompt
+            self._context = ids
+            return
+        self._pending += ids
+        text = self._pending_text()
+        if text and not text.endswith("\N{REPLACEMENT CHARACTER}"):
+            print(text, end="", file=self._output, flush=True)
+            self._context, self._pending = self._pending, []
+
+    def end(self) -> None:
+        print(self._pending_text(), file=self._output, flush=True)
+        self._context, self._pending = [], []  # ready for another prompt
+
+    def _pending_text(self) -> str:
+        return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
+
+    def _decode(self, ids: list[int]) -> str:
+        return cast(str, self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+
+class BatchStreamer(BaseStreamer):
+    """Writes the rows one after another. The first unfinished row streams, and the later ones wait for their turn."""
+
+    def __init__(self, streamer: ContinuationStreamer, end_ids: list[int]) -> None:
+        self._streamer = streamer
+        self._end_ids = end_ids
+        self._unwritten: dict[int, list[torch.Tensor]] = {}  # by row
+        self._running: list[int] = []  # after its end, a row gets padding
+        self.new_tokens = 0
+
+    def put(self, value: torch.Tensor) -> None:
+        if not self._unwritten and not self.new_tokens:  # the first call brings the prompts
+            self._unwritten = {row: [prompt] for row, prompt in enumerate(value)}
+            self._running = list(self._unwritten)
+            return
+        for row in self._running:
+            self._unwritten[row].append(value[row])
+        self.new_tokens += len(self._running)
+        self._running = [row for row in self._running if int(value[row]) not in self._end_ids]
+        self._write()
+
+    def end(self) -> None:
+        self._running = []
+        self._write()
+
+    def _write(self) -> None:
+        for row in list(self._unwritten):
+            for ids in self._unwritten[row]:
+                self._streamer.put(ids)
+            if row in self._running:
+                self._unwritten[row] = []
+                return
+            del self._unwritten[row]
+            self._streamer.end()

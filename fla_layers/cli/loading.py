@@ -12,12 +12,22 @@ from transformers.utils import cached_file
 from fla_layers.cli.console import CommandError
 from fla_layers.cli.data.byte_tokenizer import byte_tokenizer
 from fla_layers.cli.data.tokenizing import start_token
-from fla_layers.cli.model_source import check_tokenizer_source
-from fla_layers.cli.output_folder import LOG_NAME, read_log, trained_length
+from fla_layers.cli.flags import check_tokenizer_source
+from fla_layers.cli.output_folder import LOG_NAME, read_log
 from fla_layers.cli.presets import Preset
 from fla_layers.models import FLAConfig, FLAForCausalLM
 from fla_layers.models.fla_checkpoint import is_fla_checkpoint, load_fla_checkpoint
 from fla_layers.runtime.backend import Backend, uses_triton
+
+OPTIONS_WITH_IDS = (
+    "eos_token_id",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "bad_words_ids",
+    "sequence_bias",
+)
 
 
 def build_preset(preset: Preset, tokenizer: str | None = None) -> tuple[FLAForCausalLM, PreTrainedTokenizerBase]:
@@ -62,12 +72,13 @@ def has_vocabulary_of(source: str, tokenizer: PreTrainedTokenizerBase) -> bool:
 
 
 def load_trained_length(source: str) -> int | None:
-    """None for a model that `train` did not save."""
+    """The longest sequence that the model was trained on. None for a model that `train` did not save."""
     try:
         file = cached_file(source, LOG_NAME)
     except OSError:
         return None
-    return trained_length(read_log(Path(file))) if file else None
+    log = read_log(Path(file)) if file else {}
+    return log.get("trained_length") or log.get("settings", {}).get("sequence_length")
 
 
 def _own_tokenizer(source: str, from_fla: bool) -> PreTrainedTokenizerBase:
@@ -130,25 +141,6 @@ def resolve_backend(backend: Backend, device: torch.device) -> str:
         return "triton" if uses_triton(backend, torch.empty(0, device=device)) else "torch"
     except ValueError as error:
         raise CommandError(str(error)) from None
-
-
-def set_backend(model: Any, backend: Backend) -> None:
-    if isinstance(model, FLAForCausalLM):
-        resolve_backend(backend, model.device)
-        model.set_backend(backend)
-    elif backend != "auto":
-        raise CommandError(f"--backend applies to this package's models, and --model holds a {type(model).__name__}")
-
-
-OPTIONS_WITH_IDS = (
-    "eos_token_id",
-    "forced_bos_token_id",
-    "forced_eos_token_id",
-    "suppress_tokens",
-    "begin_suppress_tokens",
-    "bad_words_ids",
-    "sequence_bias",
-)
 
 
 def record_training_tokens(model: Any, tokenizer: PreTrainedTokenizerBase, new_vocabulary: bool) -> None:

@@ -110,11 +110,11 @@ def saving_into(folder: Path, replaceable: Collection[str]) -> Iterator[Path]:
 def _swap_in(new: Path, folder: Path) -> None:
     # Old files are set aside and deleted last, so even a killed process leaves every one of them on disk.
     old = Path(tempfile.mkdtemp(prefix="old-model-", dir=folder))
-    arriving = sorted(new.iterdir())
+    # The config and the log show whose the other files are, so they are the last to go and the first to come.
+    order = {CONFIG_NAME: 0, LOG_NAME: 1}
+    arriving = sorted(new.iterdir(), key=lambda file: (order.get(file.name, 2), file))
     leaving = _displaced(folder, (file.name for file in arriving))
-    # The config and the log vouch for the other files, so they are the last to go and the first to come.
-    arriving.sort(key=_vouching_order)
-    leaving.sort(key=_vouching_order, reverse=True)
+    leaving.sort(key=lambda file: order.get(file.name, 2), reverse=True)
     moves = [(file, old / file.name) for file in leaving] + [(file, folder / file.name) for file in arriving]
     with ExitStack() as undo:
         undo.callback(old.rmdir)
@@ -124,10 +124,6 @@ def _swap_in(new: Path, folder: Path) -> None:
         undo.pop_all()
     new.rmdir()
     shutil.rmtree(old)
-
-
-def _vouching_order(file: Path) -> int:
-    return {CONFIG_NAME: 0, LOG_NAME: 1}.get(file.name, 2)
 
 
 def _our_files(folder: Path) -> set[str]:
@@ -162,8 +158,3 @@ def read_log(file: Path) -> dict[str, Any]:
     """Empty unless `train` wrote the file; other programs use its name too."""
     log = read_json(file)
     return log if log.keys() >= {"held_out_loss", "tokens_per_second", "settings", "history"} else {}
-
-
-def trained_length(log: dict[str, Any]) -> int | None:
-    """The longest sequence that the model was trained on, as far as its log tells."""
-    return log.get("trained_length") or log.get("settings", {}).get("sequence_length")

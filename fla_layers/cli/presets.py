@@ -65,17 +65,13 @@ PRESETS = {
 }
 
 
-def _hybrid(name: str, gla_blocks: int, attention_heads: int) -> Preset:
-    """Preset `name`, with softmax attention after every `gla_blocks` blocks."""
-    mixers = [*["gla"] * gla_blocks, {"type": "cascade", "num_heads": attention_heads}]
-    return Preset(PRESETS[name].config | {"mixers": mixers}, PRESETS[name].recipe)
+def _with_mixers(name: str, *mixers: str | dict[str, Any]) -> Preset:
+    return Preset(PRESETS[name].config | {"mixers": list(mixers)}, PRESETS[name].recipe)
 
 
-PRESETS["tiny-hybrid"] = _hybrid("tiny", gla_blocks=1, attention_heads=4)
-PRESETS["340M-hybrid"] = _hybrid("340M", gla_blocks=3, attention_heads=16)
+PRESETS["tiny-hybrid"] = _with_mixers("tiny", "gla", {"type": "cascade", "num_heads": 4})
+PRESETS["340M-hybrid"] = _with_mixers("340M", "gla", "gla", "gla", {"type": "cascade", "num_heads": 16})
 for _mixer in ("neighborhood", "heavily_compressed", "compressed_sparse", "minimax_sparse"):
-    PRESETS[f"tiny-{_mixer.replace('_', '-')}"] = Preset(
-        PRESETS["tiny"].config | {"mixers": ["gla", _mixer]}, PRESETS["tiny"].recipe
-    )
+    PRESETS[f"tiny-{_mixer.replace('_', '-')}"] = _with_mixers("tiny", "gla", _mixer)
 
 SAVED_MODEL_RECIPE = Recipe(max_steps=1000, batch_size=8, sequence_length=512, learning_rate=1e-4)

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from fla_layers.cli.console import CommandError
 from fla_layers.cli.data.byte_tokenizer import ids_are_bytes
 from fla_layers.cli.data.corpus import Piece
-from fla_layers.cli.data.text_encoder import text_encoder
+from fla_layers.cli.data.tokenizing import text_encoder
 
 ALWAYS_MEASURED_BYTES = 2**20
 NOT_SPACE = np.array([not bytes([value]).isspace() for value in range(256)])

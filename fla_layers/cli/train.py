@@ -13,9 +13,8 @@ from fla_layers.cli.output_folder import LOG_NAME, check_only_ours, check_writab
 from fla_layers.cli.presets import PRESETS
 from fla_layers.cli.training.checkpoints import ONLY_FOR_RESUMING, Checkpoints
 from fla_layers.cli.training.plan import Plan, make_plan
-from fla_layers.cli.training.ranks import Ranks
+from fla_layers.cli.training.ranks import Ranks, StopRequest
 from fla_layers.cli.training.settings import DEFAULTS
-from fla_layers.cli.training.signals import StopRequest
 
 MEMORY_ADVICE = (
     "lower --batch-size and raise --gradient-accumulation, pass --gradient-checkpointing, or choose a smaller --model"
@@ -66,7 +65,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     ranks, checkpoints = Ranks(), Checkpoints(options.output_dir)
-    with ranks.one_voice(), ranks.joined(options.share_gpus), StopRequest(ranks) as stop, ExitStack() as cleanup:
+    with ranks.others_muted(), ranks.joined(options.share_gpus), StopRequest(ranks) as stop, ExitStack() as cleanup:
         ranks.on_first(lambda: check_writable(options.output_dir))
         ranks.on_first(lambda: cleanup.enter_context(checkpoints.in_use()))
         plan = ranks.on_first(lambda: make_plan(options, checkpoints, ranks))

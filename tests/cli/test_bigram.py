@@ -3,8 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from fla_layers.cli.bigram import bigram_loss, bigram_probabilities
 from fla_layers.cli.data.windows import Windows, split_into_windows
+from scripts.demo import bigram_loss, bigram_probabilities
 from tests.cli.support import token_file
 
 

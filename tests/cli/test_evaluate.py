@@ -12,9 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from fla_layers.cli.data.byte_tokenizer import END_OF_TEXT, byte_tokenizer
 from fla_layers.cli.data.corpus import Piece
 from fla_layers.cli.data.tokenizing import Tokens
-from fla_layers.cli.evaluation import first_bytes
+from fla_layers.cli.evaluation import first_bytes, score, tokens_per_pass
 from fla_layers.cli.main import main
-from fla_layers.cli.scoring import score, tokens_per_pass
 from tests.cli.support import CHECKOUT, LINE, QUICK, run_python
 from tests.helpers import DEVICE
 from tests.models.fla_format import SMALL, as_saved, random_weights, write

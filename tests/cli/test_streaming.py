@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from fla_layers.cli.data.byte_tokenizer import byte_tokenizer
-from fla_layers.cli.streaming import ContinuationStreamer
+from fla_layers.cli.generation import ContinuationStreamer
 
 
 def stream(tokenizer, prompt, ids):

@@ -4,7 +4,7 @@ import argparse
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fla_layers.cli import flags
-from fla_layers.cli.console import CommandError, byte_progress_bar, report, with_progress
+from fla_layers.cli.console import CommandError, progress_bar, report, with_progress
 from fla_layers.cli.data.docstrings import read_docstrings
 from fla_layers.cli.data.file_list import list_files
 from fla_layers.cli.data.formats import format_of, require
@@ -51,8 +51,9 @@ def add_data_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
 @dataclass
 class Corpus:
     names: Sequence[str]
-    sources: Callable[[str], Sources]  # given a progress bar's label; no closure, since ranks get it pickled
+    options: argparse.Namespace
     files: Sequence[Path] = ()  # the local ones, in reading order
+    docstrings: Sequence[str] = ()  # in place of files, if no --data is given
     streams_from_hub: bool = False  # then the text may be endless for our purposes
     _reported: bool = False
 
@@ -72,8 +73,8 @@ class Corpus:
             first.setdefault(what, place)
 
         found_text, named = False, set(map(Path, self.names)).intersection(self.files)
-        with byte_progress_bar(description, 0) as bar, suppress(GeneratorExit):
-            for name, texts in self.sources(description):
+        with progress_bar(description, 0, "B") as bar, suppress(GeneratorExit):
+            for name, texts in self._sources(description):
                 empty, in_document = True, False
                 for number, (text, ends_document) in enumerate(texts, 1):
                     if not in_document and not text.strip():
@@ -96,36 +97,31 @@ class Corpus:
             report(f"{what}: {counts[what]:,}, the first being {first[what]}")
             self._reported = True
 
+    def _sources(self, description: str) -> Sources:
+        column = "text" if self.options.text_column is None else self.options.text_column
+        if self.streams_from_hub:
+            yield from hub_sources(self.names[0], self.options, column)
+        elif self.docstrings:
+            yield "docstrings", ((text, True) for text in self.docstrings)
+        else:
+            for file in with_progress(self.files, description, "file"):
+                open_file = partial(io.FileIO, file)
+                yield str(file), read_file(str(file), open_file, format_of(file), self.options.encoding, column)
+
 
 def open_corpus(options: argparse.Namespace, *, all_splits: bool = False) -> Corpus:
     """Find what the flags of `add_data_flags` name. Of a folder or glob, by default only what is there to train on."""
     names = [str(name) for name in options.data or []]
-    column = "text" if options.text_column is None else options.text_column
     hub_flags_given = options.dataset_config is not None or options.split is not None
     if hub_id := next((name for name in names if is_hub_id(name, hub_flags_given)), None):
         if len(names) > 1:
             raise CommandError(f"{hub_id} does not exist here; if it is a Hub id, it must be the only --data")
         require("datasets", f"{hub_id} is no file or folder here, and reading it from the Hub")
-        return Corpus(names, partial(_streamed_sources, hub_id, options, column), streams_from_hub=True)
+        return Corpus(names, options, streams_from_hub=True)
 
     files = list_files(names, all_splits)
     if hub_flags_given:
         raise CommandError("--dataset-config and --split are for a data set on the Hub; pick local files with a glob")
     if options.text_column is not None and all(format_of(file) == "text" for file in files):
         raise CommandError("--text-column is given, but --data has no file named as JSON, CSV or Parquet")
-    if not files:
-        return Corpus(names, partial(_docstring_sources, read_docstrings()))
-    return Corpus(names, partial(_local_sources, files, options.encoding, column), files)
-
-
-def _streamed_sources(hub_id: str, options: argparse.Namespace, column: str, description: str) -> Sources:
-    return hub_sources(hub_id, options, column)
-
-
-def _docstring_sources(docstrings: list[str], description: str) -> Sources:
-    yield "docstrings", ((text, True) for text in docstrings)
-
-
-def _local_sources(files: list[Path], encoding: str, column: str, description: str) -> Sources:
-    for file in with_progress(files, description, "file"):
-        yield str(file), read_file(str(file), partial(io.FileIO, file), format_of(file), encoding, column)
+    return Corpus(names, options, files) if files else Corpus(names, options, docstrings=read_docstrings())

@@ -10,13 +10,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from fla_layers.cli.console import CommandError, report
-from fla_layers.cli.data import records
-from fla_layers.cli.data.csv_files import SEPARATORS
-from fla_layers.cli.data.formats import FORMATS, REFUSED, compression_of, ending, unpacked
-from fla_layers.cli.data.parquet_files import parquet_texts
-from fla_layers.cli.data.readers import Sources, Texts, read_file
-from fla_layers.cli.data.records import matching_columns
-from fla_layers.cli.model_source import HUB_ID
+from fla_layers.cli.data import formats
+from fla_layers.cli.data.readers import SEPARATORS, Sources, Texts, parquet_texts, read_file
+from fla_layers.cli.flags import HUB_ID
 
 OBEYED = {"data_files", "data_dir", "default", "description", "version", "features", "encoding", "chunksize"}
 
@@ -25,7 +21,7 @@ def is_hub_id(name: str, hub_flags_given: bool) -> bool:
     if not HUB_ID.fullmatch(name) or os.path.lexists(name):
         return False
     # data/train.csv is a mistyped path and not worth a trip to the Hub; so is data/trian if `data` is a folder here.
-    named_as_file = ending(name) in {*FORMATS, *REFUSED} or compression_of(name)
+    named_as_file = formats.ending(name) in {*formats.FORMATS, *formats.REFUSED} or formats.compression_of(name)
     return hub_flags_given or not (Path(name).parent.is_dir() or named_as_file)
 
 
@@ -47,12 +43,14 @@ def hub_sources(name: str, options: argparse.Namespace, column: str) -> Sources:
         raise CommandError(f"{name} has no split {split!r} among {splits}; choose one with --split")
     urls, card = builder.config.data_files[split], cards.get(builder.config.name, {})
     obeyed = OBEYED | ({"sep", "delimiter"} if getattr(builder.config, "sep", None) in list(SEPARATORS) else set())
-    ours = builder.name == "parquet" or (builder.name in FORMATS.values() and card.keys() <= obeyed)
-    if not ours or any(ending(url) in REFUSED for url in urls):
+    ours = builder.name == "parquet" or (builder.name in formats.FORMATS.values() and card.keys() <= obeyed)
+    if not ours or any(formats.ending(url) in formats.REFUSED for url in urls):
         yield name, _library_texts(name, builder, split, column)
         return
     features = builder.info.features or {}
-    cast = any("string" in getattr(features[match], "dtype", "") for match in matching_columns(list(features), column))
+    cast = any(
+        "string" in getattr(features[match], "dtype", "") for match in formats.matching_columns(list(features), column)
+    )
     for url in urls:
         file, open_file = re.sub(r"^hf://datasets/|@[0-9a-f]{40}", "", url), partial(xopen, url, "rb")
         if builder.name == "parquet":
@@ -77,20 +75,22 @@ def _parquet_texts(name: str, open_file: Callable[[], BinaryIO], builder: Any, c
 def _library_texts(name: str, builder: Any, split: str, wanted: str) -> Texts:
     from fsspec.compression import compr
 
-    compr.setdefault("zstd", lambda stored, **_: io.BufferedReader(unpacked(stored, ".zst")))  # without `zstandard`
+    compr.setdefault(
+        "zstd", lambda stored, **_: io.BufferedReader(formats.unpacked(stored, ".zst"))
+    )  # without `zstandard`
     number = 1
-    with records.faults_at(lambda: f"{name}, row {number}"):
+    with formats.faults_at(lambda: f"{name}, row {number}"):
         if builder.name == "csv":
             builder.config.features = builder.info.features = None  # they would hide the index below
         rows = builder.as_streaming_dataset(split)
         columns = rows.column_names or list(next(iter(rows), {}))
-        column = records.choose_column(columns, wanted)
+        column = formats.choose_column(columns, wanted)
         if builder.name == "csv":
             # Or pandas would take surplus fields for an index, NA for a null and 007 for a number.
             if "__index_level_0__" in columns and builder.config.index_col is None:
-                raise records.RecordError("more fields than the header has; text that holds the separator needs quotes")
+                raise formats.RecordError("more fields than the header has; text that holds the separator needs quotes")
             builder.config.keep_default_na, builder.config.converters = False, {column: str}
         # Selecting spares us the decoding of pictures and sound.
         for row in builder.as_streaming_dataset(split).select_columns([column]):
-            yield records.checked_text(row[column], column), True
+            yield formats.checked_text(row[column], column), True
             number += 1

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from fla_layers.cli.console import CommandError
-from fla_layers.cli.data import records
-from fla_layers.cli.data.formats import unpacked
+from fla_layers.cli.data import formats
 
 CHUNK_CHARACTERS = 2**16
 # UTF-32 comes first, as its mark starts like UTF-16's.
@@ -37,19 +36,19 @@ class Text:
     def lines(self, limit: int | None = None) -> Iterator[str]:
         """In parts, if longer than `limit`. Files joined with `cat` have byte-order marks at the start of a line."""
         starts_line = True
-        while line := self._stream.readline(limit or records.MAX_RECORD_CHARACTERS + 1):
+        while line := self._stream.readline(limit or formats.MAX_RECORD_CHARACTERS + 1):
             if starts_line and not self.record_length:
                 self.record_line, line = self.line, line.lstrip("\ufeff")
             starts_line = line.endswith("\n")
             if self.record_length or line.strip("[, \n"):  # what lies between records belongs to none
                 self.record_length += len(line)
-            records.check_length(self.record_length)
+            formats.check_length(self.record_length)
             yield self._checked(line)
 
     def _checked(self, text: str) -> str:
         if ("\0" in text or not text.isascii()) and (fault := NOT_TEXT.search(text)):
             self.record_line = self.line + text.count("\n", 0, fault.start())
-            raise records.RecordError(
+            raise formats.RecordError(
                 f"byte 0x{ord(fault[0]) & 0xFF:02x} is not valid {self._stream.encoding} text; the file is binary,"
                 f" compressed under a plain name, or needs --encoding cp1252, utf-16-le, utf-16-be...; {EVERY_FILE}"
             )
@@ -60,8 +59,8 @@ class Text:
 @contextmanager
 def open_text(name: str, open_file: Callable[[], BinaryIO], encoding: str) -> Iterator[Text]:
     text = None
-    with records.faults_at(lambda: f"{name}, line {text.record_line if text else 1}"), open_file() as stored:
-        content = io.BufferedReader(unpacked(stored, name))
+    with formats.faults_at(lambda: f"{name}, line {text.record_line if text else 1}"), open_file() as stored:
+        content = io.BufferedReader(formats.unpacked(stored, name))
         marked = next((MARKS[mark] for mark in MARKS if content.peek().startswith(mark)), None)
         if not marked and _would_garble(name, open_file, encoding):
             raise CommandError(f"{name} is UTF-8, which {encoding} would garble; {EVERY_FILE}")
@@ -75,7 +74,7 @@ def _would_garble(name: str, open_file: Callable[[], BinaryIO], encoding: str) -
     if codecs.lookup(encoding).name.startswith("utf-8"):
         return False
     plain = wide = stray = 0
-    with open_file() as stored, io.TextIOWrapper(unpacked(stored, name), "UTF-8", "surrogateescape") as stream:
+    with open_file() as stored, io.TextIOWrapper(formats.unpacked(stored, name), "UTF-8", "surrogateescape") as stream:
         while stray < wide + 1000 and (chunk := stream.read(CHUNK_CHARACTERS)):  # by then it is not UTF-8
             in_ascii, faults = len(chunk.encode("ascii", "ignore")), len(NOT_TEXT.findall(chunk))
             plain, wide, stray = plain + in_ascii, wide + len(chunk) - in_ascii - faults, stray + faults

@@ -3,9 +3,9 @@
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -25,12 +25,6 @@ class TokenFile:
     count: int
     dtype: str
     sha256: str
-
-    def description(self) -> dict[str, Any]:
-        return {"count": self.count, "dtype": self.dtype, "sha256": self.sha256}
-
-    def moved_to(self, path: Path) -> "TokenFile":
-        return replace(self, path=self.path.replace(path))
 
     def is_on_disk(self) -> bool:
         return self.path.is_file() and self.path.stat().st_size == self.count * np.dtype(self.dtype).itemsize

@@ -4,16 +4,18 @@ A long document is encoded in overlapping spans, many at a time. An encoding can
 neighbours are spliced in the middle of their overlap, at a token on which they agree.
 """
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+import json
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from fla_layers.cli.console import CommandError, report
 from fla_layers.cli.data.byte_tokenizer import ids_are_bytes
 from fla_layers.cli.data.corpus import Piece
-from fla_layers.cli.data.text_encoder import Encoder, text_encoder
 
 # In characters.
 SPAN = 2**15
@@ -21,6 +23,9 @@ OVERLAP = 2**9
 MAX_JOINED_SPAN = 2**19
 BATCH = 2**20
 MAX_SPANS_IN_BATCH = 2**12
+
+NONCHARACTER = "\U0010ffff"
+Encoder = Callable[[list[str]], list[np.ndarray]]
 
 
 class Tokens(NamedTuple):
@@ -124,3 +129,38 @@ def _find_seam(before: np.ndarray, overlap: np.ndarray, after: np.ndarray) -> in
 def _common_prefix(a: np.ndarray, b: np.ndarray) -> int:
     length = min(len(a), len(b))
     return int(np.append(a[:length] != b[:length], True).argmax())
+
+
+def text_encoder(tokenizer: PreTrainedTokenizerBase) -> Encoder:
+    """Encodes a batch of texts as plain text: nothing added, nothing cut off, and no special token read from it."""
+
+    def encode_in_python(texts: list[str]) -> list[np.ndarray]:
+        plain: dict[str, Any] = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        return [np.array(tokenizer.encode(text, **plain), np.int32) for text in texts]
+
+    if not isinstance(tokenizer, PreTrainedTokenizerFast):
+        return encode_in_python
+    backend = tokenizer.backend_tokenizer
+    if isinstance(backend.model, models.Unigram):
+        backend = _with_unspellable_special_tokens(backend)
+
+    def encode_on_all_cores(texts: list[str]) -> list[np.ndarray]:
+        # transformers sets these three at each call of its own, too.
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = True
+        encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    return encode_on_all_cores
+
+
+@lru_cache(maxsize=1)  # it takes up to seconds, and each pass over a corpus asks again
+def _with_unspellable_special_tokens(backend: Tokenizer) -> Tokenizer:
+    """A Unigram model such as T5's has `</s>` among its pieces, and would find it in the text by itself."""
+    saved = json.loads(backend.to_str())
+    pieces = saved["model"]["vocab"]
+    for token in saved["added_tokens"]:
+        if token["special"] and token["id"] < len(pieces):
+            token["content"] = pieces[token["id"]][0] = NONCHARACTER + token["content"]
+    return Tokenizer.from_str(json.dumps(saved))

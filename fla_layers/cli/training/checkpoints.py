@@ -1,10 +1,11 @@
 """The `checkpoints` folder of a run. A checkpoint has its name only while it is complete."""
 
+import hashlib
 import json
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -12,10 +13,9 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
-from fla_layers.cli.console import CommandError
+from fla_layers.cli.console import CommandError, progress_bar
 from fla_layers.cli.data.token_file import TokenFile
 from fla_layers.cli.output_folder import read_json
-from fla_layers.cli.training.checksums import checksums, first_difference, folder_checksums
 
 FORMAT = 2
 RUN_NAME = "run.json"
@@ -23,7 +23,8 @@ OPTIMIZER_NAME = "optimizer.safetensors"
 TRAINER_STATE_NAME = "trainer_state.json"
 ONLY_FOR_RESUMING = (RUN_NAME, OPTIMIZER_NAME, TRAINER_STATE_NAME)
 TOKENIZER_FILES = ("tokenizer*.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model")
-DECIDE_THE_RUN = ("config.json", "*.safetensors", TRAINER_STATE_NAME, *TOKENIZER_FILES)
+CHECKSUMMED_FILES = ("config.json", "*.safetensors", TRAINER_STATE_NAME, *TOKENIZER_FILES)
+BLOCK_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -62,12 +63,12 @@ class Checkpoint:
         return tokens.is_on_disk() and checksums([tokens.path])[tokens.path] == tokens.sha256
 
     def check_unchanged(self) -> None:
-        if self.files and (change := first_difference(folder_checksums(self.folder, DECIDE_THE_RUN), self.files)):
+        if self.files and (change := first_difference(folder_checksums(self.folder, CHECKSUMMED_FILES), self.files)):
             raise damaged(self.folder, change)
 
     def write(self) -> None:
         """Once the folder's other files are written."""
-        complete = replace(self, files=folder_checksums(self.folder, DECIDE_THE_RUN))
+        complete = replace(self, files=folder_checksums(self.folder, CHECKSUMMED_FILES))
         fields = {name: value for name, value in asdict(complete).items() if name != "folder"}
         write_json(self.folder / RUN_NAME, {"format": FORMAT, **fields})
 
@@ -149,8 +150,9 @@ class Checkpoints:
         """Yields a folder that becomes the checkpoint of `step` if the block succeeds. The newest `keep` stay."""
         with _scratch(self.folder / "step.incomplete") as new, _scratch(self.folder / "step.discarded") as discarded:
             yield new
-            for file in new.rglob("*"):
-                _flush_to_disk(file)
+            for file in filter(Path.is_file, new.rglob("*")):
+                with file.open("r+b") as opened:  # or a machine that goes down may keep the rename and lose these
+                    os.fsync(opened.fileno())
             while self._superseded:
                 old = self._superseded.pop(0)
                 old.rename(discarded / old.name)
@@ -197,8 +199,25 @@ def _scratch(folder: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _flush_to_disk(file: Path) -> None:
-    """Without this, a machine that goes down may keep a rename and lose the contents."""
-    if file.is_file():
-        with file.open("r+b") as opened:
-            os.fsync(opened.fileno())
+def checksums(files: Iterable[Path]) -> dict[Path, str]:
+    """The SHA-256 of each file."""
+    digests = {file: hashlib.sha256() for file in files}
+    with progress_bar("Checksums", sum(file.stat().st_size for file in digests), "B") as bar:
+        for file, digest in digests.items():
+            with file.open("rb") as opened:
+                while block := opened.read(BLOCK_BYTES):
+                    digest.update(block)
+                    bar.update(len(block))
+    return {file: digest.hexdigest() for file, digest in digests.items()}
+
+
+def folder_checksums(folder: Path, patterns: Iterable[str]) -> dict[str, str]:
+    files = sorted({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})
+    return {file.name: digest for file, digest in checksums(files).items()}
+
+
+def first_difference(now: dict[str, str], then: dict[str, str]) -> str | None:
+    for name in then | now:
+        if now.get(name) != then.get(name):
+            return f"{name} {'is new' if name not in then else 'is missing' if name not in now else 'has changed'}"
+    return None

@@ -1,17 +1,20 @@
-"""The processes of a run: one, or those that torchrun started."""
+"""The processes of a run, one or those that torchrun started, and how they agree to stop."""
 
 import os
+import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from fla_layers.cli.console import CommandError, Stopped, UnbreakableStream
+from fla_layers.cli.console import CommandError, PipeSafeStream, Stopped
 
 Result = TypeVar("Result")
 
 LONGEST_WAIT = timedelta(days=7)  # for the first process, which may be tokenizing terabytes
+SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP") if hasattr(signal, name)]
 
 
 class Ranks:
@@ -24,12 +27,12 @@ class Ranks:
         self._group: Any = None
 
     @contextmanager
-    def one_voice(self) -> Iterator[None]:
+    def others_muted(self) -> Iterator[None]:
         """Only the first process shows progress."""
-        with ExitStack() as stack:
-            stream = sys.stderr if self.is_first else stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
-            stack.enter_context(redirect_stderr(UnbreakableStream(stream)))  # type: ignore[type-var]
-            yield
+        with open(os.devnull, "w", encoding="utf-8") as nowhere:
+            stream: Any = PipeSafeStream(sys.stderr if self.is_first else nowhere)
+            with redirect_stderr(stream):
+                yield
 
     @contextmanager
     def joined(self, share_gpus: bool) -> Iterator[None]:
@@ -88,3 +91,31 @@ class Ranks:
         values = torch.tensor([value])
         dist.all_reduce(values, dist.ReduceOp.MAX, self._group)
         return int(values)
+
+
+class StopRequest(ExitStack):
+    """Holds back SIGTERM, Ctrl-C and a terminal's hang-up until the run has saved."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__()
+        self.agreed = 0  # the signal that all processes know of
+        self._received = 0
+        self._ranks = ranks
+
+    def poll(self) -> bool:
+        """Every process must ask at the same step, since a signal may reach only one."""
+        self.agreed = self._ranks.largest(self._received)
+        return bool(self.agreed)
+
+    def listen(self) -> None:
+        """From now until the `with` block ends."""
+        if threading.current_thread() is threading.main_thread():  # the only one that gets signals
+            for number in SIGNALS:
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self.callback(signal.signal, number, signal.signal(number, self._note))
+
+    def _note(self, number: int, _: object) -> None:
+        # A second SIGTERM is no impatience: a scheduler sends one, and torchrun passes on its own.
+        if number == signal.SIGINT and self._received:
+            raise KeyboardInterrupt
+        self._received = number

@@ -1,14 +1,23 @@
-"""One training run: load the model, tokenize the data, and train from checkpoint to checkpoint."""
+"""One training run: load the model, tokenize the data, train, and write checkpoints."""
 
 import argparse
+import shutil
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
-from transformers import PreTrainedTokenizerBase, PrinterCallback, set_seed
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase, PrinterCallback, TrainerState, set_seed
+from transformers.utils import logging
 
 from fla_layers.cli.console import CommandError, Stopped, report
 from fla_layers.cli.data.token_file import TokenFile, write_token_file
@@ -22,74 +31,70 @@ from fla_layers.cli.loading import (
     record_training_tokens,
     resolve_backend,
 )
-from fla_layers.cli.output_folder import check_only_ours
+from fla_layers.cli.output_folder import LOG_NAME, PLOT_NAME, check_only_ours
 from fla_layers.cli.presets import PRESETS
 from fla_layers.cli.round_trip import RoundTrip
-from fla_layers.cli.training.callbacks import Cadence, DenseWarmup, NonFiniteError, Progress, StopOnNonFiniteLoss
-from fla_layers.cli.training.checkpoints import Checkpoints, token_path
+from fla_layers.cli.training.checkpoints import (
+    OPTIMIZER_NAME,
+    TRAINER_STATE_NAME,
+    Checkpoint,
+    Checkpoints,
+    token_path,
+    write_json,
+)
+from fla_layers.cli.training.parallel import RepeatedBatches, Slicer, gather, optimizer_tensors, shard
 from fla_layers.cli.training.plan import Plan
-from fla_layers.cli.training.ranks import Ranks
-from fla_layers.cli.training.saving import Saver
-from fla_layers.cli.training.settings import sequences_per_pass, sequences_per_step
-from fla_layers.cli.training.sharding import shard
-from fla_layers.cli.training.signals import StopRequest
-from fla_layers.cli.training.slicing import RepeatedBatches, Slicer
-from fla_layers.cli.training.trainer import PackedTrainer, trainer_arguments
+from fla_layers.cli.training.ranks import Ranks, StopRequest
+from fla_layers.cli.training.settings import remembered, sequences_per_pass, sequences_per_step
+from fla_layers.cli.training.trainer import NonFiniteError, PackedTrainer, Progress, Schedule, trainer_arguments
 from fla_layers.models import FLAForCausalLM
 from fla_layers.models.compat import enable_checkpointing
 
 ROUND_TRIP_INTERVAL = 64  # decoding every piece would more than double the time to tokenize
 
 
-@dataclass(frozen=True)
 class Run:
-    plan: Plan
-    ranks: Ranks
-    checkpoints: Checkpoints
+    def __init__(self, plan: Plan, ranks: Ranks, checkpoints: Checkpoints) -> None:
+        self.plan, self.ranks, self.checkpoints = plan, ranks, checkpoints
+        self.arguments = trainer_arguments(plan.settings, ranks)
+        self.precision = "bfloat16" if self.arguments.bf16 else "float32"
+        self.backend = resolve_backend(plan.settings.backend, self.arguments.device)
+        self.model, self.tokenizer = self._load_model()
+        ranks.on_first(self._check_may_save)
+        self.tokens = ranks.on_first(self._token_file)
+        if not self.tokens.is_on_disk():
+            raise CommandError(f"this machine does not see {self.tokens.path}; all must share the --output-dir")
+        self.trained_length = max(plan.settings.sequence_length, ranks.on_first(self._length_trained_before))
 
     def train(self, stop: StopRequest) -> None:
         """Ends with a checkpoint of the last step."""
         settings, resumed, ranks = self.plan.settings, self.plan.resumed, self.ranks
-        arguments = trainer_arguments(settings, ranks)
-        precision = "bfloat16" if arguments.bf16 else "float32"
-        backend = resolve_backend(settings.backend, arguments.device)
-        model, tokenizer = self._load_model()
-        ranks.on_first(partial(self._check_may_save, tokenizer))
-
-        tokens = ranks.on_first(partial(self._token_file, tokenizer, model.config.vocab_size))
-        if not tokens.is_on_disk():
-            raise CommandError(f"this machine does not see {tokens.path}; all must share the --output-dir")
-        training, held_out = split_into_windows(tokens, settings.sequence_length)
+        model, device = self.model, self.arguments.device
+        training, held_out = split_into_windows(self.tokens, settings.sequence_length)
         samples = ShuffledSamples(training, sequences_per_step(settings, ranks), settings.max_steps, settings.seed)
         held_out_samples = OrderedSamples(held_out, sequences_per_pass(settings, ranks))
-        packer, slices = Packer(start_token(tokenizer), tokenizer.eos_token_id), settings.context_parallel
+        packer, slices = Packer(start_token(self.tokenizer), self.tokenizer.eos_token_id), settings.context_parallel
         report(
             f"{training.tokens:,} tokens to train on, in sequences of {training.length:,},"
             f" for {samples.steps / samples.steps_per_epoch:,.2f} epochs; {held_out.tokens:,} held out"
         )
         report(
-            f"{model.num_parameters():,} parameters, on {arguments.device} in {precision}, {backend} backend"
+            f"{model.num_parameters():,} parameters, on {device} in {self.precision}, {self.backend} backend"
             + (f", {'FSDP2' if settings.fsdp else 'DDP'} over {ranks.count} processes" if ranks.launched else "")
             + (f", each batch in {slices} slices" if slices > 1 else "")
         )
         if settings.fsdp:
-            shard(model, arguments.device, ranks)
+            shard(model, device, ranks)
 
         progress = Progress(samples.tokens_per_step)
-        in_effect = {"precision": precision, "backend": backend, "device": str(arguments.device)}
-        trained_length = max(settings.sequence_length, ranks.on_first(self._length_trained_before))
         trainer = PackedTrainer(
             model,
-            arguments,
+            self.arguments,
             data_collator=Slicer(packer, slices) if slices > 1 else packer,
             train_dataset=RepeatedBatches(samples, settings.batch_size, slices),
             eval_dataset=RepeatedBatches(held_out_samples, settings.batch_size, slices),
-            callbacks=[
-                Cadence(settings, samples.steps_per_epoch, stop),
-                DenseWarmup(model, settings.dense_warmup_steps),
-                StopOnNonFiniteLoss(),
-            ],
-            save=Saver(self.checkpoints, self.plan, in_effect, ranks, tokenizer, tokens, progress, trained_length).save,
+            callbacks=[Schedule(model, settings, samples.steps_per_epoch, stop)],
+            save=partial(self._save, progress),
         )
         trainer.remove_callback(PrinterCallback)
         trainer.callback_handler.callbacks.insert(0, progress)  # so that the reporters get the speed too
@@ -126,17 +131,18 @@ class Run:
             enable_checkpointing(model)
         return model, tokenizer
 
-    def _check_may_save(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def _check_may_save(self) -> None:
         with tempfile.TemporaryDirectory() as scratch:
-            tokenizer.save_pretrained(scratch)  # which files that makes depends on the kind of tokenizer
+            self.tokenizer.save_pretrained(scratch)  # which files that makes depends on the kind of tokenizer
             check_only_ours(self.plan.settings.output_dir, self.plan.replaces, list(Path(scratch).iterdir()))
 
     def _length_trained_before(self) -> int:
+        """The longest sequence of the runs that the model comes from."""
         source = self.plan.settings.model if self.plan.resumed is None else str(self.plan.resumed.folder)
         return 0 if source in PRESETS else load_trained_length(source) or 0
 
-    def _token_file(self, tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> TokenFile:
-        settings, corpus = self.plan.settings, self.plan.corpus
+    def _token_file(self) -> TokenFile:
+        settings, corpus, tokenizer = self.plan.settings, self.plan.corpus, self.tokenizer
         earlier = None if self.plan.resumed is None else self.plan.resumed.token_file
         if corpus is None:
             return cast(TokenFile, earlier)
@@ -145,7 +151,7 @@ class Run:
         round_trip = RoundTrip(tokenizer)
         ids = tokenize(round_trip.measuring(corpus.pieces("Tokenizing"), ROUND_TRIP_INTERVAL), tokenizer)
         tokens = write_token_file(
-            self.checkpoints.new_tokens, ids, vocab_size, limit if corpus.streams_from_hub else None
+            self.checkpoints.new_tokens, ids, self.model.config.vocab_size, limit if corpus.streams_from_hub else None
         )
         if earlier is None:
             round_trip.check_suits("the data")
@@ -154,7 +160,52 @@ class Run:
                 f"cannot resume: the data is not what the run began with ({tokens.count - 1:,} tokens now,"
                 f" {earlier.count - 1:,} then); to train on other data, start a new run with --model"
             )
-        return tokens.moved_to(token_path(self.checkpoints.folder, tokens.sha256))
+        return replace(tokens, path=tokens.path.replace(token_path(self.checkpoints.folder, tokens.sha256)))
+
+    def _save(self, progress: Progress, trainer: Any) -> None:
+        """All processes must call this."""
+        weights = gather(trainer.model.named_parameters(), self.ranks)
+        optimizer = gather(optimizer_tensors(trainer.model, trainer.optimizer), self.ranks)
+        self.ranks.on_first(lambda: self._write(trainer.state, progress, weights, optimizer))
+
+    def _write(
+        self, state: TrainerState, progress: Progress, weights: dict[str, Tensor], optimizer: dict[str, Tensor]
+    ) -> None:
+        plan, settings, step, history = self.plan, self.plan.settings, state.global_step, state.log_history
+        # The step's loss was computed before its update, and so says nothing about these.
+        for name, tensor in (weights | optimizer).items():
+            if not tensor.isfinite().all():
+                raise NonFiniteError(f"{name} is not finite after step {step}")
+        with self.checkpoints.adding(step, settings.keep_checkpoints) as folder, _without_transformers_bars():
+            try:
+                self.model.save_pretrained(folder, state_dict=weights)
+                save_file(optimizer, folder / OPTIMIZER_NAME)
+            except SafetensorError as error:  # how it reports a full disk
+                raise CommandError(f"cannot save step {step} in {self.checkpoints.folder}: {error}") from error
+            for file in folder.glob("*.safetensors"):  # which come readable by their owner alone
+                shutil.copymode(folder / "config.json", file)
+            model_files = set(folder.iterdir())
+            self.tokenizer.save_pretrained(folder)
+            in_effect = {"precision": self.precision, "backend": self.backend, "device": str(self.arguments.device)}
+            log = {
+                "held_out_loss": history[-1].get("eval_loss"),
+                "tokens_per_second": progress.tokens_per_second,
+                "settings": vars(settings) | in_effect | {"processes": self.ranks.count},
+                "trained_length": self.trained_length,
+                "tokenizer_files": sorted(file.name for file in set(folder.iterdir()) - model_files),
+                "history": history,
+            }
+            write_json(folder / LOG_NAME, log)
+            loss_figure(history).savefig(folder / PLOT_NAME, dpi=130)
+            # Only these fields, so that any version of the Trainer reads them.
+            fields = {"global_step": step, "train_batch_size": settings.batch_size, "log_history": history}
+            write_json(folder / TRAINER_STATE_NAME, fields)
+            sequences = sequences_per_step(settings, self.ranks)
+            tokens = {"count": self.tokens.count, "dtype": self.tokens.dtype, "sha256": self.tokens.sha256}
+            all_splits = plan.resumed is not None and plan.resumed.all_splits
+            Checkpoint(
+                folder, step, remembered(settings), sequences, tokens, plan.replaces, all_splits, plan.sources
+            ).write()
 
     def _after_divergence(self) -> str:
         if saved := self.checkpoints.complete():
@@ -176,3 +227,29 @@ def _check_mixers_allow(settings: argparse.Namespace, model: FLAForCausalLM) -> 
             model.check_context_parallel()
     except ValueError as error:
         raise CommandError(f"--model {settings.model} does not suit the flags: {error}") from None
+
+
+@contextmanager
+def _without_transformers_bars() -> Iterator[None]:
+    """Each save would leave a finished bar in the log."""
+    were_enabled = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if were_enabled:
+            logging.enable_progress_bar()
+
+
+def loss_figure(history: Sequence[dict[str, Any]]) -> Figure:
+    figure = Figure(figsize=(7, 4))  # not through pyplot, which would look for a display
+    axes = figure.subplots()
+    for key, label, style in [("loss", "training", ".-"), ("eval_loss", "held out", "o--")]:
+        if points := [(entry["step"], entry[key]) for entry in history if key in entry]:
+            axes.plot(*zip(*points, strict=True), style, label=f"{label}, ending at {points[-1][1]:.3f}")
+    axes.set(xlabel="step", ylabel="loss in nats per token")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(alpha=0.3)
+    axes.legend(loc="upper right")
+    figure.subplots_adjust(left=0.1, right=0.97, bottom=0.12, top=0.96)
+    return figure

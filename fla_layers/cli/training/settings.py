@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fla_layers.cli.console import CommandError, report
-from fla_layers.cli.flags import UsageError
-from fla_layers.cli.model_source import check_model_folder, check_tokenizer_source
+from fla_layers.cli.flags import UsageError, check_model_folder, check_tokenizer_source
 from fla_layers.cli.presets import PRESETS, SAVED_MODEL_RECIPE, Recipe
 from fla_layers.cli.training.checkpoints import Checkpoint
 from fla_layers.cli.training.ranks import Ranks

@@ -1,6 +1,8 @@
-"""transformers' Trainer, with an exact held-out loss and checkpoints that any number of processes can resume."""
+"""transformers' Trainer and its callbacks, with an exact held-out loss and checkpoints for any number of processes."""
 
 import argparse
+import math
+import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -9,14 +11,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
-from transformers import Trainer, TrainingArguments
+from tqdm import tqdm
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 from transformers.trainer_utils import EvalLoopOutput
 
-from fla_layers.cli.console import CommandError
+from fla_layers.cli.console import CommandError, progress_bar, report, with_progress
 from fla_layers.cli.loading import best_device, resolve_precision
-from fla_layers.cli.training.ranks import Ranks
-from fla_layers.cli.training.sharding import restore_optimizer
+from fla_layers.cli.training.parallel import restore_optimizer
+from fla_layers.cli.training.ranks import Ranks, StopRequest
+from fla_layers.models import FLAForCausalLM
 
 
 class OneGpuArguments(TrainingArguments):
@@ -85,12 +89,10 @@ class PackedTrainer(Trainer):
     def evaluation_loop(self, dataloader: Any, *_: Any, **__: Any) -> EvalLoopOutput:
         """The Trainer's own is a mean of batch means, which is wrong for batches of unequal numbers of tokens."""
         self.model.eval()
-        self.callback_handler.eval_dataloader = dataloader
         windows = dataloader.dataset.samples.windows
         loss = torch.zeros((), device=self.args.device)
-        for batch in dataloader:
+        for batch in with_progress(dataloader, "Held-out loss", "batch"):
             loss += self.model(**batch, num_items_in_batch=windows.tokens, use_cache=False).loss
-            self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
         metrics = {"eval_loss": self.accelerator.reduce(loss, "sum").item()}
         return EvalLoopOutput(predictions=np.empty(0), label_ids=None, metrics=metrics, num_samples=len(windows))
 
@@ -107,3 +109,90 @@ class PackedTrainer(Trainer):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
             self.lr_scheduler.step()
+
+
+class NonFiniteError(CommandError):
+    """Training has diverged."""
+
+
+class Schedule(TrainerCallback):
+    """When to warm up, log, evaluate, save and stop. Left to the Trainer, a resumed run would ignore new intervals."""
+
+    def __init__(
+        self, model: FLAForCausalLM, settings: argparse.Namespace, steps_per_epoch: int, stop: StopRequest
+    ) -> None:
+        self._model = model
+        self._settings = settings
+        self._steps_per_epoch = steps_per_epoch
+        self._stop = stop
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if state.global_step < self._settings.dense_warmup_steps:
+            self._model.set_dense_warmup(True)
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        step, settings = state.global_step, self._settings
+        if step <= settings.dense_warmup_steps:  # held-out passes are sparse, like the model that is saved
+            self._model.set_dense_warmup(False)
+        state.epoch = step / self._steps_per_epoch  # to the Trainer, the whole run is one epoch
+        is_last = step == settings.max_steps
+        control.should_training_stop = self._stop.poll() or is_last
+        control.should_evaluate = is_last or step % (settings.eval_steps or settings.max_steps) == 0
+        control.should_save = control.should_training_stop or step % settings.save_steps == 0
+        # Logging checks the loss, so it precedes every save.
+        control.should_log = control.should_save or step == 1 or step % settings.logging_steps == 0
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **event: Any) -> None:
+        # A logged loss is a mean over the steps since the last one, so no step escapes this check.
+        for key, name in [("loss", "training loss"), ("eval_loss", "held-out loss")]:
+            if key in event["logs"] and not math.isfinite(value := event["logs"][key]):
+                raise NonFiniteError(f"the {name} is {value} at step {state.global_step}")
+
+
+class Progress(TrainerCallback):
+    """A progress bar, and a line for each logged loss. Held-out passes and saves do not count against speed."""
+
+    def __init__(self, tokens_per_step: int) -> None:
+        self.tokens_per_second = math.nan
+        self._tokens_per_step = tokens_per_step
+        self._bar: tqdm | None = None
+        self._started = self._paused = self._seconds_when_logged = 0.0
+        self._first_step = self._step_when_logged = 0
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        # A line written during the delay would draw a bar that tqdm then never erases.
+        self._bar = progress_bar("Training", state.max_steps, "step", delay=0, done=state.global_step)
+        self._first_step = self._step_when_logged = state.global_step
+        self._started = time.perf_counter()
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._bar is not None:
+            self._bar.update()
+        self._paused = time.perf_counter()
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **event: Any) -> None:
+        report(f"step {state.global_step}/{state.max_steps}  held-out loss {event['metrics']['eval_loss']:.4f}")
+        self._discount_pause()
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._discount_pause()
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **event: Any) -> None:
+        if "loss" not in event["logs"]:
+            return
+        self._paused = time.perf_counter()  # reading the loss has waited for the device
+        seconds, step = self._paused - self._started, state.global_step
+        recent_speed = (step - self._step_when_logged) * self._tokens_per_step / (seconds - self._seconds_when_logged)
+        self._seconds_when_logged, self._step_when_logged = seconds, step
+        self.tokens_per_second = (step - self._first_step) * self._tokens_per_step / seconds
+        state.log_history[-1]["tokens_per_second"] = event["logs"]["tokens_per_second"] = recent_speed
+        report(f"step {step}/{state.max_steps}  loss {event['logs']['loss']:.4f}  {recent_speed:,.0f} tokens/s")
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def _discount_pause(self) -> None:
+        now = time.perf_counter()
+        self._started += now - self._paused
+        self._paused = now

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from fla_layers.cli.console import CommandError
-from fla_layers.cli.data import records
+from fla_layers.cli.data import formats
 from tests.cli.data.reading import TEXTS, documents, write
 
 GOOD = 'id,text\n1,"two\nlines"\n\n'
@@ -107,7 +107,7 @@ def test_a_field_may_be_longer_than_the_csv_module_allows_by_default(tmp_path):
 
 
 def test_the_limit_is_for_one_row_and_not_for_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 100)
+    monkeypatch.setattr(formats, "MAX_RECORD_CHARACTERS", 100)
     assert documents(write(tmp_path / "a.csv", table(["text"], ["a" * 99] * 5))) == ["a" * 99] * 5
     for row in ["2," + "a" * 99, '2,"' + "a\n" * 99]:
         with pytest.raises(CommandError, match="line 5: the record is longer than the limit of 100 characters"):

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from fla_layers.cli.console import CommandError
-from fla_layers.cli.data import records, text_files
+from fla_layers.cli.data import formats, text_files
 from tests.cli.data.reading import TEXTS, corpus, documents, write
 
 RECORDS = [{"id": index, "meta": {"text": [1.5e-7, None, True]}, "text": text} for index, text in enumerate(TEXTS)]
@@ -115,7 +115,7 @@ def test_the_flag_picks_the_field(tmp_path):
 
 
 def test_the_limit_is_for_one_record_and_not_for_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 100)
+    monkeypatch.setattr(formats, "MAX_RECORD_CHARACTERS", 100)
     assert documents(write(tmp_path / "a.json", json.dumps(["a" * 90] * 5, indent=1))) == ["a" * 90] * 5
     with pytest.raises(CommandError, match="line 2: record 1: the record is longer than the limit of 100"):
         documents(write(tmp_path / "a.json", '[\n"' + "a" * 200))

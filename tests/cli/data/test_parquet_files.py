@@ -6,7 +6,7 @@ import pyarrow.parquet
 import pytest
 
 from fla_layers.cli.console import CommandError
-from fla_layers.cli.data import records
+from fla_layers.cli.data import formats
 from tests.cli.data.reading import TEXTS, corpus, documents, write
 
 
@@ -40,7 +40,7 @@ def test_nulls_are_counted_as_blank(tmp_path, capsys):
     ],
 )
 def test_a_broken_row_is_named(tmp_path, monkeypatch, columns, message):
-    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 100)
+    monkeypatch.setattr(formats, "MAX_RECORD_CHARACTERS", 100)
     with pytest.raises(CommandError, match=f"a.parquet{message}"):
         documents(save(tmp_path / "a.parquet", columns, row_group_size=2))
 

@@ -2,7 +2,7 @@ import pytest
 from matplotlib.image import imread
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from fla_layers.cli.training.saving import loss_figure
+from fla_layers.cli.training.run import loss_figure
 from tests.cli.support import losses, read_log
 from tests.cli.training.support import STEPS, stopped_run, train
 

@@ -19,15 +19,15 @@ FIXTURES = Path(__file__).parent / "fixtures"
 KILLED_WHILE_SAVING = """
 import os, signal, sys
 from fla_layers.cli.main import main
-from fla_layers.cli.training import saving
+from fla_layers.cli.training import run
 
-def save_half_and_die(tensors, file, save=saving.save_file):
+def save_half_and_die(tensors, file, save=run.save_file):
     save(tensors, file)
     if (file.parents[1] / "step-2").exists():
         os.truncate(file, file.stat().st_size // 2)
         os.kill(os.getpid(), signal.SIGKILL)
 
-saving.save_file = save_half_and_die
+run.save_file = save_half_and_die
 main(sys.argv[1:])
 """
 
@@ -131,7 +131,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(stopped, stopped_once, refusal, m
     def fail(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("fla_layers.cli.training.saving.save_file", fail)
+    monkeypatch.setattr("fla_layers.cli.training.run.save_file", fail)
     assert "No space left" in refusal(*resume(stopped), "--keep-checkpoints", 1)
     assert contents(stopped / "checkpoints") == contents(stopped_once / "checkpoints")
 
