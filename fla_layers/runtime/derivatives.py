@@ -42,8 +42,9 @@ class Derivatives:
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple, *_: Tensor) -> Any:
-        derivatives, run, inputs, skeleton, tensors = call
-        results = run(inputs)
+        derivatives, run, skipped_keys, inputs, skeleton, tensors = call
+        with torch._C._ExcludeDispatchKeyGuard(skipped_keys):
+            results = run(inputs)
         derivatives.keep(ctx, inputs, skeleton, tensors, results)
         return results
 

@@ -12,22 +12,26 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from fla_layers.runtime import records
-from fla_layers.runtime.backend import autocast_is_on, check_backend, needs_gradient
+from fla_layers.runtime.backend import check_backend, needs_gradient
 from fla_layers.runtime.checks import remember
 from fla_layers.runtime.derivatives import Derivatives, is_transformed, refuse_derivatives
-from fla_layers.runtime.records import SPECIAL_KEYS, layout_of, tensors_of
+from fla_layers.runtime.records import SPECIAL_KEYS, dispatch_keys, layout_of, tensors_of
 
 _Inputs = TypeVar("_Inputs", bound=tuple)
 _Results = TypeVar("_Results")
 
 _torch: Any = torch._C
 _library = torch.library.Library("fla_layers", "FRAGMENT")
+_NO_KEYS = dispatch_keys("Undefined")
+_AUTOGRAD = dispatch_keys("AutogradFunctionality", "ADInplaceOrView")
+_AUTOCAST = dispatch_keys("AutocastCPU", "AutocastCUDA", "AutocastMPS", "AutocastXPU")
 _all_plans: list[dict[Hashable, Any]] = []
 
 
 class _Plan(NamedTuple):
     cast: Callable[[Any], Any] | None
     run: Callable[[Any], Any]
+    skipped_keys: Any  # of the dispatcher, while it runs
     skeleton: tuple | None  # of the inputs, if they need gradients
 
 
@@ -72,15 +76,16 @@ def define_op(
     _all_plans.append(plans)
     derivatives = Derivatives(name, save, backward, tangent, remedy)
 
-    def make_plan(inputs: _Inputs, is_checked: bool) -> _Plan:
+    def make_plan(inputs: _Inputs, is_checked: bool, is_watched: bool) -> _Plan:
         converted = inputs if is_checked else checked(inputs)
         tensors: list[Tensor] = []
         skeleton, run = records.take_tensors(converted, tensors), plan(converted)
         if run is None or is_checked or not needs_gradient(*tensors):
             skeleton = None
-        if expression is None and autocast_is_on(tensors[0]):
-            run = _without_autocast(run)
-        return _Plan(None if all(map(is_, converted, inputs)) else cast, run or expression, skeleton)  # type: ignore[arg-type]
+        # An op's inside needs no record of views or versions, which is a fifth of what torch's ops cost the host.
+        skipped = _NO_KEYS if run is None or is_watched else _AUTOGRAD
+        skipped = skipped | _AUTOCAST if expression is None else skipped
+        return _Plan(None if all(map(is_, converted, inputs)) else cast, run or expression, skipped, skeleton)  # type: ignore[arg-type]
 
     def checked(inputs: _Inputs) -> _Inputs:
         check_backend(getattr(inputs, "backend", "auto"))
@@ -100,10 +105,10 @@ def define_op(
         if is_watched and (fake is not None or (expression is not None and _is_traced())):
             return trace(inputs)
         autocast = _torch._is_any_autocast_enabled() and _autocast_dtypes()
-        tf32 = _torch._get_fp32_precision_getter("cuda", "matmul")
+        grad, tf32 = torch.is_grad_enabled(), _torch._get_fp32_precision_getter("cuda", "matmul")
         tensors: list[Tensor] = []
         try:
-            key: Hashable = layout_of(inputs, tensors), is_dispatched, torch.is_grad_enabled(), autocast, tf32
+            key: Hashable = layout_of(inputs, tensors), is_dispatched, is_watched, grad, autocast, tf32
             found = plans.get(key)
         except (TypeError, RuntimeError):
             key = found = None
@@ -111,18 +116,19 @@ def define_op(
             is_special = key is None or records.have_special_keys(tensors)
             if is_special and not is_dispatched:
                 return trace(inputs)
-            found = make_plan(inputs, is_dispatched)
+            found = make_plan(inputs, is_dispatched, is_watched)
             if not is_special:
                 remember(plans, key, found)
-        convert, run, skeleton = found
+        convert, run, skipped, skeleton = found
         if convert is not None:
             tensors = tensors_of(inputs := convert(inputs))
         for field in mutates:  # a kernel writes behind autograd's back, which may have saved this tensor
             _torch._increment_version((getattr(inputs, field),))
         if skeleton is not None:
-            return derivatives.apply((derivatives, run, inputs, skeleton, tensors), *tensors)
+            return derivatives.apply((derivatives, run, skipped, inputs, skeleton, tensors), *tensors)
         del tensors  # a backward pass may free some midway
-        return run(inputs)
+        with _torch._ExcludeDispatchKeyGuard(skipped):
+            return run(inputs)
 
     def trace(inputs: _Inputs) -> Any:
         inputs = checked(inputs)
@@ -195,7 +201,7 @@ def _register(
             return below_autograd()
         inputs, tensors = records.from_arguments(kind, iter(arguments)), []
         skeleton = records.take_tensors(inputs, tensors)
-        return derivatives.apply((derivatives, below_autograd, inputs, skeleton, tensors), *tensors)
+        return derivatives.apply((derivatives, below_autograd, _NO_KEYS, inputs, skeleton, tensors), *tensors)
 
     _library.impl(name, on_arguments(run), "CompositeExplicitAutograd")
     _library.impl(name, differentiate, "Autograd", with_keyset=True)
@@ -223,11 +229,3 @@ def _is_traced() -> bool:
 
 def _autocast_dtypes() -> Hashable:
     return tuple([torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu")])
-
-
-def _without_autocast(run: Any) -> Callable[[Any], Any]:
-    def guarded(inputs: Any) -> Any:
-        with _torch._DisableAutocast():
-            return run(inputs)
-
-    return guarded

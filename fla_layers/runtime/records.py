@@ -10,18 +10,16 @@ import torch
 from torch import Tensor, nn
 
 _torch: Any = torch._C
-_KEYS = [
-    "ADInplaceOrView",
-    "BackendSelect",
-    "CPU",
-    "CUDA",
-    "AutogradCPU",
-    "AutogradCUDA",
-    "AutocastCPU",
-    "AutocastCUDA",
-]
-# Any other dispatch key means a tracer, a mode, a lazy view or another device.
-SPECIAL_KEYS = ~reduce(or_, (_torch.DispatchKeySet(_torch._parse_dispatch_key(key)) for key in _KEYS)).raw_repr()
+
+
+def dispatch_keys(*names: str) -> Any:
+    return reduce(or_, [_torch.DispatchKeySet(getattr(_torch.DispatchKey, name)) for name in names])
+
+
+# Any other key means a tracer, a mode, a lazy view or another device.
+SPECIAL_KEYS = ~dispatch_keys(
+    "ADInplaceOrView", "BackendSelect", "CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA"
+).raw_repr()
 # A subclass may be fake, sharded or quantised: its memory is not for a kernel to read.
 PLAIN_TENSORS = frozenset([Tensor, nn.Parameter])
 

@@ -6,14 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from fla_layers.ops.fused import checks, pytorch
 from fla_layers.ops.fused.records import Activation, LinearCrossEntropy, LogDecay
-from fla_layers.runtime.backend import accumulator_dtype, backend_module, needs_gradient
+from fla_layers.runtime.backend import accumulator_dtype, backend_module
 from fla_layers.runtime.derivatives import check_computed
 from fla_layers.runtime.op import define_op, plan_stage
-from fla_layers.runtime.records import tensors_of
 
 _define = partial(define_op, remedy="backend='torch'")
 
@@ -53,54 +51,12 @@ append_token = _define("append_token", plan=partial(_plan, "append"), expression
 
 
 def _plan_activation(inputs: Activation) -> Callable[[Activation], tuple[Tensor, ...]] | None:
-    """Keeps only its inputs. The backward kernel writes the activation again, for the matrices' gradients."""
     path = backend_module(__package__, inputs.backend, inputs.x)
-    if path is pytorch:
-        return None
-    activate = path.bind_activation(inputs)
-    if not inputs.matrices:
-        return lambda inputs: (activate(inputs),)
-    if not needs_gradient(*tensors_of(inputs)) and (project := path.bind_few_rows(inputs)):
-        return lambda inputs: project(activate(inputs), inputs.matrices)
-
-    def run(inputs: Activation) -> tuple[Tensor, ...]:
-        y = activate(inputs)
-        return tuple([F.linear(y, matrix) for matrix in inputs.matrices])
-
-    return run
+    return None if path is pytorch else path.bind_activation(inputs)
 
 
-_ActivationBackward = tuple[Activation, list[bool], tuple[Tensor | None, ...]]  # which matrices learn; cotangents
-
-
-def _plan_activation_backward(task: _ActivationBackward) -> Callable[[_ActivationBackward], tuple[Any, ...]]:
-    inputs, learning, _ = task
-    gradients = backend_module(__package__, inputs.backend, inputs.x).bind_activation_backward(inputs)
-    if not inputs.matrices:
-        return lambda task: gradients(task[0], task[2][0].contiguous(), None)  # type: ignore[union-attr]
-    rows, sizes = inputs.x.shape[:-1].numel(), [len(matrix) for matrix in inputs.matrices]
-    # For many narrow maps, two large products repay the copy. For SwiGLU's two wide ones they do not.
-    joins, writes_y = len(sizes) > 2 and all(learning), any(learning)
-
-    def run(task: _ActivationBackward) -> tuple[Any, ...]:
-        inputs, learning, cotangents = task
-        matrices = inputs.matrices
-        lefts = [
-            matrices[0].new_zeros(rows, size) if d is None else d.reshape(rows, size)
-            for d, size in zip(cotangents, sizes, strict=True)
-        ]
-        if joins:
-            lefts, matrices = [torch.cat(lefts, 1)], [torch.cat(matrices)]
-        dy = torch.mm(lefts[0], matrices[0])
-        for index in range(1, len(lefts)):
-            dy.addmm_(lefts[index], matrices[index])
-        y: Any = torch.empty_like(dy) if writes_y else None
-        d_inputs = gradients(inputs, dy, y)
-        if joins:
-            return *d_inputs, torch.mm(lefts[0].t(), y).split_with_sizes(sizes)
-        return *d_inputs, [torch.mm(d.t(), y) if learns else None for d, learns in zip(lefts, learning, strict=True)]
-
-    return run
+def _plan_activation_backward(task: tuple[Activation, tuple]) -> Callable[[Any], tuple[Any, ...]]:
+    return backend_module(__package__, task[0].backend, task[0].x).bind_activation_backward(task[0])
 
 
 _activation_backward = define_op("activation_backward", plan=_plan_activation_backward)
@@ -108,8 +64,7 @@ swiglu, gated_rms_norm, rms_norm_linears = (
     _define(
         name, check=checks.check_activation, cast=checks.cast_activation, plan=_plan_activation,
         expression=pytorch.activation,
-        save=lambda inputs, _: (inputs, [matrix.requires_grad for matrix in inputs.matrices]),
-        backward=lambda saved, *cotangents: _activation_backward((saved[0], saved[1], cotangents)),
+        backward=lambda inputs, *cotangents: _activation_backward((inputs, cotangents)),
     )
     for name in ("swiglu", "gated_rms_norm", "rms_norm_linears")
 )  # fmt: skip

@@ -5,7 +5,6 @@ from torch import Tensor
 from fla_layers.ops.gla import plan
 from fla_layers.ops.gla.records import Inputs
 from fla_layers.runtime.backend import Backend, needs_gradient
-from fla_layers.runtime.checks import check_flags
 from fla_layers.runtime.export import is_exporting
 
 
@@ -64,9 +63,7 @@ def fused_recurrent_gla(
             then also the state that is returned. There are no gradients.
     """
     inputs = Inputs(q, k, v, g, initial_state, cu_seqlens, scale, backend, bool(output_final_state or in_place))  # type: ignore[arg-type]
-    if in_place is True:
-        output, state = plan.recurrent_gla_in_place(inputs), initial_state
-    else:
-        check_flags(in_place=in_place)
-        output, state = plan.recurrent_gla(inputs)
+    if not isinstance(in_place, bool):
+        raise TypeError(f"in_place is {in_place!r}, expected True or False")
+    output, state = (plan.recurrent_gla_in_place(inputs), initial_state) if in_place else plan.recurrent_gla(inputs)
     return output, state if output_final_state else None

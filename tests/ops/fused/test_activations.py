@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fla_layers.ops import gated_rms_norm, log_decay, rms_norm_linears, swiglu
-from fla_layers.ops.fused import plan
+from fla_layers.ops.fused.kernels import activation
 from fla_layers.runtime import gpu
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.ops.fused.harness import assert_matches, every_path, norm, randn, silu
@@ -140,7 +140,7 @@ def test_bad_calls_are_refused_by_name(call, error, message):
 @pytest.mark.parametrize(("rows", "channels"), [(1, 24), (16, 1024), (17, 200), (64, 1024)])
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
 def test_a_few_rows_go_through_all_matrices_in_one_launch(monkeypatch, dtype, rows, channels):
-    monkeypatch.delattr(plan, "F")
+    monkeypatch.delattr(activation, "F")
     x, weight = randn(rows, 1, channels, dtype=dtype).detach(), randn(channels, dtype=dtype).detach()
     matrices = [randn(size, channels, dtype=dtype).detach() for size in (64, 1, 0, 33, 16)]
     normed = norm(x.double(), None, weight.double(), channels, 1e-5)

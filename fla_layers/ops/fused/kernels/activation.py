@@ -1,6 +1,7 @@
 """The RMS norm, with or without a weight and a gate. A row is one head of D channels; a tile is BR rows of BD.
 
-Without the norm it is SwiGLU, which is pointwise.
+Without the norm it is SwiGLU, which is pointwise. Only the inputs are kept for the backward pass, whose kernel writes
+the result again for the gradients of the matrices that follow.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional as F
 
 from fla_layers.ops.fused.kernels.pointwise import (
     pointwise_launch,
@@ -17,10 +19,10 @@ from fla_layers.ops.fused.kernels.pointwise import (
     swiglu_backward_kernel,
     swiglu_kernel,
 )
+from fla_layers.ops.fused.kernels.projections import few_rows_launch
 from fla_layers.ops.fused.records import Activation
 from fla_layers.runtime.gpu import ceil_div, gpu_info, next_power_of_2
 from fla_layers.runtime.launch import Launch, allocator
-from fla_layers.runtime.records import made_contiguous
 
 
 def _tiling(inputs: Activation) -> tuple[int, dict[str, Any]]:
@@ -64,25 +66,28 @@ def rms_norm_kernel(
     tl.store(y + element, values * _inverse_rms(values, eps, D) * gains, inside)
 
 
-def bind_activation(inputs: Activation) -> Callable[[Activation], Tensor]:
+def bind_activation(inputs: Activation) -> Callable[[Activation], tuple[Tensor, ...]]:
     new_result, is_normed = allocator(inputs.x.shape, inputs.dtype, inputs.x.device), inputs.eps is not None
     if is_normed:
         tiles, bound = _tiling(inputs)
-    launch = (
-        Launch(rms_norm_kernel, tiles, inputs.x.device, **bound)
-        if is_normed
-        else pointwise_launch(swiglu_kernel, inputs.x)
-    )
+        launch = Launch(rms_norm_kernel, tiles, inputs.x.device, **bound)
+    else:
+        launch = pointwise_launch(swiglu_kernel, inputs.x)
+    project, buffers = few_rows_launch(inputs)
 
-    def activate(inputs: Activation) -> Tensor:
-        (x, gate, weight), y = inputs[:3], new_result()
+    def run(inputs: Activation) -> tuple[Tensor, ...]:
+        (x, gate, weight, matrices), y = inputs[:4], new_result()
+        x, gate = x.contiguous(), None if gate is None else gate.contiguous()
         if is_normed:
-            launch(x, gate, weight, y)
+            launch(x, gate, None if weight is None else weight.contiguous(), y)
         else:
             launch(gate, x, y)
-        return y
+        if project is None:
+            return tuple([F.linear(y, matrix) for matrix in matrices]) if matrices else (y,)
+        project(y, tuple(matrices), outputs := tuple([new() for new in buffers]))
+        return outputs
 
-    return _on_contiguous(activate, inputs)
+    return run
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -118,9 +123,9 @@ def rms_norm_backward_kernel(
         tl.store(d_weights + channel * tl.num_programs(0) + tl.program_id(0), tl.sum(d_gains, 0), channel < D)
 
 
-def bind_activation_backward(inputs: Activation) -> Callable[[Activation, Tensor, Tensor | None], tuple[Any, ...]]:
-    """The result takes the activation's gradient, and memory into which to write the activation again."""
-    device, is_normed = inputs.x.device, inputs.eps is not None
+def bind_activation_backward(inputs: Activation) -> Callable[[tuple[Activation, Any]], tuple[Any, ...]]:
+    """The result takes the inputs, and a gradient or None for each output."""
+    device, is_normed, rows = inputs.x.device, inputs.eps is not None, inputs.x.shape[:-1].numel()
     if is_normed:
         tiles, bound = _tiling(inputs)
         programs = min(tiles, gpu_info(device).multiprocessors * 16 // bound["num_warps"])
@@ -129,22 +134,33 @@ def bind_activation_backward(inputs: Activation) -> Callable[[Activation, Tensor
         new_shares = allocator((bound["D"], programs), torch.float32, device)
     else:
         launch = pointwise_launch(swiglu_backward_kernel, inputs.x)
+    sizes, learning = [len(x) for x in inputs.matrices], [x.requires_grad for x in inputs.matrices]
+    # For many narrow maps, two large products repay the copy. For SwiGLU's two wide ones they do not.
+    joins, writes_y = len(sizes) > 2 and all(learning), any(learning)
 
-    def gradients(inputs: Activation, dy: Tensor, y: Tensor | None) -> tuple[Any, ...]:
-        x, gate, weight = inputs[:3]
+    def run(task: tuple[Activation, Any]) -> tuple[Any, ...]:
+        (x, gate, weight, matrices), cotangents = task[0][:4], task[1]
+        lefts = [
+            matrices[0].new_zeros(rows, size) if d is None else d.reshape(rows, size)
+            for d, size in zip(cotangents, sizes, strict=False)
+        ]
+        if joins:
+            lefts, matrices = [torch.cat(lefts, 1)], [torch.cat(matrices)]
+        dy = torch.mm(lefts[0], matrices[0]) if lefts else cotangents[0].contiguous()
+        for index in range(1, len(lefts)):
+            dy.addmm_(lefts[index], matrices[index])
+
+        x, gate = x.contiguous(), None if gate is None else gate.contiguous()
         dx, d_gate = torch.empty_like(x), None if gate is None else torch.empty_like(gate)
-        shares = None if weight is None else new_shares()
+        y: Any = torch.empty_like(dy) if writes_y else None
+        weight, shares = (None, None) if weight is None else (weight.contiguous(), new_shares())
         if is_normed:
             launch(dy, y, x, gate, weight, dx, d_gate, shares)
         else:
             launch(dy, y, gate, x, d_gate, dx)
-        return dx, d_gate, None if shares is None else shares.sum(1)
+        d_inputs = dx, d_gate, None if shares is None else shares.sum(1)
+        if joins:
+            return *d_inputs, torch.mm(lefts[0].t(), y).split_with_sizes(sizes)
+        return *d_inputs, [torch.mm(d.t(), y) if learns else None for d, learns in zip(lefts, learning, strict=True)]
 
-    return _on_contiguous(gradients, inputs)
-
-
-def _on_contiguous(run: Callable[..., Any], inputs: Activation) -> Callable[..., Any]:
-    """The matrices may have any strides."""
-    if all(x is None or x.is_contiguous() for x in inputs[:3]):
-        return run
-    return lambda inputs, *others: run(made_contiguous(inputs[:3]), *others)
+    return run

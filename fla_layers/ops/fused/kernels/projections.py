@@ -7,34 +7,30 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_layers.ops.fused.records import Activation
+from fla_layers.runtime.backend import needs_gradient
 from fla_layers.runtime.gpu import ceil_div, gpu_info
 from fla_layers.runtime.launch import Launch, allocator
+from fla_layers.runtime.records import tensors_of
 
 MOST_ROWS = 64
 MOST_WEIGHTS = 2**25  # larger products keep the card busy by themselves
 _BLOCK = 32
 
 
-def bind_few_rows(inputs: Activation) -> Callable[[Tensor, list[Tensor]], tuple[Tensor, ...]] | None:
-    """None where separate products are better."""
+def few_rows_launch(inputs: Activation) -> tuple[Launch | None, list[Callable[[], Tensor]]]:
+    """With the allocators of its outputs. None where separate products are better."""
     (*leading, channels), device, dtype, matrices = inputs.x.shape, inputs.x.device, inputs.dtype, inputs.matrices
     rows, sizes = inputs.x.numel() // channels, tuple([len(matrix) for matrix in matrices])
     if len(sizes) < 2 or dtype.itemsize != 2 or rows > MOST_ROWS or not 0 < sum(sizes) * channels <= MOST_WEIGHTS:
-        return None
-    if not all(matrix.is_contiguous() and matrix.dtype == dtype for matrix in matrices):
-        return None
-    buffers = [allocator((*leading, size), dtype, device) for size in sizes]
+        return None, []
+    if needs_gradient(*tensors_of(inputs)) or not all(x.is_contiguous() and x.dtype == dtype for x in matrices):
+        return None, []
     launch = Launch(
         projections_kernel, sum(ceil_div(size, _BLOCK) for size in sizes), device, sizes=sizes, rows=rows,
         CHANNELS=channels, ROWS=16 if rows <= 16 else MOST_ROWS, BLOCK=_BLOCK, STEP=128,
         num_stages=5 if gpu_info(device).hopper_or_later else 2,
     )  # fmt: skip
-
-    def project(x: Tensor, matrices: list[Tensor]) -> tuple[Tensor, ...]:
-        launch(x, tuple(matrices), outputs := tuple([new() for new in buffers]))
-        return outputs
-
-    return project
+    return launch, [allocator((*leading, size), dtype, device) for size in sizes]
 
 
 @triton.jit(do_not_specialize=["rows"])
