@@ -14,7 +14,7 @@ from fla_layers.ops.fused import (
 )
 from fla_layers.ops.gla import chunk_gla, fused_recurrent_gla
 from fla_layers.ops.merge import merge_state, merge_state_in_place, merge_states
-from fla_layers.ops.sparse import (
+from fla_layers.ops.sparse.api.deepseek import (
     compressed_sparse_attention_compress,
     compressed_sparse_attention_indexer_loss,
     compressed_sparse_attention_lightning_indexer,
@@ -24,14 +24,16 @@ from fla_layers.ops.sparse import (
     grouped_output_projection,
     heavily_compressed_attention,
     heavily_compressed_attention_compress,
+)
+from fla_layers.ops.sparse.api.minimax import (
     minimax_sparse_attention_block_max,
     minimax_sparse_attention_gathered_gqa,
     minimax_sparse_attention_indexer_loss,
     minimax_sparse_attention_select,
     minimax_sparse_attention_select_topk_blocks,
     minimax_sparse_attention_selected_token_positions,
-    neighborhood_attention,
 )
+from fla_layers.ops.sparse.api.neighborhood import neighborhood_attention
 
 __all__ = [
     "KVLevel",

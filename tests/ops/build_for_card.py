@@ -139,7 +139,8 @@ def launch_sparse_stages(dtype):
         tokens = torch.zeros(1, 16 * size, width, dtype=dtype)
         pooling = Pooling(tokens, tokens, bias, None, 16, 2, "triton")
         pooled, lse = sparse_kernels.bind_compress(pooling)(pooling)
-        sparse_kernels.bind_compress_backward(pooling)(PoolingBackward(pooling, pooled, pooled, lse))
+        task = PoolingBackward(pooling, pooled, pooled, lse)
+        sparse_kernels.bind_compress_backward(task)(task)
 
 
 LAUNCHES = {

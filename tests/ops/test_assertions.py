@@ -3,14 +3,17 @@
 import random
 import subprocess
 import sys
+from itertools import pairwise
 
 import pytest
 import torch
 
 from fla_layers.ops import KVLevel, cascade_attention, chunk_local_cumsum
-from fla_layers.ops.cascade.checks import _is_valid
+from fla_layers.ops.attention import AttentionLevel
+from fla_layers.ops.attention.tables import are_valid
 from fla_layers.ops.cumsum.checks import assert_indices
 from fla_layers.runtime.checks import assert_on_device
+from tests.helpers import DEVICE
 
 
 def is_accepted(call, error):
@@ -28,6 +31,20 @@ def with_a_change(draw, tables):
     return tables
 
 
+def is_a_level(k, _, of_q, of_k, causal, pages, used):
+    """The rules in plain Python, for 5 queries and rows of two pages."""
+    of_q, of_k, used = of_q.tolist(), of_k.tolist(), used.tolist()
+    rooms = [end - start for start, end in pairwise(of_k)]
+    if of_q != sorted(of_q) or (of_q[0], of_q[-1], of_k[0]) != (0, 5, 0):
+        return False
+    if not all(0 <= count <= room for count, room in zip(used, rooms, strict=True)):
+        return False
+    if pages is None:
+        return of_k[-1] == len(k)
+    size, rows = k.shape[1], zip(pages.tolist(), used, strict=True)
+    return max(rooms) <= 2 * size and all(0 <= row[key // size] < len(k) for row, count in rows for key in range(count))
+
+
 @pytest.mark.parametrize("paged", [False, True])
 def test_the_device_and_the_host_agree_on_a_level(paged):
     draw, verdicts = random.Random(0), set()
@@ -38,7 +55,7 @@ def test_the_device_and_the_host_agree_on_a_level(paged):
         )
         level = KVLevel(k, k, of_q, of_k, page_table=pages if paged else None, used_keys=used)
         verdicts.add(verdict := is_accepted(lambda level=level: cascade_attention(q, [level]), ValueError))
-        assert _is_valid(level, 5) == verdict, level[2:]
+        assert are_valid(AttentionLevel(*level), 5) == verdict == is_a_level(*level), level[2:]
     assert verdicts == {False, True}
 
 
@@ -50,6 +67,14 @@ def test_the_device_and_the_host_agree_on_a_table_of_chunks():
         assert is_accepted(lambda x=indices: assert_indices(x, offsets, 16, g.device), RuntimeError) == verdict
         verdicts.add(verdict)
     assert verdicts == {False, True}
+
+
+@pytest.mark.parametrize("chunk_size", [2**31 - 1, 2**40])
+def test_a_chunk_size_may_exceed_what_the_tables_hold(chunk_size):
+    offsets, indices = torch.tensor([0, 2, 5], device=DEVICE).int(), torch.tensor([[0, 0], [1, 0]], device=DEVICE).int()
+    assert_indices(indices, offsets, chunk_size, offsets.device)
+    sums = chunk_local_cumsum(torch.ones(1, 5, 1, device=DEVICE), chunk_size, False, offsets, indices, False)
+    assert sums.flatten().tolist() == [1, 2, 1, 2, 3]
 
 
 def test_a_table_is_checked_again_only_if_it_or_a_size_has_changed():

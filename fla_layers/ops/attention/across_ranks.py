@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import functional as F
 
-from fla_layers.ops.attention.checks import checked_keys, checked_queries, checked_window
+from fla_layers.ops.attention.checks import checked_qkv, checked_window
 from fla_layers.ops.attention.plan import attend_unchecked, attention_backward
 from fla_layers.ops.attention.records import AttentionLevel, Backward, Inputs, Results
 from fla_layers.ops.merge import merge_state
@@ -46,8 +46,7 @@ def attention_across_ranks(
     q: Tensor, k: Tensor, v: Tensor, counts: Tensor, group: ProcessGroup, window: int | None, backend: Backend
 ) -> Tensor:
     """Takes this rank's [1, tokens, heads, D]. `counts` [ranks, sequences], on the CPU, says who holds how many."""
-    q, window = checked_queries(q, batch=None, time=None), checked_window(window)
-    k, v = checked_keys("", k, v, q, batch=1, keys=q.shape[1])
+    (q, k, v), window = checked_qkv(q, k, v, same_length=True), checked_window(window)
     refuse_transforms("attention_across_ranks", q, k, v)
     rounds = list(_rounds(counts, group.rank(), window, q.device))
     return _AcrossRanks.apply(q, k, v, _Schedule(group, boundaries_of(counts[group.rank()]), rounds, window, backend))

@@ -4,7 +4,14 @@ from torch import Tensor
 
 from fla_layers.ops.attention.records import AttentionLevel, Inputs
 from fla_layers.runtime.backend import accumulator_dtype, autocast_dtype, follow_autocast
-from fla_layers.runtime.checks import check_boundaries_layout, check_device, check_dtype, check_shape, checked_scale
+from fla_layers.runtime.checks import (
+    check_boundaries_layout,
+    check_device,
+    check_dtype,
+    check_flags,
+    check_shape,
+    checked_scale,
+)
 
 MAX_HEAD_SIZE = 256
 MAX_HEADS = 4096  # keeps the offsets within one tile in 32 bits
@@ -14,7 +21,7 @@ MAX_LENGTH = 2**29  # keeps the positions within one sequence in 32 bits
 def check_inputs(inputs: Inputs) -> None:
     """Those of `attention`."""
     q, (level,), sink, window = inputs[:4]
-    check_causal("causal", level.causal)
+    check_flags(causal=level.causal)
     checked_window(window)
     if window is not None and not level.causal:
         raise ValueError(f"window is {window} and causal is False, expected causal=True: a window looks back")
@@ -22,9 +29,7 @@ def check_inputs(inputs: Inputs) -> None:
     check_keys("", level.k, level.v, q, batch=q.shape[0], keys=None)
     checked_scale(inputs.scale, q.shape[3])
     if sink is not None:
-        check_dtype("sink", sink)
-        check_device("sink", sink, q.device)
-        check_shape("sink", sink, heads=q.shape[2])
+        check_beside("sink", sink, q, heads=q.shape[2])
     if level.cu_seqlens_q is not None and level.cu_seqlens_k is not None:
         check_boundaries_layout("cu_seqlens_q", level.cu_seqlens_q, q)
         check_boundaries_layout("cu_seqlens_k", level.cu_seqlens_k, level.k)
@@ -80,14 +85,18 @@ def check_keys(prefix: str, k: Tensor, v: Tensor, q: Tensor, **leading: int | No
         raise ValueError(f"{prefix}k has {kv_heads} heads, expected a divisor of the {heads} heads of q")
 
 
-def checked_queries(q: Tensor, **leading: None) -> Tensor:
-    check_queries(q, **leading)
-    return follow_autocast(q)
+def checked_qkv(q: Tensor, k: Tensor, v: Tensor, same_length: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns them after autocast. All are [batch, time, heads, dim]."""
+    check_queries(q, batch=None, time=None)
+    check_keys("", k, v, q, batch=q.shape[0], time=q.shape[1] if same_length else None)
+    return follow_autocast(q), follow_autocast(k), follow_autocast(v)
 
 
-def checked_keys(prefix: str, k: Tensor, v: Tensor, q: Tensor, **leading: int | None) -> tuple[Tensor, Tensor]:
-    check_keys(prefix, k, v, q, **leading)
-    return follow_autocast(k), follow_autocast(v)
+def check_beside(name: str, x: Tensor, q: Tensor, **axes: int | None) -> None:
+    """For a floating tensor that need not have the dtype of `q`."""
+    check_dtype(name, x)
+    check_device(name, x, q.device)
+    check_shape(name, x, **axes)
 
 
 def check_lengths(inputs: Inputs) -> None:
@@ -108,11 +117,6 @@ def checked_window(window: int | None) -> int | None:
     if window < 1:
         raise ValueError(f"window is {window}, expected at least 1, the current token, or None for no limit")
     return min(window, 2 * MAX_LENGTH)
-
-
-def check_causal(name: str, causal: bool) -> None:
-    if not isinstance(causal, bool):
-        raise TypeError(f"{name} must be True or False, got {type(causal).__name__}")
 
 
 def _check_head_size(name: str, x: Tensor) -> None:

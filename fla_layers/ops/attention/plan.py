@@ -12,8 +12,8 @@ from torch import Tensor
 
 from fla_layers.ops.attention import pytorch, tables
 from fla_layers.ops.attention.checks import cast_inputs, check_inputs, check_lengths
-from fla_layers.ops.attention.pages import Slots
 from fla_layers.ops.attention.records import AttentionLevel, Backward, Inputs, Results
+from fla_layers.ops.attention.tables import Slots
 from fla_layers.runtime.backend import accumulator_dtype, backend_module
 from fla_layers.runtime.checks import assert_boundaries
 from fla_layers.runtime.op import define_op

@@ -1,15 +1,28 @@
 """Attention over levels of keys, where each level is shared by groups of queries and read once for each group."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fla_layers.ops.attention import AttentionLevel, Inputs, define_attention
-from fla_layers.ops.cascade.checks import assert_tables, check_inputs
+from fla_layers.ops.attention import AttentionLevel, Inputs
+from fla_layers.ops.attention.checks import check_keys, check_queries
+from fla_layers.ops.attention.plan import define_attention
+from fla_layers.ops.attention.tables import are_valid
 from fla_layers.runtime.backend import Backend
+from fla_layers.runtime.checks import (
+    assert_on_device,
+    check_boundaries_layout,
+    check_flags,
+    check_index_table,
+    checked_scale,
+)
 
-_cascade_attention = define_attention("cascade_attention", check_inputs, assert_tables)
+_MESSAGE = (
+    "a KVLevel's boundaries must rise from 0 to the number of queries and of keys, "
+    "its used_keys must fit in their groups, and its page_table must name pages that exist"
+)
 
 
 class KVLevel(NamedTuple):
@@ -64,3 +77,41 @@ def cascade_attention(
             raise TypeError(f"levels[{index}] must be a KVLevel, got {type(level).__name__}")
         converted.append(AttentionLevel(*level))
     return _cascade_attention(Inputs(q, converted, None, window, scale, backend, check_tables))
+
+
+def _check_inputs(inputs: Inputs) -> None:
+    q, levels = inputs[:2]
+    check_flags(check_tables=inputs.check_tables)
+    check_queries(q, tokens=None)
+    checked_scale(inputs.scale, q.shape[2])
+    if not levels:
+        raise ValueError("levels is empty, expected at least one KVLevel")
+    for index, level in enumerate(levels):
+        _check_level(f"levels[{index}].", level, q)
+        size, expected = level.v.shape[-1], levels[0].v.shape[-1]
+        if size != expected:
+            raise ValueError(f"levels[{index}].v has head size {size}, expected {expected} like levels[0].v")
+
+
+def _check_level(prefix: str, level: Any, q: Tensor) -> None:
+    check_flags(**{prefix + "causal": level.causal})
+    check_boundaries_layout(prefix + "cu_seqlens_q", level.cu_seqlens_q, q[None])
+    check_index_table(prefix + "cu_seqlens_k", level.cu_seqlens_k, q.device, boundaries=level.groups + 1)
+    if level.used_keys is not None:
+        check_index_table(prefix + "used_keys", level.used_keys, q.device, groups=level.groups)
+    if level.page_table is None:
+        check_keys(prefix, level.k, level.v, q, keys=None)
+    else:
+        check_keys(prefix, level.k, level.v, q, pages=None, page_size=None)
+        check_index_table(prefix + "page_table", level.page_table, q.device, groups=level.groups, max_pages=None)
+
+
+def _assert_tables(inputs: Inputs) -> None:
+    queries = inputs.q.shape[0]
+    for level in inputs.levels:
+        tables = level.tables
+        if any(x.is_cuda for x in tables):
+            assert_on_device(partial(are_valid, level, queries), _MESSAGE, tables, queries, *level.k.shape[:2])
+
+
+_cascade_attention = define_attention("cascade_attention", _check_inputs, _assert_tables)

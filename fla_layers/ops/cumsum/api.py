@@ -7,7 +7,7 @@ from fla_layers.ops.cumsum import checks
 from fla_layers.ops.cumsum.plan import normed_scan, scan, scan_into
 from fla_layers.ops.cumsum.records import Scan, ScanInto
 from fla_layers.runtime.backend import Backend, accumulator_dtype
-from fla_layers.runtime.checks import FLOAT_DTYPES, check_dtype, check_index_table
+from fla_layers.runtime.checks import FLOAT_DTYPES, check_dtype, check_index_table, check_integers
 
 
 def cumsum(
@@ -51,9 +51,10 @@ def cumsum(
         parts = torch.view_as_real(torch.atleast_1d(x.resolve_conj()))
         sums = torch.view_as_complex(cumsum(parts, axis, reverse=reverse, backend=backend)).view(x.shape)
         return sums if out is None else out.copy_(sums)
+    inputs = Scan(x, axis, dtype, backend, bool(reverse), True)
     if out is None:
-        return scan(Scan(x, axis, dtype, backend, reverse, True))
-    scan_into(ScanInto(out, Scan(x, axis, dtype, backend, reverse, True)))
+        return scan(inputs)
+    scan_into(ScanInto(out, inputs))
     return out
 
 
@@ -100,16 +101,13 @@ def chunk_local_cumsum(
         The inclusive sums in the shape of `g`: float32, or float64 if `g` is.
     """
     checks.check_timed_input("g", g, offsets, head_first)
-    if isinstance(chunk_size, bool) or not isinstance(chunk_size, int):
-        raise TypeError(f"chunk_size must be an int, got {type(chunk_size).__name__}")
-    if chunk_size < 1:
-        raise ValueError(f"chunk_size is {chunk_size}, expected at least 1")
+    check_integers(1, chunk_size=chunk_size)
     if indices is not None:
         if offsets is None:
             raise ValueError("indices lists the chunks of packed sequences, so it needs offsets, got None")
         check_index_table("indices", indices, g.device, chunks=None, columns=2)
     axis = 2 if head_first else 1
-    return scan(Scan(g, axis, accumulator_dtype(g.dtype), backend, reverse, False, chunk_size, offsets, indices))
+    return scan(Scan(g, axis, accumulator_dtype(g.dtype), backend, bool(reverse), False, chunk_size, offsets, indices))
 
 
 def chunk_global_cumsum(
@@ -135,4 +133,4 @@ def chunk_global_cumsum(
     """
     checks.check_timed_input("s", s, offsets, head_first)
     dtype = s.dtype if dtype is None else checks.checked_dtype("dtype", dtype, FLOAT_DTYPES)
-    return scan(Scan(s, 2 if head_first else 1, dtype, backend, reverse, offsets=offsets))
+    return scan(Scan(s, 2 if head_first else 1, dtype, backend, bool(reverse), offsets=offsets))

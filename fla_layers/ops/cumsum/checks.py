@@ -87,7 +87,7 @@ def assert_indices(indices: Tensor, offsets: Tensor, chunk_size: int, device: to
 
     def is_valid() -> Tensor:
         sequence, chunk = to_device(indices, device).long().unbind(1)
-        first = boundaries_of((to_device(offsets, device).diff() + chunk_size - 1) // chunk_size)
+        first = boundaries_of((to_device(offsets, device).long().diff() + chunk_size - 1) // chunk_size)
         known = sequence.clamp(0, len(offsets) - 2)
         number = first[known] + chunk
         exists = (sequence == known) & (chunk >= 0) & (number < first[known + 1])

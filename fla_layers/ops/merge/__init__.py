@@ -1,3 +1,1 @@
 from fla_layers.ops.merge.api import merge_state, merge_state_in_place, merge_states
-
-__all__ = ["merge_state", "merge_state_in_place", "merge_states"]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fla_layers.ops.attention import MAX_HEADS
+from fla_layers.ops.attention.checks import MAX_HEADS, check_beside
 from fla_layers.runtime.backend import follow_autocast
 from fla_layers.runtime.checks import (
     check_boundaries,
@@ -23,34 +23,43 @@ MAX_DILATION = 2**20
 
 def checked_like(name: str, x: Tensor, like: Tensor, **axes: int | None) -> Tensor:
     """Returns `x` after autocast, which must leave it with the dtype of `like`."""
-    check_dtype(name, x)
-    check_device(name, x, like.device)
-    check_shape(name, x, **axes)
+    check_beside(name, x, like, **axes)
     x = follow_autocast(x)
     check_dtype(name, x, (like.dtype,))
     return x
 
 
-def checked_heads(name: str, q: Tensor, most: int, batch: int | None = None, time: int | None = None) -> Tensor:
+def checked_heads(name: str, q: Tensor, most: int) -> Tensor:
     """Returns [batch, time, heads, dim] in the dtype to compute in."""
     check_dtype(name, q)
-    check_shape(name, q, batch=batch, time=time, heads=None, dim=None)
+    check_shape(name, q, batch=None, time=None, heads=None, dim=None)
     if q.shape[2] > MAX_HEADS or q.shape[3] > most:
         raise ValueError(f"{name} has shape {list(q.shape)}, expected at most {MAX_HEADS} heads of size {most}")
     return follow_autocast(q)
 
 
-def check_beside(name: str, x: Tensor, q: Tensor, **axes: int | None) -> None:
-    """For a floating tensor that need not have the dtype of `q`."""
-    check_dtype(name, x)
-    check_device(name, x, q.device)
-    check_shape(name, x, **axes)
-
-
-def check_mask(name: str, mask: Tensor, q: Tensor, **axes: int | None) -> None:
+def _check_mask(name: str, mask: Tensor, q: Tensor, **axes: int | None) -> None:
     check_dtype(name, mask, (torch.bool,))
     check_device(name, mask, q.device)
     check_shape(name, mask, **axes)
+
+
+def without_invalid(lists: Tensor, valid: Tensor | None, q: Tensor, **axes: int | None) -> Tensor:
+    """With -1 where `valid` is False. `axes` are those after batch and time."""
+    if valid is None:
+        return lists
+    _check_mask("valid", valid, q, batch=q.shape[0], time=q.shape[1], **axes)
+    return to_device(lists, q.device).where(valid, -1)
+
+
+def checked_target(q: Tensor, lse: Tensor, mask: Tensor | None, index_q: Tensor, most: int) -> Tensor:
+    """Checks the attention that an indexer learns from. Returns its queries after autocast."""
+    batch, time = index_q.shape[:2]
+    q = checked_like("q", checked_heads("q", q, most), index_q, batch=batch, time=time, heads=None, dim=None)
+    check_beside("lse", lse, q, batch=batch, time=time, heads=q.shape[2])
+    if mask is not None:
+        _check_mask("mask", mask, q, batch=batch, time=time)
+    return q
 
 
 def check_packing(cu_seqlens: Tensor | None, q: Tensor, name: str, keys: Tensor, rate: int = 1) -> None:

@@ -25,7 +25,7 @@ from fla_layers.ops.sparse.records import (
 )
 from fla_layers.runtime.backend import Backend, accumulator_dtype, backend_module
 from fla_layers.runtime.export import unguarded
-from fla_layers.runtime.op import define_op
+from fla_layers.runtime.op import define_op, plan_stage
 from fla_layers.runtime.records import tensors_of
 
 
@@ -137,10 +137,9 @@ def _attention_gradients(saved: tuple[Any, ...], d_output: Tensor | None, d_lse:
     return dq, d_parts, sink_gradient(inputs.sink, lse.masked_fill(lse == -torch.inf, 0), baselines)
 
 
-def _bind_pooling(stage: str, task: Any) -> Callable[[Any], Any]:
+def _plan_pooling(stage: str, task: Any) -> Callable[[Any], Any]:
     inputs = task if isinstance(task, Pooling) else task.inputs
-    path = backend_module(__package__, inputs.backend, inputs.values[:, : inputs.length])
-    return getattr(path, stage) if path is pytorch else getattr(path, f"bind_{stage}")(inputs)
+    return plan_stage(backend_module(__package__, inputs.backend, inputs.values[:, : inputs.length]), stage, task)
 
 
 def _fake_pooling(inputs: Pooling) -> tuple[Tensor, Tensor]:
@@ -151,20 +150,14 @@ def _fake_pooling_backward(task: PoolingBackward) -> tuple[Tensor, Tensor, Tenso
     return tuple([x.new_empty(x.shape) for x in task.inputs[:3]])  # type: ignore[return-value]
 
 
-def _bind_scores(inputs: Indexing) -> Callable[[Indexing], Tensor]:
-    path = path_for(inputs.backend, inputs.scoring.q, inputs.scoring.part)
-    return lambda inputs: path.head_sums(_of_all_keys(inputs.scoring), -torch.inf).detach()
+def _scores(path: Any, inputs: Indexing) -> Tensor:
+    return path.head_sums(_of_all_keys(inputs.scoring), -torch.inf).detach()
 
 
-def _bind_scores_backward(task: IndexingBackward) -> Callable[[IndexingBackward], tuple[Tensor, Tensor, Tensor]]:
-    path = path_for(task.inputs.backend, task.inputs.scoring.q, task.inputs.scoring.part)
-
-    def run(task: IndexingBackward) -> tuple[Tensor, Tensor, Tensor]:
-        dq, d_weights, dk = _new_score_gradients(task)
-        path.head_sums_backward(_of_all_keys(task.inputs.scoring), task.d_scores, QueryGradients(dq, d_weights), dk)
-        return dq, d_weights, dk
-
-    return run
+def _scores_backward(path: Any, task: IndexingBackward) -> tuple[Tensor, Tensor, Tensor]:
+    dq, d_weights, dk = _new_score_gradients(task)
+    path.head_sums_backward(_of_all_keys(task.scoring), task.d_scores, QueryGradients(dq, d_weights), dk)
+    return dq, d_weights, dk
 
 
 def _of_all_keys(scoring: Scoring) -> Scoring:
@@ -179,7 +172,7 @@ def new_gradients(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _new_score_gradients(task: IndexingBackward) -> tuple[Tensor, Tensor, Tensor]:
-    return new_gradients(task.inputs.scoring.q, task.inputs.scoring.part.k)
+    return new_gradients(task.scoring.q, task.scoring.part.k)
 
 
 def _fake_scores(inputs: Indexing) -> Tensor:
@@ -189,12 +182,8 @@ def _fake_scores(inputs: Indexing) -> Tensor:
 
 
 def _score_gradients(inputs: Any, d_scores: Tensor) -> list[tuple[Any, ...]]:
-    dq, d_weights, dk = _scores_backward(IndexingBackward(inputs, d_scores))
+    dq, d_weights, dk = _index_scores_backward(IndexingBackward(inputs.scoring, inputs.backend, d_scores))
     return [(None, dq, d_weights.to(inputs.scoring.factors.dtype), [dk.to(dq.dtype)])]
-
-
-def _bind_selection(select: Callable[[Any, Indexing], Tensor], inputs: Indexing) -> Callable[[Indexing], Tensor]:
-    return partial(select, path_for(inputs.backend, inputs.scoring.q, inputs.scoring.part))
 
 
 def _best_entries(path: Any, inputs: Indexing) -> Tensor:
@@ -225,14 +214,13 @@ def _new_lists(inputs: Indexing) -> Tensor:
     return q.new_empty(*q.shape[:2], 1 if kind == "relu" else q.shape[2], inputs.top_k, dtype=torch.int32)
 
 
-def _bind_top_k(rows: Rows) -> Callable[[Rows], Tensor]:
+def _plan_top_k(rows: Rows) -> Callable[[Rows], Tensor]:
     path = backend_module(__package__, rows.backend, rows.values)
-    return lambda rows: path.top_k(*rows[:3]).contiguous()
+    return lambda rows: path.top_k(rows.values.contiguous(), rows.ends.contiguous(), rows.size).contiguous()
 
 
-def _bind_rows(stage: str, rows: Rows) -> Callable[[Rows], Any]:
-    path = backend_module(__package__, rows.backend, rows.values)
-    return getattr(path, stage) if path is pytorch else getattr(path, f"bind_{stage}")(rows)
+def _plan_rows(stage: str, rows: Rows) -> Callable[[Rows], Any]:
+    return plan_stage(backend_module(__package__, rows.backend, rows.values), stage, rows)
 
 
 def _fake_top_k(rows: Rows) -> Tensor:
@@ -250,27 +238,34 @@ def _fake_positions(rows: Rows) -> tuple[Tensor, Tensor]:
     return rows.values.new_empty(shape, dtype=torch.int32), rows.values.new_empty(shape, dtype=torch.bool)
 
 
-def _define(name: str, bind: Callable[[Any], Any], fake: Callable[[Any], Any], **rules: Any) -> Callable[[Any], Any]:
-    return define_op(name, plan=partial(with_placing, bind), fake=fake, **rules)
+def _define_indexing(name: str, compute: Callable[[Any, Any], Any], **rules: Any) -> Callable[[Any], Any]:
+    """`compute` takes the backend's module, and placed inputs that have a `scoring`."""
+
+    def bind(inputs: Indexing) -> Callable[[Any], Any]:
+        return partial(compute, path_for(inputs.backend, inputs.scoring.q, inputs.scoring.part))
+
+    return define_op(name, plan=partial(with_placing, bind), **rules)
 
 
-def _with_results(inputs: tuple, results: tuple[Tensor, ...]) -> tuple[Any, ...]:
-    return inputs, *results
-
-
-_attention = _define(
-    "sparse_attention", _bind_attention, _fake_attention, save=_with_results, backward=_attention_gradients
+_attention = define_op(
+    "sparse_attention", plan=partial(with_placing, _bind_attention), fake=_fake_attention,
+    save=lambda inputs, results: (inputs, *results), backward=_attention_gradients,
+)  # fmt: skip
+_attention_backward = define_op(
+    "sparse_attention_backward", plan=partial(with_placing, _bind_attention_backward), fake=_fake_attention_backward
 )
-_attention_backward = _define("sparse_attention_backward", _bind_attention_backward, _fake_attention_backward)
-_compress_backward = _define("compress_backward", partial(_bind_pooling, "compress_backward"), _fake_pooling_backward)
-_compress = _define(
-    "compress", partial(_bind_pooling, "compress"), _fake_pooling, save=_with_results,
+_compress_backward = define_op(
+    "compress_backward", plan=partial(_plan_pooling, "compress_backward"), fake=_fake_pooling_backward
+)
+_compress = define_op(
+    "compress", plan=partial(_plan_pooling, "compress"), fake=_fake_pooling,
+    save=lambda inputs, results: (inputs, *results),
     backward=lambda saved, d_pooled, _: _compress_backward(PoolingBackward(saved[0], d_pooled, *saved[1:])),
 )  # fmt: skip
-index_scores = _define("index_scores", _bind_scores, _fake_scores, backward=_score_gradients)
-_scores_backward = _define("index_scores_backward", _bind_scores_backward, _new_score_gradients)
-_select_entries = _define("select_entries", partial(_bind_selection, _best_entries), _new_lists)
-_select_blocks = _define("select_blocks", partial(_bind_selection, _best_blocks), _new_lists)
-top_k = _define("top_k", _bind_top_k, _fake_top_k)
-block_argmax = _define("block_argmax", partial(_bind_rows, "block_argmax"), _fake_argmax)
-block_positions = _define("block_positions", partial(_bind_rows, "block_positions"), _fake_positions)
+index_scores = _define_indexing("index_scores", _scores, fake=_fake_scores, backward=_score_gradients)
+_index_scores_backward = _define_indexing("index_scores_backward", _scores_backward, fake=_new_score_gradients)
+_select_entries = _define_indexing("select_entries", _best_entries, fake=_new_lists)
+_select_blocks = _define_indexing("select_blocks", _best_blocks, fake=_new_lists)
+top_k = define_op("top_k", plan=_plan_top_k, fake=_fake_top_k)
+block_argmax = define_op("block_argmax", plan=partial(_plan_rows, "block_argmax"), fake=_fake_argmax)
+block_positions = define_op("block_positions", plan=partial(_plan_rows, "block_positions"), fake=_fake_positions)

@@ -107,7 +107,8 @@ class Indexing(NamedTuple):
 
 
 class IndexingBackward(NamedTuple):
-    inputs: Indexing
+    scoring: Scoring
+    backend: str
     d_scores: Tensor
 
 

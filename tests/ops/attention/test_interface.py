@@ -26,7 +26,7 @@ ENDS = torch.tensor([0, 5, 16])
         ({"v": torch.zeros(1, 16, 2, 8).half()}, TypeError, "q, k and v have dtypes"),
         ({"v": torch.zeros(1, 16, 2, 8, device="meta")}, ValueError, "v is on meta, expected cpu"),
         ({"v": None}, TypeError, "v must be a tensor, got NoneType"),
-        ({"causal": "no"}, TypeError, "causal must be True or False"),
+        ({"causal": "no"}, TypeError, "causal is 'no', expected True or False"),
         ({"window": 4}, ValueError, "window is 4 and causal is False"),
         ({"window": 0, "causal": True}, ValueError, "window is 0, expected at least 1"),
         ({"window": (4, 0), "causal": True}, TypeError, "window must be an integer"),

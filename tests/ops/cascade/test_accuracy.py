@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fla_layers.ops import KVLevel, attention, cascade_attention
-from fla_layers.ops.attention.pages import Slots
+from fla_layers.ops.attention.tables import Slots
 from tests.helpers import assert_close
 from tests.ops.attention.harness import assert_matches, assert_same_bits, differentiate, draw, table
 from tests.ops.cascade.harness import Cascade, Layout, random_layouts

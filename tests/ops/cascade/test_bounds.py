@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from fla_layers.ops import KVLevel, cascade_attention
-from fla_layers.ops.attention import pages as paging
 from fla_layers.ops.attention import tables
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -15,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("seed", range(12))
 def test_kernels_stay_inside_the_tensors(monkeypatch, accesses, seed):
     monkeypatch.setattr(tables, "_check_values", lambda *_: None)  # as for tables on a GPU
-    monkeypatch.setattr(paging, "_count_slots", lambda level, _: level.groups * level.max_keys)
+    monkeypatch.setattr(tables, "_count_slots", lambda level, _: level.groups * level.max_keys)
     generator = random.Random(seed)
 
     def garbage(shape, plausible):

@@ -21,7 +21,7 @@ PAGED = {"k": PAGES, "v": PAGES, "page_table": torch.tensor([[0, -1], [1, 2]])}
         ({"v": KEYS[:9]}, ValueError, "v has shape .* expected that of k"),
         ({"v": KEYS[..., :4]}, ValueError, "v has head size 4, expected 8"),
         ({"k": KEYS.half()}, TypeError, "k and .* have dtypes"),
-        ({"causal": 1}, TypeError, "causal must be True or False"),
+        ({"causal": 1}, TypeError, "causal is 1, expected True or False"),
         ({"cu_seqlens_q": [0, 1, 4]}, TypeError, "cu_seqlens_q must be a tensor"),
         ({"cu_seqlens_q": torch.tensor([0, 1, 3])}, ValueError, "cu_seqlens_q runs from 0 to 3"),
         ({"cu_seqlens_k": torch.tensor([0, 10])}, ValueError, "cu_seqlens_k has shape .*boundaries=3"),

@@ -125,7 +125,7 @@ def test_arguments_that_only_equal_good_ones_are_refused(checks):
     own, options = levels[1], {"scale": 1, "window": 1}
     run(q, [own], **options)
     for level, wrong, message in [
-        (own._replace(causal=1), {}, "causal must be True or False"),
+        (own._replace(causal=1), {}, "causal is 1, expected True or False"),
         (tuple(own), {}, "must be a KVLevel"),
         (own, {"scale": True}, "scale must be a number"),
         (own, {"scale": [1]}, "scale must be a number"),

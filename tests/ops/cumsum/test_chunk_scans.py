@@ -145,7 +145,7 @@ def test_compiled(backend, chunk_size):
         ({"g": torch.ones(4, 4)}, ValueError, r"g has shape \[4, 4\], expected \[batch, time, heads\]"),
         ({"g": torch.ones(1, 8, 2).long()}, TypeError, "g has dtype torch.int64"),
         ({"chunk_size": 0}, ValueError, "chunk_size is 0"),
-        ({"chunk_size": 2.0}, TypeError, "chunk_size must be an int"),
+        ({"chunk_size": 2.0}, TypeError, "chunk_size is 2.0, expected an integer"),
         ({"offsets": torch.tensor([0, 8]), "head_first": True}, ValueError, "offsets needs head_first=False"),
         ({"offsets": torch.tensor([0, 9, 8])}, ValueError, "offsets falls from 9 to 8"),
         ({"indices": torch.tensor([[0, 0]])}, ValueError, "needs offsets"),

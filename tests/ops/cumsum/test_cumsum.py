@@ -1,11 +1,12 @@
 import gc
 import random
 import weakref
+from functools import partial
 
 import pytest
 import torch
 
-from fla_layers.ops import cumsum, normed_cumsum
+from fla_layers.ops import chunk_global_cumsum, chunk_local_cumsum, cumsum, normed_cumsum
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.ops.covering import covering
 from tests.ops.cumsum.harness import FLOATS, INTEGERS, assert_sums, random_values, random_view
@@ -238,3 +239,14 @@ def test_compiled_with_a_changing_axis(op):
 def test_bad_arguments_are_named(change, error, message):
     with pytest.raises(error, match=message):
         cumsum(**{"x": torch.ones(2, 3)} | change)
+
+
+@pytest.mark.parametrize(
+    "op", [cumsum, partial(chunk_local_cumsum, chunk_size=4), chunk_global_cumsum], ids=["cumsum", "local", "global"]
+)
+def test_a_direction_that_comes_as_a_tensor_is_read_in_each_call(backend, op):
+    """A plan is found by layout, in which one such tensor is like the other."""
+    x = torch.ones(1, 1, 3, device=DEVICE)
+    op = partial(op, dim=2) if op is cumsum else op
+    for reverse, expected in [(True, [3, 2, 1]), (False, [1, 2, 3])]:
+        assert op(x, reverse=torch.tensor(reverse), backend=backend).flatten().tolist() == expected

@@ -6,5 +6,3 @@ rows, keys and channels. Row r of a group is token r // G and query head r % G o
 
 from fla_layers.ops.attention.kernels.gradients import bind_backward
 from fla_layers.ops.attention.kernels.outputs import bind_forward
-
-__all__ = ["bind_backward", "bind_forward"]

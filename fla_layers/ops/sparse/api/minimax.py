@@ -7,18 +7,9 @@ from the start of the query's own sequence.
 import torch
 from torch import Tensor
 
-from fla_layers.ops.attention import MAX_HEAD_SIZE, checked_keys, checked_queries
-from fla_layers.ops.sparse import plan
-from fla_layers.ops.sparse.checks import (
-    MAX_BLOCK_SIZE,
-    MAX_TOP_K,
-    check_beside,
-    check_mask,
-    check_packing,
-    checked_heads,
-    checked_like,
-    checked_positions,
-)
+from fla_layers.ops.attention.checks import MAX_HEAD_SIZE, check_keys, checked_qkv
+from fla_layers.ops.sparse import checks, plan
+from fla_layers.ops.sparse.checks import MAX_BLOCK_SIZE, MAX_TOP_K, checked_heads, checked_like, checked_positions
 from fla_layers.ops.sparse.loss import indexer_loss
 from fla_layers.ops.sparse.pattern import EVERYTHING, Band, Part, SparsePattern
 from fla_layers.ops.sparse.records import Rows, Scoring
@@ -34,7 +25,6 @@ from fla_layers.runtime.checks import (
     checked_scale,
 )
 from fla_layers.runtime.export import unguarded
-from fla_layers.runtime.sequences import to_device
 
 
 def minimax_sparse_attention_block_max(
@@ -166,17 +156,14 @@ def minimax_sparse_attention_gathered_gqa(
     Returns:
         The output [B, T, H, V], and the natural log-sum-exp [B, T, H]. A query that sees nothing gets 0 and -inf.
     """
-    q = checked_queries(q, batch=None, time=None)
-    k, v = checked_keys("", k, v, q, batch=q.shape[0], keys=None)
+    q, k, v = checked_qkv(q, k, v, same_length=False)
     if block_size is None:
-        check_packing(cu_seqlens, q, "k", k)
+        checks.check_packing(cu_seqlens, q, "k", k)
         pattern = SparsePattern(EVERYTHING, cu_seqlens, cu_seqlens)
     else:
         pattern = _causal(q, "k", k, cu_seqlens)
     _check_lists("selected", selected, q, k.shape[2], 1 if block_size is None else block_size)
-    if valid is not None:
-        check_mask("valid", valid, q, batch=q.shape[0], time=q.shape[1], kv_heads=k.shape[2], slots=selected.shape[3])
-        selected = to_device(selected, q.device).where(valid, -1)
+    selected = checks.without_invalid(selected, valid, q, kv_heads=k.shape[2], slots=selected.shape[3])
     part = Part(k, v, pattern).listing(selected, block_size or 1)
     return plan.attend(q, [part], None, checked_scale(scale, q.shape[3]), backend)
 
@@ -208,14 +195,10 @@ def minimax_sparse_attention_indexer_loss(
         mask: [B, T], False at tokens to leave out of the mean.
     """
     index_q, part = _checked_indexer(index_q, index_keys, cu_seqlens)
-    batch, time, groups, size = index_q.shape
-    q = checked_heads("q", q, MAX_HEAD_SIZE, batch, time)
-    q = checked_like("q", q, index_q, batch=batch, time=time, heads=None, dim=None)
+    batch, _, groups, size = index_q.shape
+    q = checks.checked_target(q, lse, mask, index_q, MAX_HEAD_SIZE)
     k = checked_like("k", k, q, batch=batch, keys=part.k.shape[1], kv_heads=groups, dim=q.shape[3])
-    checked_keys("", k, k, q, batch=batch, keys=None)
-    check_beside("lse", lse, q, batch=batch, time=time, heads=q.shape[2])
-    if mask is not None:
-        check_mask("mask", mask, q, batch=batch, time=time)
+    check_keys("", k, k, q, batch=batch, keys=None)
     if blocks is not None:
         if block_size is None:
             raise ValueError("blocks came without block_size, expected both")
@@ -253,7 +236,7 @@ def _checked_indexer(index_q: Tensor, index_keys: Tensor, cu_seqlens: Tensor | N
 
 
 def _causal(q: Tensor, name: str, keys: Tensor, cu_seqlens: Tensor | None) -> SparsePattern:
-    check_packing(cu_seqlens, q, name, keys)
+    checks.check_packing(cu_seqlens, q, name, keys)
     lead = keys.shape[1] - q.shape[1]
     if lead < 0:
         raise ValueError(f"{name} has length {keys.shape[1]}, expected at least that of the {q.shape[1]} queries")

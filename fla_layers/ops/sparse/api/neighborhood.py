@@ -4,7 +4,7 @@ from typing import Literal, get_args
 
 from torch import Tensor
 
-from fla_layers.ops.attention import checked_keys, checked_queries
+from fla_layers.ops.attention.checks import checked_qkv
 from fla_layers.ops.sparse.checks import MAX_DILATION
 from fla_layers.ops.sparse.pattern import Band, Part, SparsePattern
 from fla_layers.ops.sparse.plan import attend
@@ -42,8 +42,7 @@ def neighborhood_attention(
         [B, T, H, V] in v's dtype.
     """
     band = checked_band(kernel_size, dilation, mode)
-    q = checked_queries(q, batch=None, time=None)
-    k, v = checked_keys("", k, v, q, batch=q.shape[0], time=q.shape[1])
+    q, k, v = checked_qkv(q, k, v, same_length=True)
     if cu_seqlens is not None:
         check_boundaries("cu_seqlens", cu_seqlens, q)
     part = Part(k, v, SparsePattern(band, cu_seqlens, cu_seqlens))

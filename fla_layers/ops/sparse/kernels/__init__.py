@@ -4,24 +4,8 @@ Each `bind_x` plans for a layout, and returns a function like `x` of the PyTorch
 whose layouts may depend on values, so they look their plans up themselves.
 """
 
-from fla_layers.ops.sparse.kernels.gradients import bind_attend_backward
+from fla_layers.ops.sparse.kernels.attention import bind_attend, bind_attend_backward
 from fla_layers.ops.sparse.kernels.loss import divergence
-from fla_layers.ops.sparse.kernels.outputs import bind_attend
 from fla_layers.ops.sparse.kernels.pooling import bind_compress, bind_compress_backward
-from fla_layers.ops.sparse.kernels.score_gradients import head_sums_backward
-from fla_layers.ops.sparse.kernels.scores import block_peaks, head_sums
+from fla_layers.ops.sparse.kernels.scores import block_peaks, head_sums, head_sums_backward
 from fla_layers.ops.sparse.kernels.selection import bind_block_argmax, bind_block_positions, top_k
-
-__all__ = [
-    "bind_attend",
-    "bind_attend_backward",
-    "bind_block_argmax",
-    "bind_block_positions",
-    "bind_compress",
-    "bind_compress_backward",
-    "block_peaks",
-    "divergence",
-    "head_sums",
-    "head_sums_backward",
-    "top_k",
-]

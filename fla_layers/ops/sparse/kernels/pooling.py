@@ -91,7 +91,8 @@ def bind_compress(inputs: Pooling) -> Callable[[Pooling], tuple[Tensor, Tensor]]
     return compress
 
 
-def bind_compress_backward(inputs: Pooling) -> Callable[[PoolingBackward], tuple[Tensor, Tensor, Tensor]]:
+def bind_compress_backward(task: PoolingBackward) -> Callable[[PoolingBackward], tuple[Tensor, Tensor, Tensor]]:
+    inputs = task.inputs
     sizes, count = _sizes(inputs), inputs.shape[0] * inputs.length
     shares = ceil_div(count, _ENTRIES_PER_PROGRAM.value)
     grid = shares, ceil_div(sizes["D"], sizes["BD"]), inputs.streams * ceil_div(sizes["M"], sizes["BM"])
