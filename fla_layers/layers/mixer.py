@@ -25,7 +25,7 @@ from fla_layers.runtime.checks import (
 # Nothing can check these claims, so a subclass that overrides one of their methods has to make them again.
 _CLAIMS = {
     "context_parallel": ("forward", "mix", "project", "recur", "read_out"),
-    "runs_on_trees": ("forward", "mix", "new_cache"),
+    "runs_on_trees": ("forward", "mix", "new_cache", "cache_type"),
 }
 
 
@@ -49,7 +49,7 @@ class Mixer(nn.Module):
         context_parallel: It takes `process_group`. A subclass that changes the computation must say so again.
         runs_on_trees: Tokens meet only in the cache's `advance`, or its `positions_of` and `attend`, so one call serves
             a whole tree of shared prefixes. Other mixers are called for each level. A subclass that overrides
-            `forward`, `mix` or `new_cache` must say so again.
+            `forward`, `mix`, `new_cache` or `cache_type` must say so again.
         has_auxiliary_loss: `mix` takes `return_indexer_loss` and `indexer_loss_mask`, and models add that loss.
         looks_ahead: A token sees later ones, so the layer cannot be part of a language model.
         initializer_range: In a model, the config's. See `init_projections`.

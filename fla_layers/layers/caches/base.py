@@ -32,7 +32,7 @@ class LayerCache:
     grows = True
     window: int | None = None
     is_tree = False  # stands in for any cache, while a tree of shared prefixes is computed
-    rotations: dict | None = None  # if all layers get the same positions: the rotary tables made so far
+    rotations: dict | None = None  # if all layers get the same positions: the rotary tables so far, and their makers
 
     def __init__(self, rollback: int = 0) -> None:
         check_integers(0, rollback=rollback)
@@ -101,7 +101,7 @@ class LayerCache:
 
 def advancing(cache: LayerCache | None) -> AbstractContextManager[None]:
     """Around all of a call that can fail. A failure is undone or, if it cannot be, makes later calls raise."""
-    if cache is None:
+    if cache is None or cache.is_tree:
         return nullcontext()
     is_compiling = torch.compiler.is_compiling()
     if cache._has_failed or is_compiling or torch._C._current_graph_task_id() != _NO_PASS:

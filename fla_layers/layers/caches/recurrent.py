@@ -1,6 +1,6 @@
 """The cache of a recurrence."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import is_
 from typing import Protocol
 
@@ -88,10 +88,7 @@ class RecurrentCache(LayerCache):
         """A new cache whose row i continues row `rows[i]` of this one."""
         rows = checked_rows(rows, self.batch_size)
         self.check_whole()
-        forked = RecurrentCache(self.rollback)
-        forked.state = tuple(x.index_select(0, to_device(rows, x.device)) for x in self._state)
-        forked.waiting = tuple(x.index_select(0, to_device(rows, x.device)) for x in self.waiting)
-        return forked
+        return self._mapped(lambda x: x.index_select(0, to_device(rows, x.device)), self._state)
 
     def drop(self, n: int) -> None:
         """Forgets the last `n` tokens, masked ones included."""
@@ -101,10 +98,14 @@ class RecurrentCache(LayerCache):
 
     def detach(self) -> "RecurrentCache":
         """A cache with the same contents through which no gradient flows back."""
-        detached = RecurrentCache(self.rollback)
-        detached.state = tuple(x.detach() for x in self.state)
-        detached.waiting = tuple(x.detach() for x in self.waiting)
-        return detached
+        return self._mapped(Tensor.detach, self.state)
+
+    def _mapped(self, function: Callable[[Tensor], Tensor], state: Tensors) -> "RecurrentCache":
+        """A cache of the same class, with nothing reserved."""
+        other = super().__copy__()
+        other.state, other.waiting = tuple(map(function, state)), tuple(map(function, self.waiting))
+        other._reserved = False
+        return other
 
     def reserve(self, tokens: int) -> None:
         """From now on, one-token calls under `torch.no_grad()` overwrite the state, so a CUDA graph can replay them.

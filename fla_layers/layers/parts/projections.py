@@ -44,6 +44,8 @@ class ProjectedAttention(Mixer):
         if not self.rotary_dim:
             return q, k, v
         rotations, key = {} if rotations is None else rotations, (self.rotary_dim, self.rope_theta, q.dtype, q.device)
-        if key not in rotations:
-            rotations[key] = Rotation.at(positions, *key[:3])
-        return rotations[key].apply(q), rotations[key].apply(k), v
+        # Their maker makes them again, since a checkpoint's second run must have the ops of its first.
+        if key not in rotations or rotations[key][0] is self:
+            rotations[key] = self, Rotation.at(positions, *key[:3])
+        _, rotation = rotations[key]
+        return rotation.apply(q), rotation.apply(k), v

@@ -31,7 +31,6 @@ class TreeWalk(LayerCache):
 
     def __init__(self, tree: PrefixTree, device: torch.device, keep_caches: bool) -> None:
         super().__init__()
-        self._is_snapshot = True
         self.tree, self.keep_caches = tree, keep_caches
         self.caches: list[Any] = []  # for each mixer in turn, with the rows of the batch
         self.rotations = {}
@@ -42,7 +41,8 @@ class TreeWalk(LayerCache):
         self._rows = [_rows(level) for level in tree.levels]
         self._parents = [to_device(level.parents, device) for level in tree.levels]
         self._boundaries = [to_device(level.cu_seqlens, device) for level in tree.levels]
-        self._attention_tables: dict[torch.device, list[Tensors]] = {}
+        # Not on first use, since a checkpoint's second run must have the ops of its first.
+        self._attention_tables = [] if keep_caches or len(tree.levels) == 1 else _attention_tables(tree.levels, device)
 
     def through(self, layer: Any, x: Tensor, options: dict[str, Any]) -> Tensor:
         """The layer's output for [1, tokens, D]. If it runs on trees, its projections run only once."""
@@ -85,11 +85,9 @@ class TreeWalk(LayerCache):
             return self._walk_with(LevelCache(), lambda cache, x, at: cache.attend(*x, None, at, **options), (q, k, v))
         if len(self._sizes) == 1:
             return self._walk(lambda _, x, at: causal_attention(x[0], x[1], x[2], at, **options), (q, k, v))
-        if q.device not in self._attention_tables:
-            self._attention_tables[q.device] = _attention_tables(self.tree.levels, q.device)
-        *ancestors, own = self._attention_tables[q.device]
         q, k, v = (follow_autocast(_select(x, self._spread)).squeeze(0) for x in (q, k, v))
-        levels = [*(KVLevel(k, v, *tables) for tables in ancestors), KVLevel(k, v, *own, causal=True)]  # type: ignore[misc,arg-type]
+        levels = [KVLevel(k, v, queries.to(q.device), keys.to(q.device)) for queries, keys in self._attention_tables]
+        levels[-1] = levels[-1]._replace(causal=True)  # each sequence's own keys
         return _select(cascade_attention(q, levels, check_tables=False, **options)[0].unsqueeze(0), self._collect)
 
     def _walk_with(self, cache: Any, call: Callable[[Any, Tensors, Tensor | None], Tensor], inputs: Tensors) -> Tensor:

@@ -7,6 +7,7 @@ from transformers import GenerationConfig, MaxLengthCriteria, StoppingCriteriaLi
 
 from fla_layers import shared_prefix_generate
 from fla_layers.cli.data.byte_tokenizer import byte_tokenizer
+from fla_layers.layers import GatedLinearAttention, RecurrentCache
 from fla_layers.models.compat import CACHE_NAME
 from fla_layers.models.generation import cache_growth
 from tests.helpers import DEVICE, TOLERANCE, assert_close
@@ -234,3 +235,18 @@ def test_a_window_bounds_the_cache(monkeypatch, make):
     sizes = [assert_same_as_generate(model, *batch, max_new_tokens=count)[0][CACHE_NAME].nbytes for count in (33, 257)]
     bytes_per_step = 2 * 512  # of both rows; a cache may keep 64 tokens that its window has left
     assert sizes[1] - sizes[0] <= 64 * bytes_per_step
+
+
+class OwnCache(RecurrentCache):
+    pass
+
+
+class WithOwnCache(GatedLinearAttention):
+    cache_type = OwnCache
+
+
+def test_a_mixer_gets_its_own_class_of_cache_after_the_tree_and_after_each_fork():
+    model = ours()
+    model.model.layers[0].attn.__class__ = WithOwnCache
+    output, _ = assert_same_as_generate(model, *left_padded(random_rows(0)), num_beams=2)
+    assert [type(layer) for layer in output[CACHE_NAME].detach().layers] == [OwnCache, RecurrentCache]

@@ -1,5 +1,6 @@
 import gc
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn import functional as F
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from fla_layers import shared_prefix_logprobs
 from fla_layers.models.shared_prefix import CannotSharePrefixes
@@ -185,6 +187,25 @@ def test_checkpointed_trees_and_a_plain_batch_share_one_backward_pass(name, enab
     del parts
     gc.collect()
     assert not any(module._forward_pre_hooks for module in model.modules())
+
+
+def test_selective_checkpointing_may_keep_the_ops_that_make_the_shared_tables():
+    model = make_model(mixers=["cascade"], backend="torch").train()
+    expected = gradients(model, plain_logprobs(model, *BATCH).sin().sum())
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mul.Tensor, torch.ops.aten.add.Tensor])
+    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    actual = gradients(model, shared_prefix_logprobs(model, *BATCH).sin().sum())
+    assert_close(actual, expected, TOLERANCE[torch.float64])
+
+
+def test_checkpointed_blocks_may_have_compiled_mixers():
+    model, batch = make_model(mixers=HYBRID, backend="torch", use_short_conv=False).train(), left_padded([[1, 2, 3]])
+    expected = gradients(model, plain_logprobs(model, *batch).sin().sum())
+    for block in model.model.layers:
+        block.attn.compile(backend="eager")
+    model.gradient_checkpointing_enable()
+    actual = gradients(model, shared_prefix_logprobs(model, *batch).sin().sum())
+    assert_close(actual, expected, TOLERANCE[torch.float64])
 
 
 @both_kinds

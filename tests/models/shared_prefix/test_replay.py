@@ -42,7 +42,7 @@ def test_replayed_steps_equal_generate(monkeypatch, every_prefix_a_level, replay
     monkeypatch.setattr(cache_growth, "FIRST_RESERVATION", 10)
     model, batch = llama_style(**architecture), left_padded(random_rows(0, longest_piece=40))
     actual, _ = assert_same_as_generate(model, *batch, max_new_tokens=24, **options)
-    assert (len(replays), len(set(replays))) == (18, 2), "rooms of 10, 10 and 3 steps, of which the last is too short"
+    assert (len(replays), len(set(replays))) == (18, 2), "reservations of 10, 10 and 3 steps; the last is too short"
     assert actual[CACHE_NAME].get_seq_length() == actual.sequences.shape[1] - 1
     assert "forward" not in vars(model)
 
