@@ -17,19 +17,46 @@ from fla_layers.runtime.sequences import to_device
 _GUESSED_TOKENS = 64
 
 
-class FLACache(Cache):
+class ModelCache(Cache):
+    """The caches of a model's layers, behind transformers' interface."""
+
+    is_compileable = False
+    layer_caches: list[Any]
+
+    def __init__(self) -> None:
+        super().__init__(layers=[])
+        self.seen_tokens = 0  # masked ones too, like the columns of the attention mask
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of storage that the layers' caches keep alive."""
+        return sum(layer.nbytes for layer in self.layer_caches)
+
+    @property
+    def batch_size(self) -> int:
+        rows = self.layer_caches[0].batch_size if self.layer_caches else None
+        return -1 if rows is None else rows
+
+    def reserve(self, tokens: int) -> None:
+        """Allocates memory in each layer's cache for `tokens` one-token calls."""
+        for layer in self.layer_caches:
+            layer.reserve(tokens)
+
+    def get_max_length(self, layer_idx: int | None = None) -> int:
+        return -1
+
+
+class FLACache(ModelCache):
     """What a model keeps of the text that it has read. `model.new_cache()` makes one.
 
     `layers[i]` is the cache of block i.
     """
 
-    is_compileable = False
     is_croppable = True
 
     def __init__(self, layers: Sequence[LayerCache]) -> None:
-        super().__init__(layers=[])
+        super().__init__()
         self.layers: list[Any] = list(layers)
-        self.seen_tokens = 0  # masked ones too, like the columns of the attention mask
         self.transcript: Transcript | None = None
         self.is_midway = False  # in a call, or after one that failed
         self.was_captured = False  # by a CUDA graph of the caller's, whose replays nobody counts
@@ -38,12 +65,7 @@ class FLACache(Cache):
         self._droppable = 0
 
     @property
-    def nbytes(self) -> int:
-        """The bytes of storage that the layers' caches keep alive."""
-        return sum(layer.nbytes for layer in self.layers)
-
-    @property
-    def layer_caches(self) -> list[Any]:
+    def layer_caches(self) -> list[Any]:  # type: ignore[override]
         """The cache of each block."""
         return self.layers
 
@@ -97,27 +119,14 @@ class FLACache(Cache):
         self.seen_tokens, self._droppable = self.seen_tokens - n, self._droppable - n
         self.transcript = None if self.transcript is None else self.transcript.without(n)
 
-    def reserve(self, tokens: int) -> None:
-        """Allocates memory in each layer's cache for `tokens` one-token calls."""
-        for layer in self.layers:
-            layer.reserve(tokens)
-
     def detach(self) -> "FLACache":
         """A cache with the same contents through which no gradient flows back."""
         return self._with_layers([layer.detach() for layer in self.layers])
 
     # The rest is transformers' interface.
 
-    @property
-    def batch_size(self) -> int:
-        rows = self.layers[0].batch_size
-        return -1 if rows is None else rows
-
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.seen_tokens
-
-    def get_max_length(self, layer_idx: int | None = None) -> int:
-        return -1
 
     def reset(self) -> None:
         for layer in self.layers:

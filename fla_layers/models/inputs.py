@@ -12,7 +12,7 @@ from fla_layers.runtime.checks import INDEX_DTYPES, check_dtype, check_shape
 from fla_layers.runtime.sequences import to_device
 
 # Other models' training loops and tokenizers send these. They can be checked, but change nothing.
-IDLE_ARGUMENTS = ("cache_position", "token_type_ids")
+IGNORED_ARGUMENTS = ("cache_position", "token_type_ids")
 
 
 def mask_of_new_tokens(attention_mask: Tensor | None, x: Tensor, past_tokens: int) -> Tensor | None:
@@ -35,7 +35,7 @@ def loss_mask(indexer_loss_mask: Tensor, x: Tensor) -> Tensor:
 def check_other_arguments(kwargs: dict[str, Any]) -> None:
     """Lets through what transformers hands to every model, unless it asks for something this one cannot do."""
     for name, value in kwargs.items():
-        if value is not None and name not in TransformersKwargs.__optional_keys__ and name not in IDLE_ARGUMENTS:
+        if value is not None and name not in TransformersKwargs.__optional_keys__ and name not in IGNORED_ARGUMENTS:
             raise TypeError(f"forward got the unknown argument {name!r}")
     if (types := kwargs.get("token_type_ids")) is not None:
         check_dtype("token_type_ids", types, MASK_DTYPES)

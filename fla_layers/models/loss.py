@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import is_
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.func import functional_call
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from fla_layers.layers.checks import check_none
 from fla_layers.layers.parts.fusion import plain_matrix
-from fla_layers.models.module_state import with_current_weights
 from fla_layers.ops.fused import IGNORED, cross_entropy, linear_cross_entropy
 from fla_layers.runtime.backend import Backend
 from fla_layers.runtime.sequences import to_device
@@ -45,36 +46,50 @@ def summed_loss_in_chunks(head: Any, hidden: Tensor, targets: Tensor, vocab_size
     weight = plain_matrix(head)
     if weight is not None:
         return linear_cross_entropy(hidden, weight, targets.to(hidden.device), backend=backend)
-    if not any(hasattr(part, "unshard") for part in head.modules()):
-        module = head if torch.compiler.is_compiling() else with_current_weights(head)
-        return _through_module(module, hidden, targets, vocab_size, backend)
-
     # FSDP2's hooks must run once. Other hooks, or parts that are units too, cannot be run without them.
-    _, *parts = head.modules()
-    if any(hasattr(part, "unshard") for part in parts) or len(head._forward_pre_hooks) + len(head._forward_hooks) > 2:
+    is_sharded = hasattr(head, "unshard")
+    if has_sharded_parts(head) or (is_sharded and len(head._forward_pre_hooks) + len(head._forward_hooks) > 2):
         return summed_loss(head(hidden), targets, backend)
-    head(hidden[:, :0])
+    if is_sharded:
+        head(hidden[:, :0])
+    project = head_for_chunks(head)
 
-    def gathered_head(hidden: Tensor) -> Tensor:
-        head.unshard()
-        return head.forward(hidden)
-
-    total = _through_module(gathered_head, hidden, targets, vocab_size, backend)
-    head.reshard()
-    return total
-
-
-def _through_module(
-    head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor, vocab_size: int, backend: Backend
-) -> Tensor:
     def score(hidden: Tensor, targets: Tensor) -> Tensor:
-        return summed_loss(head(hidden), targets, backend)
+        return summed_loss(project(hidden), targets, backend)
 
     # A chunk's logits are about as large as an MLP's activations. All ranks and all lengths get as many chunks.
     count = max(vocab_size // (4 * hidden.shape[2]) + 1, 2)
     chunks = (x.flatten(0, 1)[None].tensor_split(count, 1) for x in (hidden, targets))
     run = partial(checkpoint, score, use_reentrant=False) if torch.is_grad_enabled() else score
-    return torch.stack([run(*chunk) for chunk in zip(*chunks, strict=True)]).sum()
+    total = torch.stack([run(*chunk) for chunk in zip(*chunks, strict=True)]).sum()
+    if is_sharded:
+        head.reshard()
+    return total
+
+
+def has_sharded_parts(head: nn.Module) -> bool:
+    """Whether a submodule is an FSDP2 unit of its own."""
+    _, *parts = head.modules()
+    return any(hasattr(part, "unshard") for part in parts)
+
+
+def head_for_chunks(head: Any) -> Callable[[Tensor], Tensor]:
+    """Calls an output layer on one chunk of tokens, also when a checkpoint repeats that call."""
+    is_sharded = hasattr(head, "unshard")
+    if torch.compiler.is_compiling() and not is_sharded:
+        return head
+    weights: dict[str, Tensor] = {} if is_sharded else dict(head.named_parameters())
+
+    def project(hidden: Tensor) -> Tensor:
+        if is_sharded:
+            # FSDP2's hooks would communicate for each chunk, and ranks may differ in their number of chunks.
+            head.unshard()
+            return head.forward(hidden)
+        if all(map(is_, head.parameters(), weights.values())):
+            return head(hidden)
+        return functional_call(head, weights, hidden)  # the caller's `functional_call` has put the old weights back
+
+    return project
 
 
 def averaged(total: Tensor, targets: Tensor, count: Tensor | int | None) -> Tensor:

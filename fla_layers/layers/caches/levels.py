@@ -53,7 +53,6 @@ class LevelCache(LayerCache):
 
     @property
     def batch_size(self) -> int | None:
-        """None until the first call."""
         return None if self._like is None else len(self._places)
 
     @property
@@ -106,7 +105,6 @@ class LevelCache(LayerCache):
         return forked
 
     def drop(self, n: int) -> None:
-        """Forgets the last `n` tokens, masked ones included."""
         check_drop(n, self._droppable.tokens, self.rollback)
         if not n or self._lengths is None:
             return
@@ -120,7 +118,6 @@ class LevelCache(LayerCache):
         self._lengths = self._lengths - (n if masked is None else n - masked)
 
     def detach(self) -> "LevelCache":
-        """A cache with the same contents through which no gradient flows back."""
         detached = copy(self)
         detached.levels = [level.detached() for level in self.levels]
         return detached

@@ -65,13 +65,11 @@ class RecurrentCache(LayerCache):
 
     @property
     def batch_size(self) -> int | None:
-        """None until the first call."""
         held = self._state + self.waiting
         return held[0].shape[0] if held else None
 
     @property
     def nbytes(self) -> int:
-        """The bytes of storage that this cache keeps alive."""
         return storage_bytes(self._state + self.waiting)
 
     @property
@@ -85,19 +83,16 @@ class RecurrentCache(LayerCache):
         return copied
 
     def fork(self, rows: Tensor | Sequence[int]) -> "RecurrentCache":
-        """A new cache whose row i continues row `rows[i]` of this one."""
         rows = checked_rows(rows, self.batch_size)
         self.check_whole()
         return self._mapped(lambda x: x.index_select(0, to_device(rows, x.device)), self._state)
 
     def drop(self, n: int) -> None:
-        """Forgets the last `n` tokens, masked ones included."""
         droppable = self.waiting[0].shape[1] if self.waiting else 0
         check_drop(n, droppable, self.rollback)
         self.waiting = tuple(x[:, : droppable - n] for x in self.waiting)
 
     def detach(self) -> "RecurrentCache":
-        """A cache with the same contents through which no gradient flows back."""
         return self._mapped(Tensor.detach, self.state)
 
     def _mapped(self, function: Callable[[Tensor], Tensor], state: Tensors) -> "RecurrentCache":

@@ -50,13 +50,14 @@ class SparseLayer(Mixer):
 class IndexedLayer(SparseLayer):
     """A layer whose indexer selects the keys. No gradient crosses a selection, so the indexer has a loss of its own."""
 
+    indexer: nn.Module
     has_auxiliary_loss = True
     dense_warmup = False  # attend to all keys in reach, and teach the indexer on all of them
     indexer_loss_weight = 0.1  # where the caller does not take the loss
 
     @property
     def indexer_learns(self) -> bool:
-        return any(weight.requires_grad for weight in self._indexer().parameters())
+        return any(weight.requires_grad for weight in self.indexer.parameters())
 
     def mix(
         self, x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, cache: SparseCache | None,
@@ -78,7 +79,4 @@ class IndexedLayer(SparseLayer):
 
     def _mix_and_index(self, call: SparseCall) -> tuple[Tensor, Scoring, Scoring]:
         """The output, the indexer's scoring of the selected keys, and attention's."""
-        raise NotImplementedError
-
-    def _indexer(self) -> nn.Module:
         raise NotImplementedError

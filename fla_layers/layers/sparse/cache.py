@@ -46,7 +46,6 @@ class SparseCache(LayerCache):
 
     @property
     def batch_size(self) -> int | None:
-        """None until the first call."""
         return None if self.lengths is None else len(self.lengths)
 
     @property
@@ -82,7 +81,6 @@ class SparseCache(LayerCache):
         return forked
 
     def drop(self, n: int) -> None:
-        """Forgets the last `n` tokens, masked ones included."""
         check_drop(n, self.droppable.tokens, self.rollback)
         if self.lengths is None:
             return
@@ -92,7 +90,6 @@ class SparseCache(LayerCache):
         self.stores = {name: self._trimmed(name, store) for name, store in self.stores.items()}
 
     def detach(self) -> "SparseCache":
-        """A cache with the same contents through which no gradient flows back."""
         detached = copy(self)
         detached.stores = {
             name: RowStore(tuple(x.detach() for x in tensors), layout)

@@ -1,6 +1,5 @@
 """What DeepSeek-V4's two kinds of attention share. Parameters have the names of transformers' `DeepseekV4Attention`."""
 
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -41,14 +40,11 @@ class Compressor(nn.Module):
         nn.init.zeros_(self.position_bias)
 
     def forward(self, x: Tensor, call: SparseCall, name: str, backend: Backend) -> Part:
-        entries = partial(self._entries, backend)
-        return call.entries(name, self.kv_proj(x), self.gate_proj(x), self.block_size, self.streams, entries)
+        def entries(values: Tensor, logits: Tensor, cu_seqlens: Tensor | None, positions: Tensor) -> Tensor:
+            pooled = compress(values, logits, self.position_bias, cu_seqlens, self.streams, backend)
+            return self.rope.at(positions, pooled.dtype).apply(self.kv_norm(pooled)[:, :, None])
 
-    def _entries(
-        self, backend: Backend, values: Tensor, logits: Tensor, cu_seqlens: Tensor | None, at: Tensor
-    ) -> Tensor:
-        pooled = compress(values, logits, self.position_bias, cu_seqlens, self.streams, backend)
-        return self.rope.at(at, pooled.dtype).apply(self.kv_norm(pooled)[:, :, None])
+        return call.entries(name, self.kv_proj(x), self.gate_proj(x), self.block_size, self.streams, entries)
 
 
 class GroupedProjection(nn.Module):

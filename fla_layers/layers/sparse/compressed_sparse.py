@@ -84,7 +84,7 @@ class CompressedSparseAttention(CompressedAttention, IndexedLayer):
 
     def _mix_and_index(self, call: SparseCall) -> tuple[Tensor, Scoring, Scoring]:
         queries, entries = self._queries(call), self.compressor(call.x, call, "entries", self.backend)
-        index = self._indexer()(queries, call, self.backend)
+        index = self.indexer(queries, call, self.backend)
         if not self.dense_warmup:
             top_k = list_length(self.top_k, entries.width)
             chosen = select_entries(index.q, index.factors, index.part, top_k, self.backend)
@@ -92,7 +92,8 @@ class CompressedSparseAttention(CompressedAttention, IndexedLayer):
         output, lse = self._attend(call, queries, entries)
         return output, index, Scoring("softmax", queries.q, lse, entries, self.head_dim**-0.5)
 
-    def _indexer(self) -> nn.Module:
+    @property
+    def indexer(self) -> nn.Module:  # type: ignore[override]
         return self.compressor.get_submodule("indexer")
 
     def _cache_layout(self) -> str:

@@ -94,8 +94,5 @@ class MiniMaxSparseAttention(ProjectedAttention, IndexedLayer):
         index = group_scoring(index_q, index_keys, self.index_head_dim**-0.5)
         return self.o_proj(heads.flatten(2)), index, Scoring("softmax", q, lse, keys, scale)
 
-    def _indexer(self) -> nn.Module:
-        return self.indexer
-
     def _cache_layout(self) -> str:
         return f"MiniMaxSparseAttention({self.num_kv_heads} heads of {self.head_dim}, index size {self.index_head_dim})"

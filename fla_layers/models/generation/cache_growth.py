@@ -1,6 +1,6 @@
 """Reserves a cache's memory for new tokens a part at a time, since a large `max_new_tokens` is seldom reached."""
 
-from typing import Any
+from fla_layers.models.cache import ModelCache
 
 FIRST_RESERVATION = 256  # later ones double
 
@@ -15,12 +15,12 @@ class CacheGrowth:
     def give_up(self) -> None:
         self._reserved = self._steps
 
-    def reserve_first(self, cache: Any) -> None:
+    def reserve_first(self, cache: ModelCache) -> None:
         """Optional: spares the first step this work, where the GPU is still busy with the prompt."""
         if self._max_steps > 0:
             cache.reserve(self._next_size(cache))
 
-    def before_step(self, cache: Any) -> int:
+    def before_step(self, cache: ModelCache) -> int:
         """Returns the size of the reservation that begins with this step, or 0."""
         size = 0
         if self._steps == self._reserved:
@@ -30,12 +30,10 @@ class CacheGrowth:
         self._steps += 1
         return size
 
-    def _next_size(self, cache: Any) -> int:
-        return max(min(self._wanted(cache.layer_caches), self._max_steps - self._steps), 1)
-
-    def _wanted(self, layers: list[Any]) -> int:
-        if not any(layer.grows for layer in layers):
-            return self._max_steps  # it costs no memory
-        # Keys leave a window a reservation at a time, so none may outgrow it.
-        windows = [layer.window for layer in layers if layer.window]
-        return max(min([self._steps, *windows]), FIRST_RESERVATION)
+    def _next_size(self, cache: ModelCache) -> int:
+        size = self._max_steps - self._steps
+        if any(layer.grows for layer in cache.layer_caches):
+            # Keys leave a window a reservation at a time, so none may outgrow it.
+            windows = [layer.window for layer in cache.layer_caches if layer.window]
+            size = min(size, max(min([self._steps, *windows]), FIRST_RESERVATION))
+        return max(size, 1)

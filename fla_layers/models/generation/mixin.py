@@ -11,7 +11,7 @@ from fla_layers.models.cache import FLACache
 from fla_layers.models.compat import CACHE_NAME, TOKENIZER_ARGUMENTS, either_cache
 from fla_layers.models.generation.continuation import Prompt, fit_cache, start_over
 from fla_layers.models.generation.replay import StepReplay, obstacle_in_model, wants_replay
-from fla_layers.models.inputs import IDLE_ARGUMENTS, check_other_arguments
+from fla_layers.models.inputs import IGNORED_ARGUMENTS, check_other_arguments
 from fla_layers.runtime.checks import check_integers
 
 _PER_TOKEN_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
@@ -31,7 +31,7 @@ class FLAGenerationMixin(GenerationMixin):
         def __call__(self, **inputs: Any) -> Any: ...
 
     def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
-        others = {name: value for name, value in model_kwargs.items() if name not in ("cuda_graph", *IDLE_ARGUMENTS)}
+        others = {name: value for name, value in model_kwargs.items() if name not in ("cuda_graph", *IGNORED_ARGUMENTS)}
         super()._validate_model_kwargs(others)  # type: ignore[misc]
 
     def _prepare_cache_for_generation(
@@ -42,7 +42,7 @@ class FLAGenerationMixin(GenerationMixin):
                 f"cache_implementation is {generation_config.cache_implementation!r}, expected None: "
                 "this model brings its own cache"
             )
-        check_other_arguments({name: model_kwargs.pop(name, None) for name in IDLE_ARGUMENTS})
+        check_other_arguments({name: model_kwargs.pop(name, None) for name in IGNORED_ARGUMENTS})
         cache = either_cache(model_kwargs.pop("cache", None), model_kwargs.pop("past_key_values", None))
         if cache is not None:
             if generation_config.use_cache is False:

@@ -1,26 +1,29 @@
 """Replays the decoding step as a CUDA graph: on a fast GPU, launching its kernels takes longer than running them."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import chain
+from operator import is_
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 
+from fla_layers.layers import LayerCache
 from fla_layers.layers.registry import is_shipped
 from fla_layers.models.base import FLAPreTrainedModel
 from fla_layers.models.block import FLABlock
 from fla_layers.models.compat import CACHE_NAME
 from fla_layers.models.generation.cache_growth import CacheGrowth
-from fla_layers.models.generation.graph_capture import GraphCapture, obstacle_in_allocator
-from fla_layers.models.module_state import ModuleState
+from fla_layers.models.generation.graph_capture import DriverGraph, GraphCapture, obstacle_in_allocator
 from fla_layers.runtime.checks import check_flags
 
 MIN_STEPS = 8  # fewer would not repay the capture
 DEVICE_TYPE = "cuda"
 # Their modules do the same in every step.
-_STEADY_PACKAGES = ("torch", "transformers", "fla_layers")
+_STATELESS_PACKAGES = ("torch", "transformers", "fla_layers")
+_HOOKS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
 
 logger = logging.getLogger(__name__)
 
@@ -77,9 +80,30 @@ def _changeable_modules(model: nn.Module) -> list[nn.Module]:
     found: dict[object, nn.Module] = {}
     for module in model.modules():
         package = type(module).__module__.partition(".")[0]
-        if package not in _STEADY_PACKAGES:
+        if package not in _STATELESS_PACKAGES:
             found[type(module) if package == "peft" else id(module)] = module
     return list(found.values())
+
+
+class _ModuleSnapshot:
+    """The attributes of modules and caches by identity, and the items of their lists, sets and dicts."""
+
+    def __init__(self, modules: Sequence[nn.Module], caches: Iterable[LayerCache] = ()) -> None:
+        self._caches = list(caches)
+        self._views: list[Iterable[Any]] = [vars(module).values() for module in modules]  # they follow later changes
+        for owner in (*modules, *self._caches):
+            for name, value in vars(owner).items():
+                if isinstance(value, dict | list | set) and name not in _HOOKS:
+                    self._views.append(value.values() if isinstance(value, dict) else value)
+        self._before = self._values()
+
+    def _values(self) -> list[Any]:
+        of_caches = (value for cache in self._caches for name, value in vars(cache).items() if name != "_can_undo")
+        return [*chain.from_iterable(self._views), *of_caches]
+
+    def has_changed(self) -> bool:
+        now = self._values()
+        return len(now) != len(self._before) or not all(map(is_, now, self._before))
 
 
 class StepReplay:
@@ -96,8 +120,9 @@ class StepReplay:
 
     def _start_reservation(self, steps: int) -> None:
         self._worthwhile = not self._has_failed and (self._required or steps >= MIN_STEPS)
-        self._warm: ModuleState | None = None  # the modules as the warm-up found them
-        self._inputs: dict[str, Tensor] | None = None  # those that the graph reads
+        self._warm: _ModuleSnapshot | None = None  # the modules as the warm-up found them
+        self._graph: DriverGraph | None = None
+        self._inputs: dict[str, Tensor] = {}  # those that the graph reads
 
     def close(self) -> None:
         self._start_reservation(0)
@@ -112,7 +137,7 @@ class StepReplay:
         if self._warm is not None and not all(layer.steps_in_place for layer in cache.layer_caches):
             self._growth.give_up()
         if self._warm is not None and self._warm.has_changed():
-            self._warm = self._inputs = None
+            self._warm = self._graph = None
         if size := self._growth.before_step(cache):
             self._start_reservation(size)
         if not self._worthwhile:
@@ -120,17 +145,20 @@ class StepReplay:
         capture = self._capture = self._capture or GraphCapture.borrow(self.device)
         if self._warm is None:
             return self._warm_up(capture, partial(forward, **inputs), cache.layer_caches)
-        if self._inputs is not None:
+        if self._graph is not None:
             for name, fixed in self._inputs.items():
                 fixed.copy_(inputs[name])
-        elif not self._try_capture(capture, forward, inputs):
-            return forward(**inputs)
+        else:
+            self._graph = self._try_capture(capture, forward, inputs)
+            if self._graph is None:
+                return forward(**inputs)
         with cache.replaying(inputs["input_ids"]):
-            output = capture.replay()
+            self._graph.replay()
+        output = self._graph.result
         return type(output)(**{**output, **_copies(output)})
 
     def _warm_up(self, capture: GraphCapture, step: Callable[[], Any], caches: list[Any]) -> Any:
-        self._warm = ModuleState(self._changeable, caches if self._watches_caches else ())
+        self._warm = _ModuleSnapshot(self._changeable, caches if self._watches_caches else ())
         output = capture.warm_up(step)
         if self._required and self._warm.has_changed():
             raise ValueError("cuda_graph is True, but a module changes its attributes, or its cache's, in each step")
@@ -138,11 +166,11 @@ class StepReplay:
             raise ValueError("cuda_graph is True, but a mixer's cache does not step in place")
         return output
 
-    def _try_capture(self, capture: GraphCapture, forward: Callable[..., Any], inputs: dict[str, Any]) -> bool:
-        fixed, cache = _copies(inputs), inputs[CACHE_NAME]
+    def _try_capture(self, capture: GraphCapture, forward: Callable, inputs: dict[str, Any]) -> DriverGraph | None:
+        self._inputs, cache = _copies(inputs), inputs[CACHE_NAME]
         before = [(part, vars(part).copy()) for part in (cache, *cache.layer_caches)]
         try:
-            capture.capture(partial(forward, **inputs | fixed))
+            return capture.capture(partial(forward, **inputs | self._inputs))
         except Exception as error:
             obstacle = "the step cannot be captured: it waits for the GPU, or another thread did, or memory ran out"
             if self._required:
@@ -150,13 +178,11 @@ class StepReplay:
             logger.info(f"generate goes on without a CUDA graph, since {obstacle}", exc_info=True)
             self._has_failed, self._worthwhile = True, False
             self._growth.give_up()  # each step in a reservation that was captured waits for the GPU
-            return False
+            return None
         finally:
             # Nothing ran, so nothing counts.
             for part, attributes in before:
                 vars(part).update(attributes)
-        self._inputs = fixed
-        return True
 
 
 def _copies(values: dict[str, Any]) -> dict[str, Tensor]:

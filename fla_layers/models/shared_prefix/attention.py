@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from threading import Lock
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
+from fla_layers.models.shared_prefix.cache import SharedPrefixCache
 from fla_layers.models.shared_prefix.refusals import CannotSharePrefixes, all_modules, refusal
 from fla_layers.models.shared_prefix.walk import TreeWalk
 from fla_layers.ops.attention import MAX_HEAD_SIZE
@@ -18,17 +19,15 @@ from fla_layers.ops.attention import MAX_HEAD_SIZE
 IMPLEMENTATION = "fla_layers_cascade"
 
 # Arguments that reach an attention function without changing what it computes.
-_BYSTANDERS = ("position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep", "output_router_logits")
+_IGNORED = ("position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep", "output_router_logits")
 _FEATURES = {
     "softcap": "logit soft-capping",
     "s_aux": "attention sinks",
     "dropout": "attention dropout, which model.eval() turns off",
     "position_bias": "a position bias",
 }
-_switching = Lock()
-
-
 _COMPUTES = "cannot share prefixes in a model that computes with its attention mask"
+_switching = Lock()
 
 
 class _NotATensor(CannotSharePrefixes, AttributeError):
@@ -74,14 +73,6 @@ def make_mask_rule(
     return MaskRule(mask_function, local_size, use_vmap)
 
 
-class Cascade(Protocol):
-    """Goes to the model's forward as `cascade=`. Tensors are [B, T, heads, D]."""
-
-    def attend(
-        self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Any, scale: float | None, extras: dict[str, Any]
-    ) -> Tensor: ...
-
-
 class TreeAttention:
     """The attention of a pass over a prefix tree. It checks each layer, so that later steps need not."""
 
@@ -95,6 +86,7 @@ class TreeAttention:
     def attend(
         self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Any, scale: float | None, extras: dict[str, Any]
     ) -> Tensor:
+        """For [B, T, heads, D], as `SharedPrefixCache.attend` in the later steps."""
         if obstacle := _obstacle_in_arguments(module, rule, extras) or self._obstacle_in_shapes(q, k, v, rule):
             raise refusal(module, obstacle)
         self.callers.append(module)
@@ -119,7 +111,7 @@ def _obstacle_in_arguments(module: nn.Module, rule: Any, extras: dict[str, Any])
     is_causal, window = extras.pop("is_causal", None), extras.pop("sliding_window", None)
     for name, value in extras.items():
         is_off = value is None or (isinstance(value, int | float) and not value)
-        if not is_off and name not in _BYSTANDERS:
+        if not is_off and name not in _IGNORED:
             return f"it uses {_FEATURES.get(name, 'an unknown option of attention')} ({name})"
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         return "its attention is not causal"
@@ -137,7 +129,7 @@ def _attention(
     value: Tensor,
     attention_mask: Any = None,
     scaling: float | None = None,
-    cascade: Cascade | None = None,
+    cascade: TreeAttention | SharedPrefixCache | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
     if cascade is None:

@@ -5,40 +5,24 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
-from transformers import Cache
 
-from fla_layers.layers.caches.levels import LevelCache
+from fla_layers.models.cache import ModelCache
 from fla_layers.models.shared_prefix.refusals import CannotSharePrefixes
 
 
-class SharedPrefixCache(Cache):
+class SharedPrefixCache(ModelCache):
     """Holds each shared key once, so it has no [B, heads, T, D] keys to give to any other kind of attention.
 
     A model gets it twice: as its cache, whose `update` stores nothing, and as `cascade=`, which stores and attends.
     """
 
-    is_compileable = False
     is_croppable = False
 
     def __init__(self) -> None:
-        super().__init__(layers=[])
-        self.levels: list[LevelCache] = []  # one for each call of attention in a forward pass
-        self.seen_tokens = 0  # masked ones too, like the columns of the attention mask
+        super().__init__()
+        self.layer_caches = []  # a `LevelCache` for each call of attention in a forward pass
         self.is_open = True  # whether its model's attention is the cascade
         self._turn = 0
-
-    @property
-    def nbytes(self) -> int:
-        return sum(levels.nbytes for levels in self.levels)
-
-    @property
-    def layer_caches(self) -> list[LevelCache]:
-        return self.levels
-
-    def reserve(self, tokens: int) -> None:
-        """Allocates memory for so many one-token steps, which then have static shapes."""
-        for levels in self.levels:
-            levels.reserve(tokens)
 
     @contextmanager
     def replaying(self, input_ids: Tensor) -> Iterator[None]:
@@ -50,9 +34,9 @@ class SharedPrefixCache(Cache):
         self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Any, scale: float | None, extras: dict[str, Any]
     ) -> Tensor:
         # By turn, since some models have no layer index, and others attend twice in a layer.
-        levels = self.levels[self._turn]
+        levels = self.layer_caches[self._turn]
         self._turn += 1
-        if self._turn == len(self.levels):
+        if self._turn == len(self.layer_caches):
             self._turn = 0
             self.seen_tokens += q.shape[1]
         return levels.attend(q, k, v, scale=scale, window=rule.window)
@@ -65,7 +49,7 @@ class SharedPrefixCache(Cache):
         return key_states, value_states
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        if self.is_open and not self.levels:
+        if self.is_open and not self.layer_caches:
             raise CannotSharePrefixes("cannot share prefixes in a model that takes positions from its cache's length")
         return self.seen_tokens
 
@@ -77,21 +61,14 @@ class SharedPrefixCache(Cache):
             self._refuse_reuse()
         return self.seen_tokens + query_length, 0
 
-    def get_max_length(self, layer_idx: int | None = None) -> int:
-        return -1
-
-    @property
-    def batch_size(self) -> int:
-        return (self.levels[0].batch_size or 0) if self.levels else -1
-
     def __len__(self) -> int:
-        return len(self.levels)
+        return len(self.layer_caches)
 
     def reorder_cache(self, beam_idx: Tensor | Sequence[int]) -> None:
         if not self.is_open:
             self._refuse_reuse()
         rows = beam_idx.cpu() if isinstance(beam_idx, Tensor) else beam_idx  # one wait, not one for each layer
-        self.levels = [levels.fork(rows) for levels in self.levels]
+        self.layer_caches = [levels.fork(rows) for levels in self.layer_caches]
 
     def _refuse_reuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(

@@ -1,6 +1,6 @@
 """`generate`, with its first forward call turned into a pass over the tree of shared prefixes."""
 
-from contextlib import ExitStack, closing
+from contextlib import closing, nullcontext
 from threading import get_ident
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fla_layers.models.compat import CACHE_NAME, TOKENIZER_ARGUMENTS
 from fla_layers.models.generation.cache_growth import CacheGrowth
 from fla_layers.models.generation.replay import StepReplay, obstacle_in_model, wants_replay
-from fla_layers.models.inputs import IDLE_ARGUMENTS, check_other_arguments
+from fla_layers.models.inputs import IGNORED_ARGUMENTS, check_other_arguments
 from fla_layers.models.shared_prefix.refusals import check_batch, checked_options, language_model, refusal
 from fla_layers.models.shared_prefix.routes import route_for
 from fla_layers.models.shared_prefix.tree import find_tree
@@ -49,7 +49,7 @@ def shared_prefix_generate(
         owner: Any = model if hasattr(type(model), "generate") else inner
         return type(owner).generate(owner, input_ids=input_ids, attention_mask=attention_mask, **generate_kwargs)
     check_batch(input_ids, attention_mask)
-    check_other_arguments({name: generate_kwargs.pop(name, None) for name in IDLE_ARGUMENTS})
+    check_other_arguments({name: generate_kwargs.pop(name, None) for name in IGNORED_ARGUMENTS})
     options = checked_options(inner, generate_kwargs)
     new_tokens = _max_new_tokens(options, input_ids.shape[1])
     beams = "beam search changes the cache at every step" if options.num_beams > 1 else None
@@ -57,18 +57,17 @@ def shared_prefix_generate(
     if wants_replay(cuda_graph, lambda: beams or obstacle_in_model(inner)):
         replay = StepReplay(inner, new_tokens - 1, required=bool(cuda_graph))
     # Beams fork at every step, which would leave reserved memory unused.
-    takeover = _Takeover(inner, new_tokens, None if beams else CacheGrowth(new_tokens - 1), replayed=replay is not None)
+    hooks = _ForwardHooks(inner, new_tokens, None if beams else CacheGrowth(new_tokens - 1), replay is not None)
     generate: Any = model.generate
-    with ExitStack() as stack:
-        stack.enter_context(takeover.route.installed())
-        if replay is not None:
-            stack.enter_context(closing(replay))
-            stack.enter_context(takeover.route.replaying(replay))
-        stack.enter_context(inner.register_forward_pre_hook(takeover.before_forward, with_kwargs=True))
-        stack.enter_context(inner.register_forward_hook(takeover.after_forward, prepend=True))
+    with (
+        nullcontext() if replay is None else closing(replay),
+        hooks.route.installed(replay),
+        inner.register_forward_pre_hook(hooks.before_forward, with_kwargs=True),
+        inner.register_forward_hook(hooks.after_forward, prepend=True),
+    ):
         # Given these hooks, our models' generate starts no replay of its own.
         output = generate(input_ids=input_ids, attention_mask=attention_mask, **generate_kwargs)
-    if takeover.cache is None:
+    if hooks.cache is None:
         raise refusal(model, f"its generate never called {type(inner).__name__}")
     return output
 
@@ -76,7 +75,7 @@ def shared_prefix_generate(
 def _is_starting(model: nn.Module) -> bool:
     """Whether this thread has hooked `model` for a call that has not read its prompt yet."""
     owners = (getattr(hook, "__self__", None) for hook in model._forward_pre_hooks.values())
-    return any(isinstance(owner, _Takeover) and owner.is_starting for owner in owners)
+    return any(isinstance(owner, _ForwardHooks) and owner.is_starting for owner in owners)
 
 
 def _check_rows_end_in_tokens(mask: Tensor) -> None:
@@ -88,7 +87,7 @@ def _check_rows_end_in_tokens(mask: Tensor) -> None:
         )
 
 
-class _Takeover:
+class _ForwardHooks:
     """Hooks around the model's forward. The first call comes with the rows repeated for beams and for samples."""
 
     def __init__(self, model: Any, new_tokens: int, growth: CacheGrowth | None, replayed: bool) -> None:

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from threading import get_ident
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fla_layers.models.module_state import with_current_weights
+from fla_layers.models.loss import has_sharded_parts, head_for_chunks
 from fla_layers.models.shared_prefix.refusals import refusal
 from fla_layers.runtime.backend import accumulator_dtype, autocast_is_on
 from fla_layers.runtime.sequences import to_device
@@ -35,8 +34,7 @@ class DeferredHead:
         if not isinstance(self._head, nn.Module):
             raise refusal(inner, "it names no output layer")
         # Ranks with more tokens would gather such weights more often, and wait for the others forever.
-        _, *parts = self._head.modules()
-        is_sharded = any(hasattr(part, "unshard") for part in parts) or hasattr(self._head, "_fsdp_wrapped_module")
+        is_sharded = has_sharded_parts(self._head) or hasattr(self._head, "_fsdp_wrapped_module")
         if is_sharded or any(hasattr(weight, "ds_id") for weight in self._head.parameters()):
             raise refusal(inner, "ZeRO-3, FSDP1 or a part's own FSDP2 gathers its output layer anew in each call")
 
@@ -85,14 +83,13 @@ class DeferredHead:
         self._is_done = True
         if self._hidden is None:
             raise refusal(self._inner, "it computes logits without calling its output layer, or is compiled")
-        head = self._head if hasattr(self._head, "unshard") else with_current_weights(self._head)
-        project = partial(_project, head, self._what_became_of_probes(output.logits))
+        head, finish = head_for_chunks(self._head), self._logit_transform(output.logits)
         with self._autocast:
-            self._result = output["logits"] = self._reduce(project, self._hidden)
+            self._result = output["logits"] = self._reduce(lambda hidden: finish(head(hidden)), self._hidden)
         if hasattr(self._head, "reshard"):
             self._head.reshard()
 
-    def _what_became_of_probes(self, results: Tensor) -> Callable[[Tensor], Tensor]:
+    def _logit_transform(self, results: Tensor) -> Callable[[Tensor], Tensor]:
         if results is self._sent and not _changes_in_place(results):  # known without waiting for the device
             return lambda logits: logits
         if results.requires_grad:
@@ -109,14 +106,6 @@ class DeferredHead:
         if results.shape != expected.shape or not torch.allclose(results, expected, rtol=1e-5, atol=0):
             raise refusal(self._inner, "it changes its output layer's logits by more than a scale and a soft cap")
         return finish
-
-
-def _project(head: Any, finish: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-    if not hasattr(head, "unshard"):
-        return finish(head(hidden))
-    # FSDP2's hooks would communicate for each chunk, and ranks differ in their number of chunks.
-    head.unshard()
-    return finish(head.forward(hidden))
 
 
 def _changes_in_place(x: Tensor) -> int:

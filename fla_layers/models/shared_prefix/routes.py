@@ -1,6 +1,6 @@
 """How each kind of model is given a prefix tree, and then the tokens that follow it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import wraps
 from typing import Any
@@ -21,12 +21,7 @@ from fla_layers.models.shared_prefix.walk import TreeWalk
 class FLARoute:
     """The blocks walk the tree themselves, and leave an ordinary `FLACache`."""
 
-    _replay: StepReplay | None = None
-
-    def installed(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def replaying(self, replay: StepReplay) -> AbstractContextManager[None]:
+    def installed(self, replay: StepReplay | None = None) -> AbstractContextManager[None]:
         self._replay = replay
         return nullcontext()
 
@@ -54,28 +49,25 @@ class LlamaRoute:
         self._cache = SharedPrefixCache()
 
     @contextmanager
-    def installed(self) -> Iterator[None]:
-        try:
-            with cascade_attention_in(self._model):
+    def installed(self, replay: StepReplay | None = None) -> Iterator[None]:
+        with cascade_attention_in(self._model):
+            if replay is not None:
+                vars(self._model)["forward"] = self._replaying(self._model.forward, replay)
+            try:
                 yield
-        finally:
-            self._cache.is_open = False
+            finally:
+                self._cache.is_open = False
+                if replay is not None:
+                    del vars(self._model)["forward"]
 
-    @contextmanager
-    def replaying(self, replay: StepReplay) -> Iterator[None]:
-        forward = self._model.forward
-
+    def _replaying(self, forward: Callable[..., Any], replay: StepReplay) -> Callable[..., Any]:
         @wraps(forward)  # generate reads the signature
         def step(*args: Any, **inputs: Any) -> Any:
             if args or inputs.get("cascade") is not self._cache:
                 return forward(*args, **inputs)
             return replay.step(forward, inputs)
 
-        vars(self._model)["forward"] = step
-        try:
-            yield
-        finally:
-            del vars(self._model)["forward"]
+        return step
 
     def tree_arguments(self, walk: TreeWalk, mask: Tensor, longest: int) -> dict[str, Any]:
         runs_of_tokens = mask[:, 0] + (mask[:, 1:] & ~mask[:, :-1]).sum(1)
@@ -98,7 +90,7 @@ class LlamaRoute:
         for name in () if getattr(config, "layer_types", None) else ("sliding_window", "attention_chunk_size"):
             if (size := getattr(config, name, None)) and size < self._attention.longest and windows != {size}:
                 raise refusal(self._model, f"its {name} of {size} limits its cache but not its masks")
-        self._cache.levels, self._cache.seen_tokens = walk.caches, mask.shape[1]
+        self._cache.layer_caches, self._cache.seen_tokens = walk.caches, mask.shape[1]
         return self._cache
 
     def step_arguments(self) -> dict[str, Any]:
