@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import Cache
 
 from fla_layers.layers import LayerCache
-from fla_layers.layers.caches.base import NEEDS_RESET, check_rows_continue, checked_rows, is_being_captured
+from fla_layers.layers.caches.base import NEEDS_RESET, checked_rows, is_being_captured
 from fla_layers.models.transcript import Transcript
 from fla_layers.runtime.sequences import to_device
 
@@ -74,7 +74,7 @@ class FLACache(ModelCache):
         if self.is_midway:
             raise ValueError(NEEDS_RESET)
         self.layers[0].check_may_advance()
-        check_rows_continue(self.layers[0], x, None)
+        self.layers[0].check_rows_continue(x, None)
 
     def record(self, tokens: Tensor, mask: Tensor | None) -> None:
         """Notes that all layers have advanced by `tokens`: ids [B, T] or embeddings [B, T, D]."""

@@ -98,6 +98,25 @@ class LayerCache:
         elif torch.is_grad_enabled() and self._made_in == _NO_PASS:
             torch._assert_async(_is_first_run(), "a second run")  # this keeps the op in the graph
 
+    def check_rows_continue(self, x: Tensor, cu_seqlens: Tensor | None) -> int:
+        """Returns the number of sequences in `x`, each of which continues a row of this cache, or raises."""
+        held = self.batch_size
+        if cu_seqlens is None:
+            if held is not None and held != x.shape[0]:  # the compiler gets `in` wrong for symbolic sizes
+                raise ValueError(f"x has batch size {x.shape[0]}, expected the cache's {held}; see cache.fork(rows)")
+            return x.shape[0]
+        sequences = cu_seqlens.shape[0] - 1
+        if self.rollback:
+            raise ValueError(f"cu_seqlens came with a cache of rollback={self.rollback}, expected one with rollback=0")
+        if held is not None and held != sequences:
+            raise ValueError(f"cu_seqlens has {sequences} sequences, expected the cache's {held}; see cache.fork(rows)")
+        return sequences
+
+    def _check_drop(self, n: int, droppable: int) -> None:
+        check_integers(0, n=n)
+        if n > droppable:
+            raise ValueError(f"n is {n}, expected at most the {droppable} tokens held for rollback={self.rollback}")
+
 
 def advancing(cache: LayerCache | None) -> AbstractContextManager[None]:
     """Around all of a call that can fail. A failure is undone or, if it cannot be, makes later calls raise."""
@@ -204,27 +223,6 @@ def is_being_captured(x: Tensor) -> bool:
 def storage_bytes(tensors: Iterable[Tensor]) -> int:
     storages = [x.untyped_storage() for x in tensors]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-
-
-def check_rows_continue(cache: LayerCache, x: Tensor, cu_seqlens: Tensor | None) -> int:
-    """Returns the number of sequences in `x`, each of which continues a row of `cache`."""
-    held = cache.batch_size
-    if cu_seqlens is None:
-        if held is not None and held != x.shape[0]:  # the compiler gets `in` wrong for symbolic sizes
-            raise ValueError(f"x has batch size {x.shape[0]}, expected the cache's {held}; see cache.fork(rows)")
-        return x.shape[0]
-    sequences = cu_seqlens.shape[0] - 1
-    if cache.rollback:
-        raise ValueError(f"cu_seqlens came with a cache of rollback={cache.rollback}, expected one with rollback=0")
-    if held is not None and held != sequences:
-        raise ValueError(f"cu_seqlens has {sequences} sequences, expected the cache's {held}; see cache.fork(rows)")
-    return sequences
-
-
-def check_drop(n: int, droppable: int, rollback: int) -> None:
-    check_integers(0, n=n)
-    if n > droppable:
-        raise ValueError(f"n is {n}, expected at most the {droppable} tokens held for rollback={rollback}")
 
 
 def checked_rows(rows: Tensor | Sequence[int], batch_size: int | None) -> Tensor:

@@ -13,8 +13,6 @@ from fla_layers.layers.caches.base import (
     Droppable,
     LayerCache,
     advancing,
-    check_drop,
-    check_rows_continue,
     checked_rows,
     is_being_captured,
     storage_bytes,
@@ -75,7 +73,7 @@ class LevelCache(LayerCache):
 
     def positions_of(self, x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
         """The [B, T] positions of the tokens `x`, if they come next."""
-        check_rows_continue(self, x, cu_seqlens)
+        self.check_rows_continue(x, cu_seqlens)
         return token_positions(x, mask, cu_seqlens, self.lengths)
 
     def __copy__(self) -> "LevelCache":
@@ -105,7 +103,7 @@ class LevelCache(LayerCache):
         return forked
 
     def drop(self, n: int) -> None:
-        check_drop(n, self._droppable.tokens, self.rollback)
+        self._check_drop(n, self._droppable.tokens)
         if not n or self._lengths is None:
             return
         self._seal()
@@ -176,7 +174,7 @@ class LevelCache(LayerCache):
         """
         q, k, v = self._checked(q, k, v, cu_seqlens, window)
         mask = None if mask is None else boolean_mask(mask, q)
-        rows = check_rows_continue(self, q, cu_seqlens)
+        rows = self.check_rows_continue(q, cu_seqlens)
         options = {"scale": scale, "window": window, "backend": backend, "check_tables": False}
         with advancing(self):
             self._adapt_to(k, rows, window)

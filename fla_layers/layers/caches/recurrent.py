@@ -7,14 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from fla_layers.layers.caches.base import (
-    LayerCache,
-    check_drop,
-    check_rows_continue,
-    checked_rows,
-    is_being_captured,
-    storage_bytes,
-)
+from fla_layers.layers.caches.base import LayerCache, checked_rows, is_being_captured, storage_bytes
 from fla_layers.runtime.checks import check_integers
 from fla_layers.runtime.sequences import to_device
 
@@ -89,7 +82,7 @@ class RecurrentCache(LayerCache):
 
     def drop(self, n: int) -> None:
         droppable = self.waiting[0].shape[1] if self.waiting else 0
-        check_drop(n, droppable, self.rollback)
+        self._check_drop(n, droppable)
         self.waiting = tuple(x[:, : droppable - n] for x in self.waiting)
 
     def detach(self) -> "RecurrentCache":
@@ -140,7 +133,7 @@ class RecurrentCache(LayerCache):
         """Runs `recurrence` on the tokens that follow the cached ones and returns their output."""
         batch, time = inputs[0].shape[:2]
         if cu_seqlens is not None or not self._state or self._state[0].shape[0] != batch:
-            check_rows_continue(self, inputs[0], cu_seqlens)
+            self.check_rows_continue(inputs[0], cu_seqlens)
         settles_at_once = not self.rollback and not self.waiting
         is_step = time == 1 and cu_seqlens is None
         is_static = is_step and self._reserved and settles_at_once and not torch.is_grad_enabled()

@@ -7,7 +7,7 @@ from operator import gt
 import torch
 from torch import Tensor
 
-from fla_layers.layers.caches.base import Droppable, LayerCache, check_drop, checked_rows, storage_bytes
+from fla_layers.layers.caches.base import Droppable, LayerCache, checked_rows, storage_bytes
 from fla_layers.layers.sparse.row_layout import RowStore, Sizes, as_sizes, per_row, total
 from fla_layers.runtime.checks import check_integers
 from fla_layers.runtime.sequences import to_device
@@ -81,7 +81,7 @@ class SparseCache(LayerCache):
         return forked
 
     def drop(self, n: int) -> None:
-        check_drop(n, self.droppable.tokens, self.rollback)
+        self._check_drop(n, self.droppable.tokens)
         if self.lengths is None:
             return
         self.droppable, masked = self.droppable.without(n)

@@ -6,7 +6,6 @@ from operator import add
 import torch
 from torch import Tensor
 
-from fla_layers.layers.caches.base import check_rows_continue
 from fla_layers.layers.parts.positions import inverse, real_tokens_first, reorder, token_positions
 from fla_layers.layers.sparse.cache import SparseCache, length_bounds
 from fla_layers.layers.sparse.row_layout import RowLayout, RowStore, as_sizes, per_row
@@ -63,7 +62,7 @@ class CachedCall(SparseCall):
     """Sequence n continues row n of the cache, which changes only in `finish`."""
 
     def __init__(self, x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, cache: SparseCache) -> None:
-        self._rows = check_rows_continue(cache, x, cu_seqlens)
+        self._rows = cache.check_rows_continue(x, cu_seqlens)
         self._tokens = as_sizes([x.shape[1]] if cu_seqlens is None else sequence_lengths(x, cu_seqlens))
         if cache.lengths is None:
             self._past = torch.zeros(self._rows, dtype=torch.int64, device=x.device)

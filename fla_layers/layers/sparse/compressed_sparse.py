@@ -94,6 +94,7 @@ class CompressedSparseAttention(CompressedAttention, IndexedLayer):
 
     @property
     def indexer(self) -> nn.Module:  # type: ignore[override]
+        """The module that selects the entries."""
         return self.compressor.get_submodule("indexer")
 
     def _cache_layout(self) -> str:

@@ -98,10 +98,10 @@ class FLAGenerationMixin(GenerationMixin):
         """Starts assisted decoding, which has no prefill."""
         wants_replay(model_kwargs.pop("cuda_graph", None), lambda: "assisted decoding feeds several tokens at once")
         create: Any = super()._get_candidate_generator  # type: ignore[misc]
-        guesser = create(generation_config, input_ids, model_kwargs=model_kwargs, **kwargs)
-        cache, guess = model_kwargs[CACHE_NAME], guesser.get_candidates
+        generator = create(generation_config, input_ids, model_kwargs=model_kwargs, **kwargs)
+        cache, guess = model_kwargs[CACHE_NAME], generator.get_candidates
         if not isinstance(cache, FLACache):
-            return guesser
+            return generator
         prompt = Prompt.of(input_ids, generation_config, model_kwargs)
         if prompt.tokens is not input_ids or not prompt.is_whole:
             raise ValueError(
@@ -116,8 +116,8 @@ class FLAGenerationMixin(GenerationMixin):
             cache.activate_past_recording(longer.shape[1] - text.shape[1])
             return longer, logits
 
-        guesser.get_candidates = guess_and_allow_rollback
-        return guesser
+        generator.get_candidates = guess_and_allow_rollback
+        return generator
 
     def prepare_inputs_for_generation(  # type: ignore[override]
         self,

@@ -110,7 +110,7 @@ class _ForwardHooks:
         if inputs.get(CACHE_NAME) is not self.cache:
             raise refusal(model, "it was called without its cache, by a logits processor or as longrope text grew long")
         if self._growth is not None and not self._replayed:  # a replay reserves its own
-            self._growth.before_step(self.cache)
+            self._growth.before_step(inputs[CACHE_NAME])
         return args, inputs | self.route.step_arguments()
 
     def after_forward(self, model: Any, args: tuple, output: Any) -> None:

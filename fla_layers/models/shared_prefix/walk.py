@@ -86,8 +86,8 @@ class TreeWalk(LayerCache):
         if len(self._sizes) == 1:
             return self._walk(lambda _, x, at: causal_attention(x[0], x[1], x[2], at, **options), (q, k, v))
         q, k, v = (follow_autocast(_select(x, self._spread)).squeeze(0) for x in (q, k, v))
-        levels = [KVLevel(k, v, queries.to(q.device), keys.to(q.device)) for queries, keys in self._attention_tables]
-        levels[-1] = levels[-1]._replace(causal=True)  # each sequence's own keys
+        *ancestors, own = [(queries.to(q.device), keys.to(q.device)) for queries, keys in self._attention_tables]
+        levels = [*(KVLevel(k, v, *tables) for tables in ancestors), KVLevel(k, v, *own, causal=True)]
         return _select(cascade_attention(q, levels, check_tables=False, **options)[0].unsqueeze(0), self._collect)
 
     def _walk_with(self, cache: Any, call: Callable[[Any, Tensors, Tensor | None], Tensor], inputs: Tensors) -> Tensor:
