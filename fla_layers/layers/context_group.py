@@ -129,15 +129,14 @@ def _for_first_document(past: Tensor, cu_seqlens: Tensor | None) -> Tensor:
 
 @not_compiled
 def recur_in_turns(
-    recurrence: Recurrence, inputs: Tensors, mask: Tensor | None, cu_seqlens: Tensor | None, group: ProcessGroup,
-    weights: Sequence[Tensor],
+    recurrence: Recurrence, inputs: Tensors, mask: Tensor | None, cu_seqlens: Tensor | None, blank: Tensors,
+    group: ProcessGroup, weights: Sequence[Tensor],
 ) -> Tensor:  # fmt: skip
-    """Any recurrence over this rank's slice: each rank waits for the state of the one before.
+    """Any recurrence over this rank's slice: each rank waits for the state of the one before, the first for `blank`.
 
     On every rank the exchanges form one chain from the inputs and weights to the output, so all run them backward.
     """
-    _, blank = recurrence(tuple(x[:, :0] for x in inputs), None, None, ())
-    carried = _DependsOn.apply(torch.cat([x.detach().flatten() for x in blank]), *inputs, *weights)
+    carried = _DependsOn.apply(torch.cat([x.flatten() for x in blank]), *inputs, *weights)
     for turn in range(group.size()):
         if turn == group.rank():
             parts = zip(carried.split([x.numel() for x in blank]), blank, strict=True)

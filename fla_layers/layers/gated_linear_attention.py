@@ -18,8 +18,7 @@ from fla_layers.layers.parts.norms import RMSNorm
 from fla_layers.layers.parts.positions import zero_masked
 from fla_layers.layers.recurrent_mixer import RecurrentMixer
 from fla_layers.ops import chunk_gla, fused_recurrent_gla, log_decay
-from fla_layers.ops.gla import MAX_HEAD_SIZE
-from fla_layers.ops.gla.across_ranks import gla_across_ranks
+from fla_layers.ops.gla import MAX_HEAD_SIZE, gla_across_ranks
 from fla_layers.runtime.backend import Backend, accumulator_dtype, follow_autocast
 from fla_layers.runtime.checks import check_flags, check_integers
 

@@ -68,7 +68,6 @@ class Mixer(nn.Module):
     # What the signatures of a subclass allow a model to pass.
     takes_norm = False
     takes_loss_options = True
-    _mix_takes_norm = False
     _is_new = False  # so that resetting its parts would only undo what `__init__` did to them
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -76,8 +75,7 @@ class Mixer(nn.Module):
         for claim, methods in _CLAIMS.items():
             if claim not in vars(next(base for base in cls.__mro__ if vars(base).keys() & {claim, *methods})):
                 setattr(cls, claim, False)
-        cls._mix_takes_norm = "norm" in keywords(cls.mix)
-        cls.takes_norm = cls._mix_takes_norm and "norm" in keywords(cls.forward)
+        cls.takes_norm = "norm" in keywords(cls.mix) & keywords(cls.forward)
         cls.takes_loss_options = {"return_indexer_loss", "indexer_loss_mask"} <= keywords(cls.forward)
 
     def __init__(self, hidden_size: int, *, backend: Backend = "auto") -> None:
@@ -125,18 +123,25 @@ class Mixer(nn.Module):
             check_slice_call(process_group, x, with_cache=cache is not None)
             options["process_group"] = process_group
         if return_indexer_loss is not False or indexer_loss_mask is not None:
-            options.update(self._loss_options(x, return_indexer_loss, indexer_loss_mask))
+            check_flags(return_indexer_loss=return_indexer_loss)
+            if not self.has_auxiliary_loss:
+                name = "return_indexer_loss" if return_indexer_loss else "indexer_loss_mask"
+                raise TypeError(f"{name} came to {type(self).__name__}, expected a layer with an auxiliary loss")
+            scored = None if indexer_loss_mask is None else boolean_mask(indexer_loss_mask, x, "indexer_loss_mask")
+            options.update(return_indexer_loss=return_indexer_loss, indexer_loss_mask=scored)
         mask = None
         if attention_mask is not None:
             mask = boolean_mask(attention_mask, x)
             x = zero_masked(x, mask)
-        if norm is not None and self._mix_takes_norm:
+        if norm is not None and self.takes_norm:
             options["norm"] = norm
         elif norm is not None:
             x = norm(x)
 
         with advancing(cache):
             output: Any = self.mix(x, mask, cu_seqlens, cache, **options)
+            if return_indexer_loss and not isinstance(output, tuple):
+                raise TypeError(f"mix returned a {type(output).__name__}, expected (output, loss) in this call")
             if mask is None:
                 return output
             return (zero_masked(output[0], mask), output[1]) if return_indexer_loss else zero_masked(output, mask)
@@ -164,22 +169,13 @@ class Mixer(nn.Module):
 
     def init_projections(self) -> None:
         """In a model, draws the linear layers made so far from N(0, `initializer_range`), with biases of zero."""
-        if self.initializer_range is not None:
-            for module in filter(_is_projection, self.modules()):
-                _init_projection(module, self.initializer_range)
+        for module in self.modules():
+            _init_projection(module, self.initializer_range)
 
     @property
     def indexer_learns(self) -> bool:
         """Whether the auxiliary loss has weights to train."""
         return self.has_auxiliary_loss and any(weight.requires_grad for weight in self.parameters())
-
-    def _loss_options(self, x: Tensor, return_indexer_loss: bool, scored: Tensor | None) -> dict[str, Any]:
-        check_flags(return_indexer_loss=return_indexer_loss)
-        if not self.has_auxiliary_loss:
-            name = "return_indexer_loss" if return_indexer_loss else "indexer_loss_mask"
-            raise TypeError(f"{name} came to {type(self).__name__}, expected a layer with an auxiliary loss")
-        scored = None if scored is None else boolean_mask(scored, x, "indexer_loss_mask")
-        return {"return_indexer_loss": return_indexer_loss, "indexer_loss_mask": scored}
 
 
 def check_context_parallel(mixer: nn.Module) -> None:
@@ -193,17 +189,15 @@ def check_context_parallel(mixer: nn.Module) -> None:
 def _reset_parts(module: nn.Module, std: float | None) -> None:
     for part in module.children():
         _reset_parts(part, std)
-        if std is not None and _is_projection(part):
-            _init_projection(part, std)
-        elif callable(reset := getattr(part, "reset_parameters", None)):
+        if not _init_projection(part, std) and callable(reset := getattr(part, "reset_parameters", None)):
             reset()
 
 
-def _is_projection(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or getattr(module, "is_projection", False)
-
-
-def _init_projection(module: Any, std: float) -> None:
+def _init_projection(module: Any, std: float | None) -> bool:
+    """Returns whether it did: only for a projection, and only in a model."""
+    if std is None or not (isinstance(module, nn.Linear) or getattr(module, "is_projection", False)):
+        return False
     nn.init.normal_(module.weight, std=std)
     if getattr(module, "bias", None) is not None:
         nn.init.zeros_(module.bias)
+    return True

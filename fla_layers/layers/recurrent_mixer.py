@@ -8,6 +8,7 @@ from torch.distributed import ProcessGroup
 from torch.nn import functional as F
 
 from fla_layers.layers.caches.recurrent import RecurrentCache, Tensors
+from fla_layers.layers.checks import check_none
 from fla_layers.layers.context_group import (
     ContextGroup,
     bare_group,
@@ -61,7 +62,7 @@ class RecurrentMixer(Mixer):
     def recur(self, inputs: Tensors, state: Any) -> tuple[Tensor, Any]:
         """Returns the output, [B, T, heads, size] or [B, T, channels], and the state after the last token.
 
-        A state is a tensor [B, ...] or a tuple of several, and must not be changed in place. None stands for zeros.
+        A state is a tensor [B, ...] or a tuple of several. The first is None, which must mean the same as zeros.
 
         With these two arguments the method sees only whole sequences: no masked token reaches the state, and packed
         documents come one at a time. For speed it may name any of these keywords, and then does their work itself:
@@ -69,7 +70,7 @@ class RecurrentMixer(Mixer):
             cu_seqlens: None, or the boundaries of sequences, perhaps empty, in one row. Each has a row of the state.
             mask: None, or [B, T], false at tokens that must leave the state as it is.
             output_final_state: If false, the state returned may be None.
-            in_place: If true, the method may overwrite the state and return it.
+            in_place: If true, the method may overwrite the state and return it. If false, it must leave it unchanged.
             process_group: None, or the ranks that hold the slices of the sequence. The first sequence in this slice
                 continues the last one of the rank before.
         """
@@ -117,7 +118,8 @@ class RecurrentMixer(Mixer):
             histories = histories_from_earlier_ranks(inputs[: len(reaches)], mask, cu_seqlens, reaches, group)
             inputs, _ = self._convolve(inputs, mask, cu_seqlens, histories, keep_state=False)
         if "process_group" in self._recur_lacks:
-            return recur_in_turns(self._recur, inputs, mask, cu_seqlens, group, list(self.parameters()))
+            _, blank = self._recur_on_nothing(inputs, None, ())
+            return recur_in_turns(self._recur, inputs, mask, cu_seqlens, blank, group, list(self.parameters()))
         return self._recur(inputs, mask, cu_seqlens, (), keep_state=False, group=group)[0]
 
     def _convolve_and_recur(
@@ -152,38 +154,50 @@ class RecurrentMixer(Mixer):
             mask=mask, cu_seqlens=cu_seqlens, output_final_state=keep_state, in_place=in_place, process_group=group
         )
         if lacks := self._recur_lacks:
-            if in_place and "in_place" in lacks:  # the results may be views of the state, which is then overwritten
-                state = tuple(x.clone() for x in state)
             if "cu_seqlens" in lacks and inputs[0].shape[1] == 0:
                 return self._recur_on_nothing(inputs, cu_seqlens, state)
             if "mask" in lacks and mask is not None:
                 return self._recur_on_real_tokens(inputs, mask, cu_seqlens, state, keep_state)
             if "cu_seqlens" in lacks and cu_seqlens is not None:
                 return self._recur_on_each_document(inputs, mask, cu_seqlens, state)
+            if "in_place" in lacks:  # it may change the state, or return views of one that is then overwritten
+                state = tuple(map(Tensor.clone, state))
             options = {name: value for name, value in options.items() if name not in lacks}
         heads, final = self.recur(inputs, state[0] if len(state) == 1 else state or None, **options)
         if not keep_state:
             return heads, ()
-        if isinstance(final, Tensor):
-            return heads, (final,)
-        if not isinstance(final, tuple) or len(final) < 2:
+        if not (isinstance(final, Tensor) or (isinstance(final, tuple) and len(final) > 1)):
             raise TypeError(f"recur returned a state of type {type(final).__name__}, expected a tensor or several")
+        final = (final,) if isinstance(final, Tensor) else final
+        rows = inputs[0].shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+        for part in final:
+            if not (isinstance(part, Tensor) and part.ndim and part.shape[0] == rows):
+                found = list(part.shape) if isinstance(part, Tensor) else part
+                raise ValueError(f"recur returned a state that holds {found}, expected tensors of shape [{rows}, ...]")
         return heads, final
 
     def _recur_on_nothing(self, inputs: Tensors, cu_seqlens: Tensor | None, state: Tensors) -> tuple[Tensor, Tensors]:
-        """A token of zeros tells the shapes."""
-        padded = tuple(torch.cat([x, x.new_zeros(len(x), 1, *x.shape[2:])], 1) for x in inputs)
-        heads, final = self._recur(padded, None, None, ())
-        rows = len(heads) if cu_seqlens is None else len(cu_seqlens) - 1
-        return heads[:, :0], state or tuple(x.new_zeros(rows, *x.shape[1:]) for x in final)
+        """A token of zeros tells the shapes, and whether zeros can stand for the first state."""
+        token = tuple(torch.cat([x[:, :0], x.new_zeros(len(x), 1, *x.shape[2:])], 1) for x in inputs)
+        heads, final = self._recur(token, None, None, ())
+        if not state:
+            state = tuple(map(torch.zeros_like, final))
+            for first, second in zip(final, self._recur(token, None, None, state)[1], strict=True):
+                message = f"{type(self).__name__}.recur takes None for another state than zeros, expected the same"
+                check_none(~first.isclose(second, rtol=0.01, atol=1e-6, equal_nan=True), message)
+            if cu_seqlens is not None:
+                state = tuple(x.repeat_interleave(len(cu_seqlens) - 1, 0) for x in state)
+        return heads[:, :0], state
 
     def _recur_on_real_tokens(
         self, inputs: Tensors, mask: Tensor, cu_seqlens: Tensor | None, state: Tensors, keep_state: bool
     ) -> tuple[Tensor, Tensors]:
         batch, time = mask.shape
         if time == 1 and cu_seqlens is None:
+            if keep_state and not state:
+                _, state = self._recur_on_nothing(inputs, None, ())
             heads, final = self._recur(inputs, None, None, state, keep_state=keep_state)
-            pairs = zip(final, state or map(torch.zeros_like, final), strict=False)
+            pairs = zip(final, state, strict=False)
             return heads, tuple(torch.where(mask.view(batch, *[1] * (new.ndim - 1)), new, old) for new, old in pairs)
         order = real_tokens_first(mask, cu_seqlens)
         inputs = tuple(reorder(x, order) for x in inputs)

@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from fla_layers.layers.cascade_attention import CascadeAttention
 from fla_layers.layers.gated_linear_attention import GatedLinearAttention
 from fla_layers.layers.mixer import Mixer
@@ -156,20 +154,23 @@ def build_mixer(entry: MixerEntry, config: Any) -> Mixer:
         for option, value in arguments.items()
         if option == "hidden_size" or not _is_default(value, defaults[option])
     }
-    mixer = cls(**arguments)
-    mixer.backend, mixer.initializer_range = config.backend, config.initializer_range
-    vars(mixer).update(registered_as=name, build_again=partial(_initialised, cls, arguments, config.initializer_range))
+    if is_shipped(cls.__init__) and is_shipped(cls.reset_parameters):
+        mixer = cls(**arguments)
+    else:  # other code may set values in `__init__` alone, which only another instance can give back
+        build = partial(_construct, cls, arguments, initializer_range=config.initializer_range)
+        mixer = build(build_again=partial(build, _is_new=True))
+    vars(mixer).update(backend=config.backend, initializer_range=config.initializer_range, registered_as=name)
+    for part in mixer.modules():
+        if isinstance(part, Mixer) and part.backend == "auto":
+            part.backend = config.backend
     return mixer
 
 
-@torch.no_grad()
-def _initialised(cls: type[Mixer], arguments: dict[str, Any], initializer_range: float) -> Mixer:
-    """A mixer as its `__init__` and then its own `reset_parameters` leave it."""
+def _construct(cls: type[Mixer], arguments: dict[str, Any], **attributes: Any) -> Mixer:
+    """`cls(**arguments)`, which has the attributes before its `__init__` runs."""
     mixer = cls.__new__(cls)
-    vars(mixer).update(initializer_range=initializer_range, _is_new=True)
+    vars(mixer).update(attributes)
     cls.__init__(mixer, **arguments)
-    if not is_shipped(cls.reset_parameters):
-        mixer.reset_parameters()
     return mixer
 
 

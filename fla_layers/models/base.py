@@ -17,6 +17,8 @@ from fla_layers.models.remote_code import InstalledCode
 from fla_layers.runtime.backend import Backend, check_backend
 from fla_layers.runtime.checks import check_flags
 
+_INITIALISED = "_is_hf_initialized"  # transformers marks what it has loaded, and has `nn.init` leave that alone
+
 
 class FLAPreTrainedModel(InstalledCode, PreTrainedModel):
     config: FLAConfig
@@ -39,11 +41,8 @@ class FLAPreTrainedModel(InstalledCode, PreTrainedModel):
         """Chooses "auto", "triton" or "torch", for all layers."""
         check_backend(backend)
         self.config.backend = backend
-        for mixer in self._mixers():
-            mixer.backend = backend
-        for module in self.modules():
-            if isinstance(module, SwiGLU):
-                module.backend = backend
+        for module in (*self._mixers(), *(part for part in self.modules() if isinstance(part, Mixer | SwiGLU))):
+            module.backend = backend
 
     def set_dense_warmup(self, dense: bool) -> None:
         """While it is on, the mixers with an indexer attend to all keys in reach. It is not saved."""
@@ -64,22 +63,18 @@ class FLAPreTrainedModel(InstalledCode, PreTrainedModel):
 
     def initialize_weights(self) -> None:
         """As in transformers, except that each mixer initialises its own parts."""
-        for mixer in self._mixers():
+        for mixer in self.modules():
             for part in list(mixer.modules())[1:] if isinstance(mixer, Mixer) else ():
-                vars(part)["_is_hf_initialized"] = True
+                vars(part)[_INITIALISED] = True
         super().initialize_weights()
 
     def _initialize_weights(self, module: Any, is_custom_code: bool = False) -> None:
         # `_init_weights` is not called for a module whose weights all belong to its parts.
-        if isinstance(module, Mixer) and not _is_initialised(module):
+        if isinstance(module, Mixer) and not getattr(module, _INITIALISED, False):
+            module.initializer_range = self.config.initializer_range
             _initialise(module)
-            vars(module)["_is_hf_initialized"] = True
+            vars(module)[_INITIALISED] = True
         super()._initialize_weights(module, is_custom_code)
-
-
-def _is_initialised(item: Tensor | nn.Module) -> bool:
-    """transformers marks what it has loaded, and has `nn.init` leave that alone."""
-    return getattr(item, "_is_hf_initialized", False)
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -88,26 +83,28 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
 
 def _initialise(mixer: Any) -> None:
     """Gives a value to each tensor that was not loaded."""
-    unset = {name: x for name, x in _tensors(mixer).items() if not (_is_initialised(x) or x.is_meta)}
-    if is_shipped(type(mixer).__init__) and is_shipped(type(mixer).reset_parameters):
-        if unset:
-            mixer.reset_parameters()
-        return
-    # Other code may set values in `__init__` alone, or write over loaded ones. So it runs on another instance.
+    tensors = {name: x for name, x in _tensors(mixer).items() if not x.is_meta}
+    unset = {name: x for name, x in tensors.items() if not getattr(x, _INITIALISED, False)}
     attributes = [
         (path, name)
         for path, part in mixer.named_modules()
         for name, value in vars(part).items()
         if isinstance(value, Tensor) and value.is_meta
     ]
-    if not (unset or attributes) or not hasattr(mixer, "build_again"):
-        return
-    new = mixer.build_again()
-    for name, value in _tensors(new).items():
-        if name in unset:
-            _copy(value, unset[name])
-    for path, name in attributes:
-        setattr(mixer.get_submodule(path), name, getattr(new.get_submodule(path), name))
+    if hasattr(mixer, "build_again") and (unset or attributes):
+        new = mixer.build_again()
+        if not is_shipped(type(new).reset_parameters):
+            new.reset_parameters()
+        for name, value in _tensors(new).items():
+            if name in unset:
+                _copy(value, unset[name])
+        for path, name in attributes:
+            setattr(mixer.get_submodule(path), name, getattr(new.get_submodule(path), name))
+    elif unset:
+        loaded = [(x, x.clone()) for name, x in tensors.items() if name not in unset]
+        mixer.reset_parameters()
+        for x, value in loaded:
+            x.copy_(value)
 
 
 def _copy(value: Tensor, target: Any) -> None:

@@ -21,7 +21,11 @@ from fla_layers.runtime.checks import check_shape, check_tensor
 
 
 class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
-    """Maps tokens to the logits of the next token."""
+    """A language model: an `FLAModel` as `model`, and `lm_head`, which gives the logits of each next token.
+
+    A call with labels returns the loss too, and `generate` decodes from an `FLACache`. It refuses mixers that look
+    ahead. `AutoModelForCausalLM` opens it.
+    """
 
     _tied_weights_keys = {"lm_head.weight": "model.embeddings.weight"}  # noqa: RUF012
 

@@ -35,7 +35,11 @@ _call_eagerly = torch.compiler.disable(call_repeatably)
 
 
 class FLAModel(FLAPreTrainedModel):
-    """Maps tokens to hidden states."""
+    """The decoder without a head: embeddings, a block for each of `config.layer_mixers`, and a final RMS norm.
+
+    It maps tokens to [B, T, hidden_size] states. It has no table of positions, and so no limit on length.
+    `AutoModel` opens it.
+    """
 
     def __init__(self, config: FLAConfig) -> None:
         super().__init__(config)
@@ -54,8 +58,10 @@ class FLAModel(FLAPreTrainedModel):
         if not self.training and (caller_takes_it or not torch.is_grad_enabled()):
             return False
         mixers = [mixer for mixer in self._mixers() if getattr(mixer, "has_auxiliary_loss", False)]
-        # An indexer whose loss cannot be asked for gets its gradient through its layer's output.
-        return all(mixer.takes_loss_options for mixer in mixers) and any(mixer.indexer_learns for mixer in mixers)
+        # If a loss cannot be asked for, all must reach their weights through their layers' outputs, as indexers' do.
+        all_attach = all(hasattr(type(mixer), "indexer_loss_weight") for mixer in mixers)
+        is_asked = not all_attach or all(mixer.takes_loss_options for mixer in mixers)
+        return is_asked and any(mixer.indexer_learns for mixer in mixers)
 
     def weighted_indexer_loss(self, output: Any) -> Tensor:
         """The term that a model adds to its loss. In evaluation its value is zero, and only its gradient is left."""

@@ -75,6 +75,36 @@ def test_steps_in_place_overwrite_nothing_that_a_recurrence_returned():
     assert torch.equal(output, F.pad(x, (0, 0, 1, -1)))
 
 
+class Overwriting(Delay):
+    def recur(self, inputs, state):
+        sums = inputs[0].mul_(2).cumsum(1)
+        if state is None:
+            return sums, sums[:, -1:]
+        return sums + state, state.add_(sums[:, -1:])
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("rollback", [1, 3])
+def test_a_recurrence_that_overwrites_its_arguments_leaves_the_cache_right(rollback):
+    layer, x = make(Overwriting), make_input(2, 7).detach()
+    cache = layer.new_cache(rollback)
+    output = torch.cat([layer(token.clone(), cache=cache) for token in x.split(1, 1)], 1)
+    assert_close(output, 2 * x.cumsum(1), EXACT)
+
+
+class StartsAtOne(Delay):
+    def recur(self, inputs, state):
+        sums = inputs[0].cumsum(1) + (1 if state is None else state)
+        return sums, sums[:, -1:]
+
+
+@pytest.mark.parametrize(("time", "rollback"), [(1, 0), (3, 0), (3, 4)])
+def test_zeros_never_stand_for_another_first_state(time, rollback):
+    layer, mask = make(StartsAtOne), torch.tensor([[False] * time, [True] * time], device=DEVICE)
+    with pytest.raises(ValueError, match=r"StartsAtOne\.recur takes None for another state than zeros"):
+        layer(make_input(2, time), mask, cache=layer.new_cache(rollback))
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_any_recurrence_runs_across_ranks(pool, case):
     batch, call = make_case(case, 30)
@@ -112,6 +142,8 @@ def test_a_subclass_that_changes_the_computation_must_make_its_claims_again():
     [
         ({"project": lambda self, x: (x, None)}, TypeError, "project returned inputs of type Tensor"),
         ({"recur": lambda self, inputs, state: (inputs[0], None)}, TypeError, "recur returned a state of type None"),
+        ({"recur": lambda self, inputs, state: (inputs[0], inputs[0][0])}, ValueError, r"holds .3, 64.,.* .1, \.\.\."),
+        ({"recur": lambda self, inputs, state: (inputs[0], (inputs[0], 7))}, ValueError, "a state that holds 7"),
         ({"recur": lambda self, inputs, state, process_group: 0}, TypeError, "expected mask and cu_seqlens"),
         ({"recur": RecurrentMixer.recur}, NotImplementedError, "Faulty has no recur"),
         ({"read_out": RecurrentMixer.read_out}, NotImplementedError, "Faulty has no o_proj"),
@@ -122,6 +154,12 @@ def test_a_faulty_subclass_is_told_its_fault(methods, error, message):
     with pytest.raises(error, match=message):
         layer = make(type("Faulty", (Delay,), methods))
         layer(make_input(1, 3), cache=layer.new_cache())
+
+
+def test_two_rows_are_not_taken_for_an_output_and_its_loss():
+    kind = type("Lossless", (Mixer,), {"has_auxiliary_loss": True, "mix": lambda self, x, *_, **__: x})
+    with pytest.raises(TypeError, match=r"mix returned a Tensor, expected \(output, loss\)"):
+        make(kind)(make_input(2, 3), return_indexer_loss=True)
 
 
 def test_the_convolution_and_the_gated_norm_work_by_themselves():

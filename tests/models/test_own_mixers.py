@@ -80,7 +80,28 @@ class Bare(Mixer):
         return x + self.shift
 
 
-OWN = {kind.__name__.lower(): kind for kind in (Average, Scaled, Counting, Attention, Indexed, Bare)}
+class Penalised(Mixer):
+    """Holds one of our layers, and has a loss of its own."""
+
+    has_auxiliary_loss = True
+
+    def __init__(self, hidden_size):
+        super().__init__(hidden_size)
+        self.inner, self.free = GatedLinearAttention(hidden_size), nn.Parameter(torch.empty(1))
+        self.register_buffer("target", torch.empty(1), persistent=False)
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        super().reset_parameters()
+        self.free.data.fill_(self.initializer_range or 0)
+        self.target.fill_(2)
+
+    def mix(self, x, mask, cu_seqlens, cache, return_indexer_loss=False, indexer_loss_mask=None):
+        output = self.inner(x, mask, cu_seqlens, cache)
+        return (output, (self.free - self.target).square().sum()) if return_indexer_loss else output
+
+
+OWN = {kind.__name__.lower(): kind for kind in (Average, Scaled, Counting, Attention, Indexed, Bare, Penalised)}
 ALL = {"mixers": ["average", "scaled", "attention"], "num_hidden_layers": 3}
 
 
@@ -158,6 +179,40 @@ def test_loading_keeps_what_was_saved_and_makes_the_rest(tmp_path):
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_initialised(loaded)
     assert all(torch.equal(loaded.state_dict()[name], x) for name, x in kept.items())
+
+
+class WithReplacedMixer(FLAForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.model.layers[0].attn = Penalised(config.hidden_size)
+
+
+def test_a_mixer_put_in_by_hand_resets_only_what_was_not_loaded(tmp_path):
+    model = WithReplacedMixer(FLAConfig(**TINY))
+    model.model.layers[0].attn.free.data.fill_(7)
+    model.save_pretrained(tmp_path)
+    loaded = WithReplacedMixer.from_pretrained(tmp_path)
+    assert loaded.model.layers[0].attn.target.item() == 2
+    assert all(torch.equal(loaded.state_dict()[name], x) for name, x in model.state_dict().items())
+
+
+def test_the_config_reaches_a_constructor_and_the_layers_within_a_mixer(monkeypatch):
+    seen = []
+    monkeypatch.setattr(Penalised, "reset_parameters", lambda mixer: seen.append(mixer.initializer_range))
+    with torch.device("meta"):
+        model = FLAForCausalLM(FLAConfig(num_hidden_layers=1, mixers=["penalised"], backend="torch"))
+    assert seen == [0.02] and model.model.layers[0].attn.inner.backend == "torch"
+    model.set_backend("triton")
+    assert model.model.layers[0].attn.inner.backend == "triton"
+
+
+def test_an_auxiliary_loss_is_added_or_refused_but_never_left_out():
+    model, tokens = make_model(mixers=["penalised", "gla"], num_hidden_layers=2).train(), make_tokens(1, 6)
+    model(tokens, labels=tokens).loss.backward()
+    free = model.model.layers[0].attn.free
+    assert_close(free.grad, 0.1 * 2 * (free.detach() - 2), 1e-6)
+    with pytest.raises(TypeError, match=r"Indexed\.forward lacks return_indexer_loss"):
+        make_model(mixers=["penalised", "indexed"]).train()(tokens, labels=tokens)
 
 
 def test_options_come_from_the_entry_the_config_and_the_bases(tmp_path):

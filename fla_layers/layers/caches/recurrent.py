@@ -163,6 +163,7 @@ class RecurrentCache(LayerCache):
         settled = tuple(x[:, :cut] for x in tokens)
         waiting = tuple(x[:, cut:].clone() for x in tokens)  # a view would keep the whole prompt alive
         settled_output, state = recurrence(settled[1:], settled[0], None, self.state)
-        waiting_output, _ = recurrence(waiting[1:], waiting[0], None, state)
+        # Not the copies that are kept: a recurrence may change its inputs.
+        waiting_output, _ = recurrence(tuple(x[:, cut:] for x in tokens[1:]), waiting[0], None, state)
         self.state, self.waiting = state, waiting
         return torch.cat([settled_output, waiting_output], 1)[:, total - time :]
