@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from fla_layers.runtime.export import never_compiled_alone
 from fla_layers.runtime.records import per_tensor, put_tensors, take_tensors
 
 _has_storage = torch._C._has_storage
@@ -49,16 +50,14 @@ class _Node(torch.autograd.Function):
         return results
 
     @staticmethod
+    @never_compiled_alone
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         (op, skeleton, saved), tensors = ctx.call, ctx.saved_tensors
         saved, given = put_tensors(saved, iter(tensors)), [x for x in cotangents if x is not None]
         if op.backward is None:
             _refuse(op.name, "gradients")
-        if (
-            op.tangent is None
-            and given
-            and (torch.is_grad_enabled() or forward_ad._current_level >= 0 or not all(map(_has_storage, given)))
-        ):
+        is_differentiated = torch.is_grad_enabled() or forward_ad._current_level >= 0
+        if op.tangent is None and given and (is_differentiated or not all(map(_has_storage, given))):
 
             def gradients() -> tuple[Tensor | None, ...]:
                 return tuple(per_tensor(skeleton, op.backward(saved, *cotangents)))
@@ -84,7 +83,7 @@ class _Transformable(_Node):
         ctx.save_for_forward(*derivatives.keep(ctx, put_tensors(skeleton, iter(tensors)), skeleton, tensors, results))
 
     @staticmethod
-    def jvp(ctx: Any, _: None, change: Tensor, *others: None) -> Tensor:  # type: ignore[override]
+    def jvp(ctx: Any, _: None, change: Tensor, *others: None) -> Tensor:
         derivatives, _, saved = ctx.call
         return derivatives.tangent(put_tensors(saved, iter(ctx.saved_tensors)), change)
 

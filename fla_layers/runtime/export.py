@@ -1,8 +1,23 @@
-"""Keeps `torch.export` from tying a graph to some of the lengths."""
+"""What ops have to tell `torch.compile` and `torch.export`."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def never_compiled_alone(function: _Function) -> _Function:
+    """Dynamo may trace it as part of its caller. Otherwise it runs eagerly, with all that it calls.
+
+    After a graph break or an error, Dynamo would compile each function below by itself, down to Triton's launcher.
+    Unlike `torch.compiler.disable`, this breaks no graph and costs a call nothing.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def is_exporting() -> bool:

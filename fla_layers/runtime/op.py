@@ -15,6 +15,7 @@ from fla_layers.runtime import records
 from fla_layers.runtime.backend import check_backend, needs_gradient
 from fla_layers.runtime.checks import remember
 from fla_layers.runtime.derivatives import Derivatives, is_transformed, refuse_derivatives
+from fla_layers.runtime.export import never_compiled_alone
 from fla_layers.runtime.records import SPECIAL_KEYS, dispatch_keys, layout_of, tensors_of
 
 _Inputs = TypeVar("_Inputs", bound=tuple)
@@ -55,7 +56,8 @@ def define_op(
 
     Args:
         plan: Runs once for each layout, and returns the function that computes. That function must keep no tensor,
-            and has to check whatever depends on values. It runs without autocast, unless there is an `expression`.
+            and has to check whatever depends on values. It runs without autocast, unless there is an `expression`
+            and no gradient is needed.
         check: Runs before `plan`, on arguments as they came, and raises if their layout is wrong. A field named
             `backend` is checked in any case.
         cast: Runs in each call, outside the op, to convert or view the checked inputs. If it returns the same fields,
@@ -65,6 +67,7 @@ def define_op(
         expression: Or else tracers see this PyTorch expression, which autograd differentiates. So do eager calls for
             which `plan` returns None. An op with neither is for the backward pass of such a one.
         save: Maps inputs and results to what the backward pass needs, nested at will. By default that is the inputs.
+            Compiled autograd may drop `requires_grad` from a saved tensor, so save that as a value.
         backward: Maps what was saved, and a gradient or None for each result, to the gradients of the inputs. They
             are nested like the inputs, and may end early. It usually calls another op, which has plans of its own.
         tangent: Maps what was saved, and the first input's tangent, to the result's. With it `backward` must be
@@ -76,16 +79,18 @@ def define_op(
     _all_plans.append(plans)
     derivatives = Derivatives(name, save, backward, tangent, remedy)
 
-    def make_plan(inputs: _Inputs, is_checked: bool, is_watched: bool) -> _Plan:
-        converted = inputs if is_checked else checked(inputs)
+    def make_plan(inputs: _Inputs, is_cast: bool, is_dispatched: bool, is_watched: bool) -> _Plan:
+        convert, run = cast if is_cast else None, plan(inputs)
+        if run is None:
+            return _Plan(convert, expression, _NO_KEYS, None)  # type: ignore[arg-type]
         tensors: list[Tensor] = []
-        skeleton, run = records.take_tensors(converted, tensors), plan(converted)
-        if run is None or is_checked or not needs_gradient(*tensors):
-            skeleton = None
+        skeleton = records.take_tensors(inputs, tensors)
+        is_node = not is_dispatched and needs_gradient(*tensors)
         # An op's inside needs no record of views or versions, which is a fifth of what torch's ops cost the host.
-        skipped = _NO_KEYS if run is None or is_watched else _AUTOGRAD
-        skipped = skipped | _AUTOCAST if expression is None else skipped
-        return _Plan(None if all(map(is_, converted, inputs)) else cast, run or expression, skipped, skeleton)  # type: ignore[arg-type]
+        skipped = _AUTOCAST if is_watched else _AUTOCAST | _AUTOGRAD
+        if expression is not None and not is_node and _torch._is_any_autocast_enabled():
+            skipped = _NO_KEYS  # autocast keeps the weights that it casts, and a later call may need their gradients
+        return _Plan(convert, run, skipped, skeleton if is_node else None)
 
     def checked(inputs: _Inputs) -> _Inputs:
         check_backend(getattr(inputs, "backend", "auto"))
@@ -93,6 +98,7 @@ def define_op(
             check(inputs)
         return inputs if cast is None else cast(inputs)
 
+    @never_compiled_alone
     def call(inputs: _Inputs, is_dispatched: bool = False) -> Any:
         """Each line costs every call time on the host, which is what most calls wait for."""
         if is_dynamo_compiling():
@@ -102,7 +108,7 @@ def define_op(
             or _torch._is_torch_function_mode_enabled()
             or forward_ad._current_level >= 0
         )
-        if is_watched and (fake is not None or (expression is not None and _is_traced())):
+        if is_watched and (fake is not None or torch.compiler.is_compiling() or is_transformed() or _is_recorded()):
             return trace(inputs)
         autocast = _torch._is_any_autocast_enabled() and _autocast_dtypes()
         grad, tf32 = torch.is_grad_enabled(), _torch._get_fp32_precision_getter("cuda", "matmul")
@@ -113,15 +119,18 @@ def define_op(
         except (TypeError, RuntimeError):
             key = found = None
         if found is None:
-            is_special = key is None or records.have_special_keys(tensors)
+            is_special = key is None or any(_torch._dispatch_keys(x).raw_repr() & SPECIAL_KEYS for x in tensors)
             if is_special and not is_dispatched:
                 return trace(inputs)
-            found = make_plan(inputs, is_dispatched, is_watched)
+            # Once, as in a repeated call: selective checkpointing counts on the same ops in both.
+            given, inputs = inputs, inputs if is_dispatched else checked(inputs)
+            found = make_plan(inputs, not all(map(is_, given, inputs)), is_dispatched, is_watched)
+            tensors = tensors_of(inputs)
             if not is_special:
                 remember(plans, key, found)
-        convert, run, skipped, skeleton = found
-        if convert is not None:
-            tensors = tensors_of(inputs := convert(inputs))
+        elif found.cast is not None:
+            tensors = tensors_of(inputs := found.cast(inputs))
+        _, run, skipped, skeleton = found
         for field in mutates:  # a kernel writes behind autograd's back, which may have saved this tensor
             _torch._increment_version((getattr(inputs, field),))
         if skeleton is not None:
@@ -211,20 +220,19 @@ def _register(
 
 def _in_memory(name: str, inputs: _Inputs) -> _Inputs:
     """What the dispatcher would do for a registered op: autograd may hand a backward pass lazy zeros."""
-    skeleton = records.take_tensors(inputs, tensors := [])  # type: ignore[var-annotated]
-    if any(not records.is_ordinary(x) for x in tensors):
+    tensors: list[Tensor] = []
+    skeleton = records.take_tensors(inputs, tensors)
+    if any(type(x) not in records.PLAIN_TENSORS for x in tensors):
         raise NotImplementedError(f"fla_layers::{name} has no rule for subclasses of Tensor; use backend='torch'")
+    if _is_recorded():
+        raise NotImplementedError(f"fla_layers::{name} cannot be traced without its forward pass; use backend='torch'")
     return records.put_tensors(skeleton, iter([x.clone() if x._is_zerotensor() or x.is_neg() else x for x in tensors]))
 
 
-def _is_traced() -> bool:
-    """By export, torch.func, forward mode, torch.jit or make_fx, none of which sees a launch."""
-    return (
-        torch.compiler.is_compiling()
-        or is_transformed()
-        or _torch._is_tracing()
-        or _torch._get_dispatch_mode(_torch._TorchDispatchModeKey.PROXY) is not None
-    )
+def _is_recorded() -> bool:
+    """By torch.jit, make_fx or fake tensors, none of which sees a launch."""
+    modes = _torch._TorchDispatchModeKey
+    return _torch._is_tracing() or any(_torch._get_dispatch_mode(x) is not None for x in (modes.PROXY, modes.FAKE))
 
 
 def _autocast_dtypes() -> Hashable:

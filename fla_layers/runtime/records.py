@@ -28,10 +28,6 @@ _SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", 
 _fields_of = cache(get_type_hints)
 
 
-def is_ordinary(x: Tensor) -> bool:
-    return type(x) is Tensor or type(x) is nn.Parameter
-
-
 def layout_of(record: Sequence[Any], tensors: list[Tensor]) -> Hashable:
     """All of a record but the values of its tensors, which it adds to `tensors`.
 
@@ -51,10 +47,6 @@ def layout_of(record: Sequence[Any], tensors: list[Tensor]) -> Hashable:
         else:
             raise TypeError
     return tuple(layout)
-
-
-def have_special_keys(tensors: list[Tensor]) -> bool:
-    return any(_torch._dispatch_keys(x).raw_repr() & SPECIAL_KEYS for x in tensors)
 
 
 def take_tensors(record: Any, tensors: list[Tensor]) -> Any:

@@ -6,13 +6,20 @@ import io
 import pstats
 import weakref
 from collections import Counter
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 from torch import Tensor
+from torch._dynamo import compiled_autograd
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from fla_layers.ops import chunk_gla, swiglu
+from fla_layers.ops import chunk_gla, gated_rms_norm, log_decay, swiglu
 from fla_layers.runtime import checks, op
 from fla_layers.runtime.backend import Backend, follow_autocast
 from tests.helpers import DEVICE, assert_close
@@ -175,6 +182,84 @@ def test_a_lazy_tensor_does_not_take_the_plan_of_an_ordinary_one(special):
     for function in (lambda v: chunk_gla(x, x, v, None, backend="triton")[0], lambda v: swiglu(x, v, backend="triton")):
         function(x)
         assert_close(function(special(x)), function(special(x).clone()).double(), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["normalizer", "clamp_min", "head_size"])
+def test_a_tensor_is_refused_where_a_plan_would_keep_its_value(name, backend):
+    function = partial(gated_rms_norm, gate=None) if name == "head_size" else log_decay
+    x = torch.randn(4, device=DEVICE)
+    with pytest.raises(TypeError, match=f"{name} is a tensor, expected a number"):
+        function(x, **{name: torch.tensor(2)}, backend=backend)
+    assert torch.equal(*[function(x, **{name: two}, backend=backend) for two in (np.int64(2), 2)])
+
+
+def gated_product(x, weight):
+    return swiglu(x, x, weight, backend="triton")
+
+
+def leaves():
+    return [torch.randn(3, 4, device=DEVICE, requires_grad=True) for _ in range(2)]
+
+
+def assert_product_gradients(x, weight, tolerance):
+    exact = [t.detach().double().requires_grad_() for t in (x, weight)]
+    F.linear(F.silu(exact[0]) * exact[0], exact[1]).square().sum().backward()
+    assert_close(x.grad, exact[0].grad, tolerance)
+    assert_close(weight.grad, exact[1].grad, tolerance)
+
+
+def test_a_call_without_gradients_leaves_autocasts_cache_as_torch_does():
+    def learns_after(function):
+        x, weight = leaves()
+        with torch.autocast(DEVICE, torch.float16):
+            with torch.no_grad():
+                function(x, weight)
+            return F.linear(x.detach(), weight).requires_grad
+
+    assert learns_after(gated_product) == learns_after(F.linear)
+
+
+def test_selective_checkpointing_sees_the_same_casts_with_a_new_plan_and_an_old_one():
+    x, weight = leaves()
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten._to_copy.default])
+    with torch.autocast(DEVICE, torch.float16):
+        squares = checkpoint(
+            lambda: gated_product(x, weight).float().square(), use_reentrant=False, context_fn=contexts
+        )
+    squares.sum().backward()
+    assert_product_gradients(x, weight, 5e-3)
+
+
+def test_compiled_autograd_trains_a_matrix_that_a_hook_has_detached():
+    x, weight = leaves()
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.clone):
+        loss = gated_product(x, weight).square().sum()
+    with compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    assert_product_gradients(x, weight, 1e-5)
+
+
+def test_after_an_error_dynamo_compiles_nothing_inside_an_op():
+    x, graphs = torch.randn(1, 3, 1, 4, device=DEVICE), []
+    function = torch.compile(
+        lambda k: chunk_gla(x, k, x, None, backend="torch")[0], backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    try:
+        with pytest.raises(ValueError, match="k has shape"):
+            function(x[:, :2])
+        assert torch.equal(function(x), chunk_gla(x, x, x, None, backend="torch")[0])
+    finally:
+        torch.compiler.reset()  # or it would skip `chunk_gla` from now on
+    assert not [node for graph in graphs for node in graph.graph.nodes if "matmul" in node.name]
+
+
+def test_no_kernel_runs_where_only_torchs_ops_are_recorded():
+    x, weight = leaves()
+    y = gated_product(x, weight)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert gated_product(x, weight).shape == y.shape
+    with pytest.raises(NotImplementedError, match="activation_backward cannot be traced without its forward pass"):
+        make_fx(lambda dy: torch.autograd.grad(y, x, dy))(y.detach())
 
 
 @pytest.mark.gpu

@@ -12,7 +12,14 @@ from fla_layers.runtime.backend import Backend, needs_gradient
 def log_decay(
     logits: Tensor, normalizer: float = 16, clamp_min: float | None = None, *, backend: Backend = "auto"
 ) -> Tensor:
-    """GLA's gate: `logsigmoid(logits) / normalizer`, and at least `clamp_min`."""
+    """GLA's gate, the `g` of `chunk_gla`: `logsigmoid(logits) / normalizer`, in the shape and dtype of `logits`.
+
+    Without `clamp_min`, the backward pass may read the result, so do not change that in place.
+
+    Args:
+        normalizer: A positive number. The larger it is, the slower the state forgets.
+        clamp_min: The least result, or None for no limit. Logits that are clamped get a zero gradient.
+    """
     return plan.log_decay(LogDecay(logits, normalizer, clamp_min, backend))
 
 
@@ -49,7 +56,17 @@ def gated_rms_norm(
 def rms_norm_linears(
     x: Tensor, weight: Tensor | None, matrices: Sequence[Tensor], *, eps: float = 1e-5, backend: Backend = "auto"
 ) -> tuple[Tensor, ...]:
-    """`linear(rms_norm(x) * weight, matrix)` for each matrix [out, C]. The norm is not kept for the backward pass."""
+    """`linear(rms_norm(x) * weight, matrix)` for each matrix. The kernels keep no norm for the backward pass.
+
+    Args:
+        x: [..., C], normalised over all of C.
+        weight: [C], or None for ones.
+        matrices: One or more, each [out, C] in x's dtype; autocast gives them its own.
+        eps: Added to the mean square, under the root.
+
+    Returns:
+        One [..., out] tensor for each matrix.
+    """
     if not (matrices := list(matrices)):
         raise ValueError("matrices is empty, expected at least one")
     return plan.rms_norm_linears(Activation(x, None, weight, matrices, None, float(eps), backend))

@@ -20,6 +20,7 @@ from fla_layers.runtime.checks import (
 
 def check_log_decay(inputs: LogDecay) -> None:
     check_floats(logits=inputs.logits)
+    _refuse_tensors(normalizer=inputs.normalizer, clamp_min=inputs.clamp_min)
     if not inputs.normalizer > 0:
         raise ValueError(f"normalizer is {inputs.normalizer!r}, expected a positive number")
 
@@ -36,13 +37,15 @@ def check_activation(inputs: Activation) -> None:
     if x.ndim == 0 and (eps is not None or matrices):
         raise ValueError("x has shape [], expected [..., channels]")
     if eps is not None:
+        _refuse_tensors(head_size=size)
         size = x.shape[-1] if size is None else size
         if size < 1 or x.shape[-1] % size:
             raise ValueError(f"head_size is {size}, expected a positive divisor of the {x.shape[-1]} channels of x")
         if weight is not None:
             check_shape("weight", weight, head_size=size)
     for matrix in matrices:
-        check_floats(**{"x": x, "a linear map": matrix})  # type: ignore[arg-type]
+        check_dtype("a linear map", matrix)
+        check_device("a linear map", matrix, x.device)
         if matrix.ndim != 2 or matrix.shape[1] != x.shape[-1]:
             raise ValueError(f"a linear map has shape {list(matrix.shape)}, expected [out, channels={x.shape[-1]}]")
 
@@ -58,7 +61,7 @@ def check_convolution(inputs: Convolution) -> None:
     x, weight, bias, history, cu_seqlens, lengths = inputs[:6]
     check_floats(("bias", "history"), x=x, weight=weight, bias=bias, history=history)
     check_shape("x", x, batch=None, time=None, channels=None)
-    count, _, channels = x.shape
+    channels = x.shape[2]
     check_shape("weight", weight, channels=channels, inputs=1, width=None)
     if weight.shape[2] == 0:
         raise ValueError("weight has width 0, expected at least 1")
@@ -66,7 +69,7 @@ def check_convolution(inputs: Convolution) -> None:
         check_shape("bias", bias, channels=channels)
     if cu_seqlens is not None:
         check_boundaries_layout("cu_seqlens", cu_seqlens, x)
-        count = cu_seqlens.shape[0] - 1
+    count = inputs.sequences.size
     if history is not None:
         check_shape("history", history, sequences=count, reach=weight.shape[2] - 1, channels=channels)
     if lengths is not None:
@@ -97,6 +100,13 @@ def check_linear_cross_entropy(inputs: LinearCrossEntropy) -> None:
 def cast_linear_cross_entropy(inputs: LinearCrossEntropy) -> LinearCrossEntropy:
     rows = follow_autocast(inputs.hidden).reshape(inputs.labels.numel(), inputs.hidden.shape[-1])
     return inputs._replace(hidden=rows, weight=follow_autocast(inputs.weight), labels=inputs.labels.long().flatten())
+
+
+def _refuse_tensors(**numbers: object) -> None:
+    """A plan would keep the first value that it saw."""
+    for name, number in numbers.items():
+        if isinstance(number, Tensor):
+            raise TypeError(f"{name} is a tensor, expected a number")
 
 
 def _check_labels(name: str, x: Tensor, labels: Tensor) -> None:

@@ -55,16 +55,16 @@ def _plan_activation(inputs: Activation) -> Callable[[Activation], tuple[Tensor,
     return None if path is pytorch else path.bind_activation(inputs)
 
 
-def _plan_activation_backward(task: tuple[Activation, tuple]) -> Callable[[Any], tuple[Any, ...]]:
-    return backend_module(__package__, task[0].backend, task[0].x).bind_activation_backward(task[0])
+def _plan_activation_backward(task: tuple) -> Callable[[Any], tuple[Any, ...]]:
+    return backend_module(__package__, task[0].backend, task[0].x).bind_activation_backward(*task[:2])
 
 
 _activation_backward = define_op("activation_backward", plan=_plan_activation_backward)
 swiglu, gated_rms_norm, rms_norm_linears = (
     _define(
         name, check=checks.check_activation, cast=checks.cast_activation, plan=_plan_activation,
-        expression=pytorch.activation,
-        backward=lambda inputs, *cotangents: _activation_backward((inputs, cotangents)),
+        expression=pytorch.activation, save=lambda inputs, _: (inputs, [x.requires_grad for x in inputs.matrices]),
+        backward=lambda saved, *cotangents: _activation_backward((*saved, cotangents)),
     )
     for name in ("swiglu", "gated_rms_norm", "rms_norm_linears")
 )  # fmt: skip
@@ -94,9 +94,8 @@ def _new_sums(inputs: LinearCrossEntropy) -> tuple[Tensor, Tensor, Tensor]:
 
 def _plan_in_chunks(inputs: LinearCrossEntropy) -> Callable[[LinearCrossEntropy], tuple[Tensor, Tensor, Tensor]]:
     path = backend_module(__package__, inputs.backend, inputs.hidden, inputs.weight)
-    size = inputs.chunk_size or 256 * max(
-        (2**27 if inputs.hidden.is_cuda else 2**24) // max(256 * len(inputs.weight), 1), 1
-    )
+    most_logits = 2**27 if inputs.hidden.is_cuda else 2**24
+    size = inputs.chunk_size or 256 * max(most_logits // max(256 * len(inputs.weight), 1), 1)
     scale = _gradient_scale(inputs.hidden.dtype) if inputs.for_hidden or inputs.for_weight else None
 
     def run(inputs: LinearCrossEntropy) -> tuple[Tensor, Tensor, Tensor]:

@@ -112,7 +112,7 @@ def next_history(inputs: Convolution) -> Tensor:
     x, weight, _, history, boundaries, lengths = inputs[:6]
     (batch, time, channels), reach = x.shape, weight.shape[2] - 1
     if history is None:
-        history = x.new_zeros(batch if boundaries is None else boundaries.shape[0] - 1, reach, channels)
+        history = x.new_zeros(inputs.sequences.size, reach, channels)
     if boundaries is None and lengths is None and not is_exporting():  # the slices would be guarded
         return torch.cat([history[:, time:], x[:, max(time - reach, 0) :]], 1)
     if time == 0:

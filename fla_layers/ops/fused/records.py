@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fla_layers.runtime.backend import Backend, autocast_dtype
-from fla_layers.runtime.sequences import placed_boundaries, to_device
+from fla_layers.runtime.sequences import Sequences, placed_boundaries, to_device
 
 IGNORED = -100
 
@@ -45,6 +45,10 @@ class Convolution(NamedTuple):
     lengths: Tensor | None
     output_history: bool
     backend: Backend
+
+    @property
+    def sequences(self) -> Sequences:
+        return Sequences(self.x.shape[0], self.x.shape[1], self.cu_seqlens)
 
     def placed(self) -> "Convolution":
         """With its tables on the device of `x`."""

@@ -13,7 +13,8 @@ MAX_HEADS = 32768  # keeps the offsets within one chunk in 32 bits
 def check_inputs(inputs: Inputs) -> None:
     q, k, v, g, state, cu_seqlens = inputs[:6]
     check_floats(("g", "initial_state"), q=q, k=k, v=v, g=g, initial_state=state)
-    if not (dtypes := [autocast_dtype(x) for x in (q, k, v)])[0] == dtypes[1] == dtypes[2]:
+    dtypes = [autocast_dtype(x) for x in (q, k, v)]
+    if not dtypes[0] == dtypes[1] == dtypes[2]:
         raise TypeError(f"q, k and v have dtypes {dtypes[0]}, {dtypes[1]} and {dtypes[2]}, expected one dtype")
     check_shape("q", q, batch=None, time=None, heads=None, key_size=None)
     batch, time, heads, key_size = q.shape
@@ -41,9 +42,7 @@ def check_in_place(inputs: Inputs) -> None:
         raise ValueError("initial_state is None, expected the state that in_place=True overwrites")
     if state.dtype != (dtype := accumulator_dtype(q.dtype)):
         raise TypeError(f"initial_state has dtype {state.dtype}, expected {dtype} with in_place=True")
-    if not state.is_contiguous() and any(
-        n > 1 and not step for n, step in zip(state.shape, state.stride(), strict=True)
-    ):
+    if state.numel() and any(n > 1 and not step for n, step in zip(state.shape, state.stride(), strict=True)):
         raise ValueError("initial_state is an expanded view, expected memory of its own with in_place=True: clone it")
     if torch.is_grad_enabled():
         for name, x in (("q", q), ("k", k), ("v", v), ("g", g), ("initial_state", state)):

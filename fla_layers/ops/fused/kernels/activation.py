@@ -4,6 +4,7 @@ Without the norm it is SwiGLU, which is pointwise. Only the inputs are kept for 
 the result again for the gradients of the matrices that follow.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +28,7 @@ from fla_layers.runtime.launch import Launch, allocator
 
 def _tiling(inputs: Activation) -> tuple[int, dict[str, Any]]:
     """The number of tiles, and what both kernels bind: 16 elements for each thread, as far as the warps go."""
-    size = inputs.head_size or inputs.x.shape[-1]
+    size = operator.index(inputs.head_size or inputs.x.shape[-1])
     rows, width = inputs.x.numel() // size, next_power_of_2(size)
     height, warps = max(2048 // width, 1), min(max(width // 512, 4), 16)
     return ceil_div(rows, height), dict(rows=rows, eps=inputs.eps, D=size, BR=height, BD=width, num_warps=warps)
@@ -123,8 +124,8 @@ def rms_norm_backward_kernel(
         tl.store(d_weights + channel * tl.num_programs(0) + tl.program_id(0), tl.sum(d_gains, 0), channel < D)
 
 
-def bind_activation_backward(inputs: Activation) -> Callable[[tuple[Activation, Any]], tuple[Any, ...]]:
-    """The result takes the inputs, and a gradient or None for each output."""
+def bind_activation_backward(inputs: Activation, learning: list[bool]) -> Callable[[Any], tuple[Any, ...]]:
+    """`learning` tells which matrices need gradients. The result takes both, and a gradient or None for each output."""
     device, is_normed, rows = inputs.x.device, inputs.eps is not None, inputs.x.shape[:-1].numel()
     if is_normed:
         tiles, bound = _tiling(inputs)
@@ -134,12 +135,12 @@ def bind_activation_backward(inputs: Activation) -> Callable[[tuple[Activation, 
         new_shares = allocator((bound["D"], programs), torch.float32, device)
     else:
         launch = pointwise_launch(swiglu_backward_kernel, inputs.x)
-    sizes, learning = [len(x) for x in inputs.matrices], [x.requires_grad for x in inputs.matrices]
+    sizes = [len(x) for x in inputs.matrices]
     # For many narrow maps, two large products repay the copy. For SwiGLU's two wide ones they do not.
     joins, writes_y = len(sizes) > 2 and all(learning), any(learning)
 
-    def run(task: tuple[Activation, Any]) -> tuple[Any, ...]:
-        (x, gate, weight, matrices), cotangents = task[0][:4], task[1]
+    def run(task: tuple[Activation, list[bool], Any]) -> tuple[Any, ...]:
+        (x, gate, weight, matrices), cotangents = task[0][:4], task[2]
         lefts = [
             matrices[0].new_zeros(rows, size) if d is None else d.reshape(rows, size)
             for d, size in zip(cotangents, sizes, strict=False)

@@ -17,18 +17,16 @@ from fla_layers.ops.fused.records import Convolution
 from fla_layers.runtime.gpu import ceil_div, next_power_of_2
 from fla_layers.runtime.launch import Launch, allocator
 from fla_layers.runtime.locate import clip, locate_sequence, search_chunk
-from fla_layers.runtime.sequences import Sequences
 
 _TILE, _ONE_TOKEN_TILE = (32, 64), (1, 256)
 _SIZES = ["sequences", "time"]
 
 
 def _launch(kernel: Any, tile: tuple[int, int], inputs: Convolution) -> Launch:
-    (batch, time, channels), width = inputs.x.shape, inputs.weight.shape[2]
-    sequences = Sequences(batch, time, inputs.cu_seqlens)
+    sequences, (channels, _, width) = inputs.sequences, inputs.weight.shape
     return Launch(
         kernel, sequences.chunk_count(tile[0]) * ceil_div(channels, tile[1]), inputs.x.device, sequences=sequences.size,
-        time=time, C=channels, W=width, BT=tile[0], BC=tile[1], BH=next_power_of_2(width - 1),
+        time=sequences.length, C=channels, W=width, BT=tile[0], BC=tile[1], BH=next_power_of_2(width - 1),
     )  # fmt: skip
 
 
@@ -109,11 +107,9 @@ def convolution_kernel(
 
 
 def bind_convolution(inputs: Convolution) -> Callable[[Convolution], tuple[Tensor, Tensor | None]]:
-    (batch, time, channels), reach = inputs.x.shape, inputs.weight.shape[2] - 1
+    (_, time, channels), reach = inputs.x.shape, inputs.weight.shape[2] - 1
     launch = _launch(convolution_kernel, _ONE_TOKEN_TILE if time == 1 else _TILE, inputs)
-    new_history = allocator(
-        (Sequences(batch, time, inputs.cu_seqlens).size, reach, channels), inputs.x.dtype, inputs.x.device
-    )
+    new_history = allocator((inputs.sequences.size, reach, channels), inputs.x.dtype, inputs.x.device)
 
     def convolve(inputs: Convolution) -> tuple[Tensor, Tensor | None]:
         x, weight, bias, history, boundaries, lengths, output_history, _ = inputs.placed()
@@ -163,8 +159,7 @@ def convolution_input_gradients_kernel(
 
 def bind_convolution_backward(task: tuple[Convolution, Tensor]) -> Callable[[Any], tuple[Tensor | None, ...]]:
     inputs = task[0]
-    (batch, time, channels), width = inputs.x.shape, inputs.weight.shape[2]
-    chunks = Sequences(batch, time, inputs.cu_seqlens).chunk_count(_TILE[0])
+    chunks, (channels, _, width) = inputs.sequences.chunk_count(_TILE[0]), inputs.weight.shape
     new_shares = allocator((chunks, width + 1, channels), torch.float32, inputs.x.device)
     of_taps = _launch(convolution_tap_gradients_kernel, _TILE, inputs)
     of_inputs = _launch(convolution_input_gradients_kernel, _TILE, inputs)

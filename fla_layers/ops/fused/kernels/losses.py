@@ -17,10 +17,8 @@ _IGNORED = tl.constexpr(IGNORED)
 
 
 def _launch(kernel: Any, logits: Tensor) -> Launch:
-    size = logits.shape[-1]
-    return Launch(
-        kernel, logits.numel() // size, logits.device, V=size, BV=min(next_power_of_2(size), 4096), num_warps=8
-    )
+    rows, size = logits.shape[:-1].numel(), logits.shape[-1]
+    return Launch(kernel, rows, logits.device, V=size, BV=min(next_power_of_2(size), 4096), num_warps=8)
 
 
 @triton.jit

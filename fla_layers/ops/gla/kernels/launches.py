@@ -42,10 +42,8 @@ def mild_and_steep(
     kernel: Any, tiles: int, inputs: Inputs, tile: Tile, **bound: Any
 ) -> tuple[Launch, Launch, Callable[[], Tensor]]:
     """Both launches, and the allocator of the marks. Few programs make the second quick where it is idle."""
-    device, bound = (
-        inputs.q.device,
-        bound | {"tiles": tiles, "scale": inputs.output_scale, "GATE_WIDTH": inputs.g.shape[3]},
-    )
+    device = inputs.q.device
+    bound |= {"tiles": tiles, "scale": inputs.output_scale, "GATE_WIDTH": inputs.g.shape[3]}
     few = max(ceil_div(tiles, _MOST_PER_PROGRAM.value), min(tiles, 2 * gpu_info(device).multiprocessors))
     return (
         chunk_launch(kernel, tiles, inputs, tile, STEEP=False, **bound),
