@@ -19,7 +19,7 @@ _define = partial(define_op, remedy="backend='torch'")
 def _plan(stage: str, inputs: Any) -> Callable[[Any], Any] | None:
     """A backward pass has its forward pass's inputs first, and then cotangents."""
     forward = inputs if hasattr(inputs, "backend") else inputs[0]
-    path = backend_module(__package__, forward.backend, forward.k if hasattr(forward, "k") else forward[0])
+    path = backend_module(__package__, forward.backend, forward[0])
     return None if path is pytorch else plan_stage(path, stage, inputs)
 
 
@@ -105,7 +105,7 @@ def _plan_in_chunks(inputs: LinearCrossEntropy) -> Callable[[LinearCrossEntropy]
         for start in range(0, len(hidden), size):
             chunk = hidden[start : start + size]
             logits = torch.mm(chunk, weight.T, out=buffer[: len(chunk)])
-            total += path.losses_leaving_gradient(logits, labels[start : start + size], scale).sum()
+            total += path.losses_leaving_gradient((logits, labels[start : start + size], scale)).sum()
             if inputs.for_hidden:
                 d_hidden[start : start + size] = _product(logits, weight)
             if inputs.for_weight:

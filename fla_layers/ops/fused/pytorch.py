@@ -139,8 +139,9 @@ def cross_entropy(inputs: CrossEntropy) -> tuple[Tensor, ...]:
     return (F.cross_entropy(rows, labels.long().flatten(), ignore_index=IGNORED, reduction="none").view(labels.shape),)
 
 
-def losses_leaving_gradient(logits: Tensor, labels: Tensor, scale: float | None) -> Tensor:
+def losses_leaving_gradient(chunk: tuple[Tensor, Tensor, float | None]) -> Tensor:
     """Returns the losses. With a `scale`, it overwrites `logits` with that times the gradient of their sum."""
+    logits, labels, scale = chunk
     logprobs = logits.log_softmax(1, dtype=accumulator_dtype(logits.dtype))
     losses = F.nll_loss(logprobs, labels, ignore_index=IGNORED, reduction="none")
     if scale is None:

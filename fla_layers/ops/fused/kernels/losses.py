@@ -90,8 +90,4 @@ def _bind_chunk(chunk: tuple[Tensor, Tensor, float | None]) -> Callable[[Any], T
     return run
 
 
-_score_chunk = define_op("losses_leaving_gradient", plan=_bind_chunk)
-
-
-def losses_leaving_gradient(logits: Tensor, labels: Tensor, scale: float | None) -> Tensor:
-    return _score_chunk((logits, labels, scale))
+losses_leaving_gradient = define_op("losses_leaving_gradient", plan=_bind_chunk)
