@@ -6,9 +6,9 @@ from torch.distributed import ProcessGroup
 from fla_layers.layers.caches.levels import LevelCache
 from fla_layers.layers.context_group import ContextGroup, bare_group, token_counts
 from fla_layers.layers.parts.positions import inverse, real_tokens_first, reorder, token_positions
-from fla_layers.layers.parts.projections import ProjectedAttention
 from fla_layers.layers.parts.sdpa import causal_attention
-from fla_layers.ops.attention.across_ranks import attention_across_ranks
+from fla_layers.layers.projected_attention import ProjectedAttention
+from fla_layers.ops.attention import attention_across_ranks
 from fla_layers.runtime.backend import Backend
 from fla_layers.runtime.checks import check_integers
 from fla_layers.runtime.sequences import boundaries_of, to_device

@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from fla_layers.layers.caches.base import is_being_captured
 from fla_layers.runtime.checks import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
@@ -69,6 +68,10 @@ def check_none(faults: Tensor, message: str) -> None:
         torch._assert_async(~faults.any(), message)
     elif faults.any():
         raise ValueError(message)
+
+
+def is_being_captured(x: Tensor) -> bool:
+    return x.is_cuda and not torch.compiler.is_dynamo_compiling() and torch.cuda.is_current_stream_capturing()
 
 
 def is_readable(x: Tensor) -> bool:

@@ -9,7 +9,8 @@ from torch import Tensor
 from transformers import Cache
 
 from fla_layers.layers import LayerCache
-from fla_layers.layers.caches.base import NEEDS_RESET, checked_rows, is_being_captured
+from fla_layers.layers.caches.base import NEEDS_RESET, checked_rows
+from fla_layers.layers.checks import is_being_captured
 from fla_layers.models.transcript import Transcript
 from fla_layers.runtime.sequences import to_device
 

@@ -216,10 +216,6 @@ class Droppable(NamedTuple):
         return self if self.masked is None else Droppable(self.tokens, self.masked[rows])
 
 
-def is_being_captured(x: Tensor) -> bool:
-    return x.is_cuda and not torch.compiler.is_dynamo_compiling() and torch.cuda.is_current_stream_capturing()
-
-
 def storage_bytes(tensors: Iterable[Tensor]) -> int:
     storages = [x.untyped_storage() for x in tensors]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

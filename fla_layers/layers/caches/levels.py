@@ -14,11 +14,10 @@ from fla_layers.layers.caches.base import (
     LayerCache,
     advancing,
     checked_rows,
-    is_being_captured,
     storage_bytes,
 )
 from fla_layers.layers.caches.level_storage import CacheLevel, Tail
-from fla_layers.layers.checks import boolean_mask
+from fla_layers.layers.checks import boolean_mask, is_being_captured
 from fla_layers.layers.parts.positions import inverse, token_positions
 from fla_layers.ops import cascade_attention
 from fla_layers.runtime.backend import Backend, follow_autocast

@@ -7,7 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from fla_layers.layers.caches.base import LayerCache, checked_rows, is_being_captured, storage_bytes
+from fla_layers.layers.caches.base import LayerCache, checked_rows, storage_bytes
+from fla_layers.layers.checks import is_being_captured
 from fla_layers.runtime.checks import check_integers
 from fla_layers.runtime.sequences import to_device
 

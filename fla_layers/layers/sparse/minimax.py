@@ -4,8 +4,8 @@ from torch import Tensor, nn
 
 from fla_layers.layers.checks import check_positive, checked_head_size
 from fla_layers.layers.parts.norms import OffsetRMSNorm
-from fla_layers.layers.parts.projections import ProjectedAttention
 from fla_layers.layers.parts.rotary import Rotation, checked_rotary_dim
+from fla_layers.layers.projected_attention import ProjectedAttention
 from fla_layers.layers.sparse.base import IndexedLayer, list_length
 from fla_layers.layers.sparse.call import SparseCall
 from fla_layers.ops.attention import MAX_HEAD_SIZE

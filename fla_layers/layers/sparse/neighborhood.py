@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fla_layers.layers.parts.projections import ProjectedAttention
+from fla_layers.layers.projected_attention import ProjectedAttention
 from fla_layers.layers.sparse.base import SparseLayer
 from fla_layers.layers.sparse.cache import SparseCache
 from fla_layers.layers.sparse.call import SparseCall

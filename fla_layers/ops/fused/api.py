@@ -96,7 +96,7 @@ def short_convolution(
     Returns:
         The output [B, T, C], and the next history or None, both in x's dtype.
     """
-    inputs = Convolution(x, weight, bias, history, cu_seqlens, lengths, output_history, backend)
+    inputs = Convolution(x, weight, bias, history, cu_seqlens, lengths, bool(output_history), backend)
     if output_history and needs_gradient(x, weight, bias, history):  # the kernel's history has no gradient
         output, _ = plan.convolution(inputs._replace(output_history=False))
         return output, pytorch.next_history(checks.cast_convolution(inputs).placed())
