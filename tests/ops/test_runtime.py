@@ -162,7 +162,8 @@ def test_plans_keep_no_tensor_and_serve_new_values(name, backend):
         found = [x for x in (*results, *gradients) if x is not None]
         return [x.detach().clone() for x in found], [weakref.ref(x) for x in (*call[1].values(), *inputs, *found)]
 
-    first, references = run()
+    with torch.autograd.set_multithreading_enabled(False):  # a GPU's thread lets go of its last task only later
+        first, references = run()
     gc.collect()
     assert not any(reference() is not None for reference in references)
     torch.testing.assert_close(run()[0], first, equal_nan=True)
