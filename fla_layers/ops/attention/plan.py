@@ -31,17 +31,22 @@ def _path(inputs: Inputs) -> tuple[Any, Callable[..., Inputs] | None]:
     return path, None if tables.is_ready(inputs, device) else partial(tables.made_ready, device=device)
 
 
-def _plan_forward(inputs: Inputs, assert_tables: Callable[[Inputs], None] | None = None) -> Forward:
+def _assert_nothing(inputs: Inputs) -> None:
+    pass
+
+
+def _plan_forward(inputs: Inputs, assert_tables: Callable[[Inputs], None] = _assert_nothing) -> Forward:
     check_lengths(inputs)
     path, made_ready = _path(inputs)
     run = path.forward if path is pytorch else path.bind_forward(inputs)
     if not inputs.check_tables or not any(x.is_cuda for level in inputs.levels for x in level.tables):
-        assert_tables = None
+        assert_tables = _assert_nothing
+    if made_ready is not None:
+        return lambda inputs: run(made_ready(inputs, assert_tables=assert_tables))
 
     def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
-        if assert_tables is not None:
-            assert_tables(inputs)
-        return run(inputs if made_ready is None else made_ready(inputs, checks_values=True))
+        assert_tables(inputs)
+        return run(inputs)
 
     return forward
 

@@ -22,15 +22,20 @@ def is_ready(inputs: Inputs, device: torch.device) -> bool:
     )
 
 
-def made_ready(inputs: Inputs, device: torch.device, checks_values: bool = False) -> Inputs:
-    """Moves the tables to `device`. It can check the values of those that pass through the CPU."""
+def made_ready(inputs: Inputs, device: torch.device, assert_tables: Callable[[Inputs], None] | None = None) -> Inputs:
+    """Moves the tables to `device`. With `assert_tables` it checks their values.
+
+    Those that pass through the CPU come first, since a failed assertion on a GPU ends its context.
+    """
     q, given, sink, window = inputs[:4]
     tables = {id(x): x for level in given for x in level.tables}  # one tensor often serves as several
     moved = {key: to_device(x, device) for key, x in tables.items()}
     levels = [AttentionLevel._make([moved.get(id(x), x) for x in level]) for level in given]
-    for index, level in enumerate(levels if device.type == "cpu" else given):
-        if checks_values and level.cu_seqlens_q is not None:
-            _check_values(f"levels[{index}]." if len(levels) > 1 else "", level, q.shape[-3])
+    if assert_tables is not None:
+        for index, level in enumerate(levels if device.type == "cpu" else given):
+            if level.cu_seqlens_q is not None:
+                _check_values(f"levels[{index}]." if len(levels) > 1 else "", level, q.shape[-3])
+        assert_tables(inputs)
     if window is not None:
         for index in reversed(range(len(levels) - 1)):
             levels[index] = levels[index]._replace(later_keys=_keys_from(levels[index + 1], q.shape[-3]))

@@ -142,6 +142,8 @@ def test_tables_on_the_cpu_are_checked_each_time():
     levels[0].cu_seqlens_q[1] = 1
     with pytest.raises(ValueError, match="cu_seqlens_q runs from 0 to 1"):
         run(q, levels)
+    levels[0].cu_seqlens_q[1] = 2
+    assert_right(run(q, levels), q, levels)  # the level's other tables are on the GPU, which must outlive the error
 
 
 def test_gradients_after_a_call_without(checks):
