@@ -14,7 +14,8 @@ TEXTS = ["a short one", "hi", "the longest of all these", "two words", "x"]
 def saved_model(folder, mixers):
     tokenizer = byte_tokenizer()
     ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
-    make_model(torch.float32, vocab_size=len(tokenizer), mixers=mixers, **ids).save_pretrained(folder)
+    # A text's first output is normed from one product. Near 0 and under a tiny epsilon, rounding decides its gradient.
+    make_model(torch.float32, vocab_size=len(tokenizer), mixers=mixers, norm_eps=1e-2, **ids).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
 
