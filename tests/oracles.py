@@ -7,27 +7,40 @@ import torch
 
 def gla_recurrence(q, k, v, g, scale=None, initial_state=None, cu_seqlens=None):
     """Returns (output, final state) in float64."""
+    return delta_recurrence(q, k, v, g, None, scale, initial_state, cu_seqlens=cu_seqlens)
+
+
+def delta_recurrence(q, k, v, g, beta, scale=None, initial_state=None, use_qk_l2norm_in_kernel=False, cu_seqlens=None):
+    """The same for the delta rule, with any form of gate. Without a beta, a token writes its value as it is."""
     q, k, v = q.double(), k.double(), v.double()
+    g = torch.zeros_like(v[..., 0]) if g is None else g.double()
+    g = g.expand(v.shape[:3])[..., None] if g.ndim < 4 else g
     if cu_seqlens is not None:
         parts = [
-            gla_recurrence(
-                *(x if x is None else x[:, start:end] for x in (q, k, v, g)),
+            delta_recurrence(
+                *(x if x is None else x[:, start:end] for x in (q, k, v, g, beta)),
                 scale,
                 None if initial_state is None else initial_state[index : index + 1],
+                use_qk_l2norm_in_kernel,
             )
             for index, (start, end) in enumerate(pairwise(cu_seqlens.tolist()))
         ]
         return torch.cat([output for output, _ in parts], 1), torch.cat([state for _, state in parts])
 
-    batch, _, heads, key_size = q.shape
+    if use_qk_l2norm_in_kernel:
+        q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
+    if q.shape[2] != v.shape[2]:
+        q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
+    batch, time, heads, key_size = q.shape
     scale = key_size**-0.5 if scale is None else scale
     state = q.new_zeros(batch, heads, key_size, v.shape[-1]) if initial_state is None else initial_state.double()
-    decay = torch.ones_like(q) if g is None else g.double().exp()
-    if decay.ndim == 3:
-        decay = decay[..., None]
+    betas = [None] * time if beta is None else beta.double().unbind(1)
     outputs = []
-    for q_t, k_t, v_t, decay_t in zip(q.unbind(1), k.unbind(1), v.unbind(1), decay.unbind(1), strict=True):
-        state = decay_t[..., None] * state + k_t[..., None] * v_t[..., None, :]
+    for q_t, k_t, v_t, decay_t, beta_t in zip(*(x.unbind(1) for x in (q, k, v, g.exp())), betas, strict=True):
+        state, written = decay_t[..., None] * state, v_t
+        if beta_t is not None:
+            written = beta_t[..., None] * (v_t - (k_t[..., None] * state).sum(-2))
+        state = state + k_t[..., None] * written[..., None, :]
         outputs.append(scale * (q_t[..., None] * state).sum(-2))
     return (torch.stack(outputs, 1) if outputs else v), state
 

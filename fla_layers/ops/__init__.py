@@ -3,6 +3,12 @@
 from fla_layers.ops.attention import attention
 from fla_layers.ops.cascade import KVLevel, cascade_attention
 from fla_layers.ops.cumsum import chunk_global_cumsum, chunk_local_cumsum, cumsum, normed_cumsum
+from fla_layers.ops.delta import (
+    chunk_gated_delta_rule,
+    chunk_kda,
+    fused_recurrent_gated_delta_rule,
+    fused_recurrent_kda,
+)
 from fla_layers.ops.fused import (
     cross_entropy,
     gated_rms_norm,
@@ -39,8 +45,10 @@ __all__ = [
     "KVLevel",
     "attention",
     "cascade_attention",
+    "chunk_gated_delta_rule",
     "chunk_gla",
     "chunk_global_cumsum",
+    "chunk_kda",
     "chunk_local_cumsum",
     "compressed_sparse_attention_compress",
     "compressed_sparse_attention_indexer_loss",
@@ -50,7 +58,9 @@ __all__ = [
     "compressed_sparse_attention_topk_selector",
     "cross_entropy",
     "cumsum",
+    "fused_recurrent_gated_delta_rule",
     "fused_recurrent_gla",
+    "fused_recurrent_kda",
     "gated_rms_norm",
     "grouped_output_projection",
     "heavily_compressed_attention",

@@ -8,7 +8,7 @@ from torch import func
 
 from fla_layers import ops
 from fla_layers.ops.attention.across_ranks import attention_across_ranks
-from fla_layers.ops.gla.across_ranks import gla_across_ranks
+from fla_layers.ops.gla import gla_across_ranks
 from fla_layers.runtime.collectives import all_gather
 from tests.helpers import DEVICE, assert_close
 from tests.ops.calls import IN_PLACE, NAMES, bound, calls

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from fla_layers.ops.gla.records import Inputs
+from fla_layers.ops.recurrence.records import Inputs
 from fla_layers.runtime.gpu import GpuInfo
 
 
@@ -35,11 +35,6 @@ class Tiles(NamedTuple):
 SINGLE_PASS = Tile(stages=3, use_tma=True)
 
 
-def operand_dtype(dtype: torch.dtype) -> torch.dtype:
-    """What the matmuls take. float16 lacks the range for decayed operands, so it is widened and runs as TF32."""
-    return torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
-
-
 @cache
 def choose_tiles(key_size: int, operand_dtype: torch.dtype, gpu: GpuInfo) -> Tiles:
     if operand_dtype == torch.float32:
@@ -60,10 +55,8 @@ def choose_tiles(key_size: int, operand_dtype: torch.dtype, gpu: GpuInfo) -> Til
 
 def choose_single_pass(inputs: Inputs, gpu: GpuInfo) -> Tile | None:
     """The tile of a forward pass in one kernel, where each head is one tile and there are enough to fill the card."""
-    batch, _, heads, key_size = inputs.q.shape
-    fits = (
-        key_size == inputs.v.shape[3] == inputs.g.shape[3] == 64 and inputs.q.dtype == inputs.g.dtype == torch.bfloat16
-    )
+    (batch, _, heads, _), key_size = inputs.v.shape, inputs.q.shape[3]
+    fits = key_size == inputs.v.shape[3] == 64 and inputs.q.dtype == inputs.g.dtype == torch.bfloat16
     return SINGLE_PASS if fits and _is_hopper(gpu) and 4 * batch * heads >= 3 * gpu.multiprocessors else None
 
 

@@ -1,7 +1,7 @@
 """How the chunk kernels find, load and store their tiles.
 
-Kernels call the chunk size C, the head count H and the head sizes K and V; BK and BV are the tiles of those.
-A cell is one head of one chunk. A tensor of tokens comes as a pointer, or as a descriptor for Hopper's copy engine.
+Kernels call the chunk size C, the number of value heads H and the head sizes K and V; BK and BV are the tiles of those.
+A cell is one value head of one chunk. Tokens come through a pointer, or a descriptor for Hopper's copy engine.
 """
 
 from collections.abc import Callable
@@ -14,10 +14,22 @@ from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, to_ra
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fla_layers.ops.recurrence import CHUNK_SIZE
+from fla_layers.ops.recurrence.records import Inputs, token_strides
 from fla_layers.runtime.locate import locate_sequence, place_chunk, search_chunk
 
 C = tl.constexpr(CHUNK_SIZE)
 _MOST_TMA_TOKENS = 2**30
+
+
+def head_layout(x: Tensor, heads: int, stepwise: bool = False) -> tuple[int, int, int, int]:
+    """For `load_heads`: (step between tokens, step between heads, head size, how many of `heads` share one of x's)."""
+    _, _, own_heads, size = x.shape
+    return *(token_strides(x, stepwise) or (own_heads * size, size)), size, heads // own_heads
+
+
+def head_layouts(inputs: Inputs) -> tuple[tl.constexpr, ...]:
+    """Those of q, k and v, which kernels take as QKV. Triton 3.6 cannot pass on a plain tuple from a tuple."""
+    return tuple([tl.constexpr(head_layout(x, inputs.v.shape[2])) for x in inputs[:3]])
 
 
 def with_tma(launch: Callable[..., None], tiles: dict[int, tuple[int, int]]) -> Callable[..., None]:
@@ -42,7 +54,12 @@ def with_tma(launch: Callable[..., None], tiles: dict[int, tuple[int, int]]) -> 
 def _descriptor_fields(x: Tensor | None, block: int, heads: int) -> dict[str, Any] | None:
     if x is None or x.shape[-1] % block or x.data_ptr() % 16 or x.numel() > _MOST_TMA_TOKENS * heads * x.shape[-1]:
         return None
-    return vars(create_ragged_descriptor(x.view(-1, heads * x.shape[-1]), [CHUNK_SIZE, block])) | {"base": None}
+    size = x.shape[-1]
+    token, head = (heads * size, size) if x.is_contiguous() else (x.stride(1), x.stride(2) if heads > 1 else size)
+    if token * x.itemsize % 16 or head * x.itemsize % 16:
+        return None
+    rows = x.as_strided((x.numel() // (heads * size), (heads - 1) * head + size), (token, 1))
+    return vars(create_ragged_descriptor(rows, [CHUNK_SIZE, block])) | {"base": None}
 
 
 @triton.jit
@@ -79,13 +96,15 @@ def load_tokens(
     x: tl.tensor, place: tl.tuple, column: tl.tensor, BLOCK: tl.constexpr, H: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """A [C, BLOCK] tile of x [tokens, H, WIDTH], padded with zeros. `place` is as `locate_cell` returns it."""
-    start, head, count = place
-    if isinstance(x, tl.tensor_descriptor):
-        tile = load_ragged(x, start.to(tl.int32), count, [0, head * WIDTH + column])
-    else:
-        pointers, inside = _pointers(x, place, column + tl.arange(0, BLOCK), H, WIDTH)
-        tile = tl.load(pointers, inside, 0.0)
-    return tile
+    return _load(x, place, column, BLOCK, H * WIDTH, WIDTH, WIDTH)
+
+
+@triton.jit
+def load_heads(
+    x: tl.tensor, place: tl.tuple, column: tl.tensor, BLOCK: tl.constexpr, LAYOUT: tl.constexpr
+) -> tl.tensor:
+    """The same for q, k or v, which may lie in wider rows and have fewer heads."""
+    return _load(x, (place[0], place[1] // LAYOUT[3], place[2]), column, BLOCK, LAYOUT[0], LAYOUT[1], LAYOUT[2])
 
 
 @triton.jit
@@ -98,21 +117,8 @@ def store_tokens(
         wrap, end, row = to_ragged_indices(start.to(tl.int32), count, 0)
         x.store([wrap, end, row, head * WIDTH + column], tile.to(x.dtype).reshape(1, 1, C, tile.shape[1]))
     else:
-        pointers, inside = _pointers(x, place, column + tl.arange(0, tile.shape[1]), H, WIDTH)
+        pointers, inside = _pointers(x, place, column + tl.arange(0, tile.shape[1]), H * WIDTH, WIDTH, WIDTH)
         tl.store(pointers, tile, inside)
-
-
-@triton.jit
-def load_gates(
-    g: tl.tensor, place: tl.tuple, column: tl.tensor, BLOCK: tl.constexpr, H: tl.constexpr, GATE_WIDTH: tl.constexpr
-) -> tl.tensor:
-    """As `load_tokens`, whether g has a gate per channel or per head."""
-    if GATE_WIDTH == 1:
-        pointers, inside = _pointers(g, place, tl.zeros([BLOCK], tl.int32), H, 1)
-        gates = tl.load(pointers, inside, 0.0)
-    else:
-        gates = load_tokens(g, place, column, BLOCK, H, GATE_WIDTH)
-    return gates
 
 
 @triton.jit
@@ -122,8 +128,24 @@ def in_prepared(cell: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _pointers(x: tl.tensor, place: tl.tuple, columns: tl.tensor, H: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+def _load(
+    x: tl.tensor, place: tl.tuple, column: tl.tensor, BLOCK: tl.constexpr, TOKEN: tl.constexpr, HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    start, head, count = place
+    if isinstance(x, tl.tensor_descriptor):
+        tile = load_ragged(x, start.to(tl.int32), count, [0, head * HEAD + column])
+    else:
+        pointers, inside = _pointers(x, place, column + tl.arange(0, BLOCK), TOKEN, HEAD, WIDTH)
+        tile = tl.load(pointers, inside, 0.0)
+    return tile
+
+
+@triton.jit
+def _pointers(
+    x: tl.tensor, place: tl.tuple, columns: tl.tensor, TOKEN: tl.constexpr, HEAD: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tuple:
     start, head, count = place
     rows = tl.arange(0, C)[:, None]
     inside = (rows < count) & (columns[None, :] < WIDTH)
-    return x + (start * H + head) * WIDTH + (rows * (H * WIDTH) + columns[None, :]), inside
+    return x + (start * TOKEN + head * HEAD) + (rows * TOKEN + columns[None, :]), inside

@@ -6,11 +6,11 @@ from torch import Tensor
 
 from fla_layers.ops.gla.kernels.gradients import bind_gradients
 from fla_layers.ops.gla.kernels.prepare import bind_prepare
-from fla_layers.ops.gla.kernels.recurrent import bind_recurrent
 from fla_layers.ops.gla.kernels.single_pass import bind_single_pass
 from fla_layers.ops.gla.kernels.sweep import bind_pass
-from fla_layers.ops.gla.records import NOTHING_PREPARED, Backward, Gradients, Inputs, Results, Sweep
 from fla_layers.ops.gla.tiles import choose_single_pass
+from fla_layers.ops.recurrence.records import Backward, Gradients, Inputs, Results, Sweep
+from fla_layers.ops.recurrence.recurrent import bind_recurrent
 from fla_layers.runtime.gpu import gpu_info
 
 __all__ = ["bind_backward", "bind_forward", "bind_prepare", "bind_recurrent", "bind_sweep"]
@@ -24,7 +24,7 @@ def bind_forward(inputs: Inputs) -> Callable[[Inputs], Results]:
     def forward(inputs: Inputs) -> Results:
         prepared = prepare(inputs)
         output, _, state = sweep(prepared, inputs.v, inputs.initial_state, inputs.cu_seqlens)
-        return output, state, *(prepared if inputs.keep_prepared else NOTHING_PREPARED)
+        return output, state, *(prepared if inputs.keep_prepared else ())
 
     return forward
 
@@ -50,6 +50,6 @@ def bind_backward(task: Backward) -> Callable[[Backward], Gradients]:
         dv, d_states, d_initial = sweep_back(prepared, d_output, d_state, inputs.cu_seqlens)
         prepared.clear()
         dq, dk, dg = gradients(inputs, d_output, states, d_states)
-        return dq, dk, dv, dg, d_initial
+        return dq, dk, dv, dg, None, d_initial
 
     return backward

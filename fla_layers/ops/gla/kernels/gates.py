@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from fla_layers.ops.cumsum.inline import cumsum_from_middle, within
-from fla_layers.ops.gla import records
+from fla_layers.ops.recurrence import records
 from fla_layers.ops.recurrence.access import C
 
 LEVELS = tl.constexpr(C.value.bit_length() - 1)
@@ -43,14 +43,3 @@ def steep_level(gates: tl.tensor, level: tl.tensor, COARSE: tl.constexpr) -> tl.
     halves = tokens >> level
     pairs = within(tokens[None, :], (halves[:, None] ^ 1) << level, 1 << level)
     return exp(cumsum_from_middle(gates, level, COARSE)), halves[None, :] & 1 == 1, pairs
-
-
-@triton.jit
-def causal(scores: tl.tensor) -> tl.tensor:
-    return tl.where(tl.arange(0, C)[None, :] <= tl.arange(0, C)[:, None], scores, 0.0)
-
-
-@triton.jit
-def diagonal(x: tl.tensor) -> tl.tensor:
-    """`x` with zeros off its diagonal."""
-    return tl.where(tl.arange(0, x.shape[0])[:, None] == tl.arange(0, x.shape[1])[None, :], x, 0.0)

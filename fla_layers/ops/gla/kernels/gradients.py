@@ -6,34 +6,33 @@ k * dk - q * dq. Most of those steps cancel, but only if both products are built
 
 from collections.abc import Callable
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fla_layers.ops.cumsum.inline import centred_cumsum, leading_bits, sums_after, tile_cumsum
-from fla_layers.ops.gla.kernels.gates import GATE_FLOOR, LEVELS, causal, diagonal, exp, finite, is_mild, steep_level
+from fla_layers.ops.gla.kernels.gates import GATE_FLOOR, LEVELS, exp, finite, is_mild, steep_level
 from fla_layers.ops.gla.kernels.launches import mark, mild_and_steep, owns_marked, tiles_for
-from fla_layers.ops.gla.records import Inputs
-from fla_layers.ops.recurrence.access import C, load_gates, load_tokens, locate_cell, store_tokens
+from fla_layers.ops.recurrence.access import C, load_heads, load_tokens, locate_cell, store_tokens
+from fla_layers.ops.recurrence.masks import causal, diagonal
+from fla_layers.ops.recurrence.records import Inputs
 from fla_layers.runtime.gpu import ceil_div
-from fla_layers.runtime.launch import allocator
 
 
 def bind_gradients(inputs: Inputs) -> Callable[[Inputs, Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]:
-    tile, (batch, time, heads, key_size) = tiles_for(inputs).gradients, inputs.q.shape
-    key_blocks, per_head = ceil_div(key_size, tile.keys), inputs.g.shape[3] == 1
-    new_shares = allocator((batch, time, heads, key_blocks), torch.float32, inputs.q.device)
-    tiles = inputs.sequences.chunk_count(C.value) * heads * key_blocks
-    mild, steep, new_marks = mild_and_steep(gradients_kernel, tiles, inputs, tile, V=inputs.v.shape[3], BV=tile.values)
+    tile, (_, _, heads, value_size), group = tiles_for(inputs).gradients, inputs.v.shape, inputs.group_size
+    tiles = inputs.sequences.chunk_count(C.value) * heads * ceil_div(inputs.q.shape[3], tile.keys)
+    mild, steep, new_marks = mild_and_steep(gradients_kernel, tiles, inputs, tile, V=value_size, BV=tile.values)
 
     def gradients(inputs: Inputs, d_output: Tensor, states: Tensor, d_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v, g = inputs[:4]
-        dq, dk, dg = torch.empty_like(q), torch.empty_like(k), new_shares() if per_head else torch.empty_like(g)
+        dq, dk, dg = q.new_empty(g.shape), k.new_empty(g.shape), g.new_empty(g.shape)
         tensors = q, k, v, g, d_output, states, d_states, dq, dk, dg, new_marks(), inputs.cu_seqlens
         mild(*tensors)
         steep(*tensors)
-        return dq, dk, dg.sum(3, keepdim=True).to(g.dtype) if per_head else dg
+        if group > 1:
+            dq, dk = (x.unflatten(2, (-1, group)).sum(3) for x in (dq, dk))
+        return dq, dk, dg
 
     return gradients
 
@@ -43,7 +42,7 @@ def gradients_kernel(
     q_in: tl.tensor, k_in: tl.tensor, v_in: tl.tensor, g_in: tl.tensor, d_output_in: tl.tensor, states_in: tl.tensor,
     d_states_in: tl.tensor, dq_out: tl.tensor, dk_out: tl.tensor, dg_out: tl.tensor, marks: tl.tensor,
     boundaries: tl.tensor, tiles: tl.tensor, scale: tl.tensor, sequences: tl.tensor, length: tl.tensor,
-    H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, GATE_WIDTH: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
+    H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, QKV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
     PRECISION: tl.constexpr, STEEP: tl.constexpr,
 ) -> None:  # fmt: skip
     KEY_BLOCKS: tl.constexpr = (K + BK - 1) // BK
@@ -52,19 +51,19 @@ def gradients_kernel(
         place = locate_cell(tl.program_id(0) // KEY_BLOCKS, boundaries, sequences, length, H)
         mild = place[2] == 0
         if place[2] > 0:
-            mild = _tile(tensors, tl.program_id(0), place, scale, H, K, V, GATE_WIDTH, BK, BV, PRECISION, STEEP)
+            mild = _tile(tensors, tl.program_id(0), place, scale, H, K, V, QKV, BK, BV, PRECISION, STEEP)
         mark(marks, mild)
     elif owns_marked(marks, tiles):
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), disable_licm=True):
             if tl.load(marks + tile) > 0:
                 place = locate_cell(tile // KEY_BLOCKS, boundaries, sequences, length, H)
-                _tile(tensors, tile, place, scale, H, K, V, GATE_WIDTH, BK, BV, PRECISION, STEEP)
+                _tile(tensors, tile, place, scale, H, K, V, QKV, BK, BV, PRECISION, STEEP)
 
 
 @triton.jit
 def _tile(
     tensors: tl.tuple, tile: tl.tensor, place: tl.tuple, scale: tl.tensor, H: tl.constexpr, K: tl.constexpr,
-    V: tl.constexpr, GATE_WIDTH: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, PRECISION: tl.constexpr,
+    V: tl.constexpr, QKV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, PRECISION: tl.constexpr,
     STEEP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Stores the gradients of BK channels of one cell. Returns whether they are right."""
@@ -76,14 +75,14 @@ def _tile(
     channels = column + tl.arange(0, BK)
 
     # Asked for first, so that they arrive while the loop runs.
-    gates = load_gates(g_in, place, column, BK, H, GATE_WIDTH)
-    q, k = load_tokens(q_in, place, column, BK, H, K), load_tokens(k_in, place, column, BK, H, K)
+    gates = load_tokens(g_in, place, column, BK, H, K)
+    q, k = load_heads(q_in, place, column, BK, QKV[0]), load_heads(k_in, place, column, BK, QKV[1])
 
     d_queries, d_keys = tl.zeros([BK, C], tl.float32), tl.zeros([BK, C], tl.float32)
     d_scores, state_products = tl.zeros([C, C], tl.float32), tl.zeros([BK, BK], tl.float32)
     for offset in range(0, V, BV):
         values = offset + tl.arange(0, BV)
-        v = load_tokens(v_in, place, offset, BV, H, V).to(OPERAND)
+        v = load_heads(v_in, place, offset, BV, QKV[2]).to(OPERAND)
         d_output = load_tokens(d_output_in, place, offset, BV, H, V).to(OPERAND)
         in_states = cell * V * K + (values[:, None] * K + channels[None, :])
         inside = (values[:, None] < V) & (channels[None, :] < K)
@@ -102,10 +101,7 @@ def _tile(
         dq, dk, dg, half_total = _mild_gradients(q, k, gates, d_prepared, scale, OPERAND, PRECISION)
     store_tokens(dq_out, tl.trans(dq.to(dq_out.dtype.element_ty)), place, column, H, K)
     store_tokens(dk_out, tl.trans(dk.to(dk_out.dtype.element_ty)), place, column, H, K)
-    if GATE_WIDTH == 1:
-        store_tokens(dg_out, tl.sum(dg, 0)[:, None], place, key_block, H, KEY_BLOCKS)
-    else:
-        store_tokens(dg_out, tl.trans(dg.to(dg_out.dtype.element_ty)), place, column, H, K)
+    store_tokens(dg_out, tl.trans(dg.to(dg_out.dtype.element_ty)), place, column, H, K)
     # Judged per token: a few steep gates fit the mild range, but their small dg would drown in its cancellation.
     return True if STEEP else is_mild(half_total, place[2])
 

@@ -12,8 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops.gla.records import Inputs
-from fla_layers.ops.gla.tiles import Tile, Tiles, choose_tiles, operand_dtype
+from fla_layers.ops.gla.tiles import Tile, Tiles, choose_tiles
+from fla_layers.ops.recurrence.access import head_layouts
+from fla_layers.ops.recurrence.records import Inputs, operand_dtype
 from fla_layers.runtime.backend import matmul_precision
 from fla_layers.runtime.gpu import ceil_div, gpu_info
 from fla_layers.runtime.launch import Launch, allocator
@@ -30,7 +31,7 @@ def tiles_for(inputs: Inputs) -> Tiles:
 
 
 def chunk_launch(kernel: Any, programs: int, inputs: Inputs, tile: Tile, **bound: Any) -> Launch:
-    _, length, heads, key_size = inputs.q.shape
+    (_, length, heads, _), key_size = inputs.v.shape, inputs.q.shape[3]
     return Launch(
         kernel, programs, inputs.q.device, sequences=inputs.sequences.size, length=length, H=heads, K=key_size,
         BK=tile.keys, PRECISION=matmul_precision(inputs.q), num_warps=tile.warps, num_stages=tile.stages,
@@ -43,7 +44,7 @@ def mild_and_steep(
 ) -> tuple[Launch, Launch, Callable[[], Tensor]]:
     """Both launches, and the allocator of the marks. Few programs make the second quick where it is idle."""
     device = inputs.q.device
-    bound |= {"tiles": tiles, "scale": inputs.output_scale, "GATE_WIDTH": inputs.g.shape[3]}
+    bound |= {"tiles": tiles, "scale": inputs.output_scale, "QKV": head_layouts(inputs)}
     few = max(ceil_div(tiles, _MOST_PER_PROGRAM.value), min(tiles, 2 * gpu_info(device).multiprocessors))
     return (
         chunk_launch(kernel, tiles, inputs, tile, STEEP=False, **bound),

@@ -6,27 +6,29 @@ import triton
 import triton.language as tl
 
 from fla_layers.ops.cumsum.inline import centred_cumsum, sums_after, tile_cumsum
-from fla_layers.ops.gla.kernels.gates import LEVELS, causal, diagonal, exp, finite, is_mild, steep_level
+from fla_layers.ops.gla.kernels.gates import LEVELS, exp, finite, is_mild, steep_level
 from fla_layers.ops.gla.kernels.launches import mark, mild_and_steep, owns_marked, tiles_for
-from fla_layers.ops.gla.records import Inputs, Prepared
-from fla_layers.ops.gla.tiles import operand_dtype
+from fla_layers.ops.gla.records import Prepared
 from fla_layers.ops.recurrence.access import (
     C,
     in_prepared,
-    load_gates,
+    load_heads,
     load_tokens,
     locate_cell,
     store_tokens,
     with_tma,
 )
+from fla_layers.ops.recurrence.masks import causal, diagonal
+from fla_layers.ops.recurrence.records import Inputs
 from fla_layers.runtime.launch import allocator
 
 
 def bind_prepare(inputs: Inputs) -> Callable[[Inputs], Prepared]:
-    tile, layouts = tiles_for(inputs).prepare, Prepared.layouts(inputs, operand_dtype(inputs.q.dtype))
+    tile, layouts = tiles_for(inputs).prepare, Prepared.layouts(inputs)
     buffers, (chunks, heads, _) = [allocator(*layout, inputs.q.device) for layout in layouts], layouts[3][0]
     by_pointers, steep, new_marks = mild_and_steep(prepare_kernel, chunks * heads, inputs, tile)
-    mild = with_tma(by_pointers, dict.fromkeys(range(3 if tile.use_tma else 0), (tile.keys, heads)))
+    tiles = [(tile.keys, x.shape[2]) for x in (inputs.q, inputs.k, inputs.g) if tile.use_tma]
+    mild = with_tma(by_pointers, dict(enumerate(tiles)))
 
     def prepare(inputs: Inputs) -> Prepared:
         prepared = Prepared(*[new() for new in buffers])
@@ -43,32 +45,32 @@ def prepare_kernel(
     q_in: tl.tensor, k_in: tl.tensor, g_in: tl.tensor, queries_out: tl.tensor, keys_out: tl.tensor,
     scores_out: tl.tensor, decay_out: tl.tensor, marks: tl.tensor, boundaries: tl.tensor, tiles: tl.tensor,
     scale: tl.tensor, sequences: tl.tensor, length: tl.tensor,
-    H: tl.constexpr, K: tl.constexpr, GATE_WIDTH: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr,
-    STEEP: tl.constexpr,
+    H: tl.constexpr, K: tl.constexpr, QKV: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr, STEEP: tl.constexpr,
 ) -> None:  # fmt: skip
     sources, targets = (q_in, k_in, g_in), (queries_out, keys_out, scores_out, decay_out)
     if not STEEP:
-        place = locate_cell(tl.program_id(0), boundaries, sequences, length, H)
-        mild = _prepare_cell(sources, targets, tl.program_id(0), place, scale, H, K, GATE_WIDTH, BK, PRECISION, STEEP)
+        cell = tl.program_id(0)
+        place = locate_cell(cell, boundaries, sequences, length, H)
+        mild = _prepare_cell(sources, targets, cell, place, scale, H, K, QKV, BK, PRECISION, STEEP)
         mark(marks, mild)
     elif owns_marked(marks, tiles):
         for cell in tl.range(tl.program_id(0), tiles, tl.num_programs(0), disable_licm=True):
             if tl.load(marks + cell) > 0:
                 place = locate_cell(cell, boundaries, sequences, length, H)
-                _prepare_cell(sources, targets, cell, place, scale, H, K, GATE_WIDTH, BK, PRECISION, STEEP)
+                _prepare_cell(sources, targets, cell, place, scale, H, K, QKV, BK, PRECISION, STEEP)
 
 
 @triton.jit
 def _prepare_cell(
     sources: tl.tuple, targets: tl.tuple, cell: tl.tensor, place: tl.tuple, scale: tl.tensor, H: tl.constexpr,
-    K: tl.constexpr, GATE_WIDTH: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr, STEEP: tl.constexpr,
+    K: tl.constexpr, QKV: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr, STEEP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Stores one cell of `Prepared`. Returns whether it is right."""
     queries_out, keys_out, scores_out, decay_out = targets
     OPERAND: tl.constexpr = scores_out.dtype.element_ty
     scores, lowest = tl.zeros([C, C], tl.float32), tl.zeros([BK], tl.float32)
     for column in range(0, K, BK):
-        q, k, gates = load_tile(sources, place, column, BK, H, K, GATE_WIDTH)
+        q, k, gates = load_tile(sources, place, column, BK, H, K, QKV)
         if STEEP:
             queries, keys, scores, decay = steep_tile(q, k, gates, scores, scale, OPERAND, PRECISION)
         else:
@@ -86,12 +88,12 @@ def _prepare_cell(
 @triton.jit
 def load_tile(
     sources: tl.tuple, place: tl.tuple, column: tl.tensor,
-    BK: tl.constexpr, H: tl.constexpr, K: tl.constexpr, GATE_WIDTH: tl.constexpr,
+    BK: tl.constexpr, H: tl.constexpr, K: tl.constexpr, QKV: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """q, k and the gates, as [BK, C]."""
     q_in, k_in, g_in = sources
-    gates = load_gates(g_in, place, column, BK, H, GATE_WIDTH)
-    q, k = load_tokens(q_in, place, column, BK, H, K), load_tokens(k_in, place, column, BK, H, K)
+    gates = load_tokens(g_in, place, column, BK, H, K)
+    q, k = load_heads(q_in, place, column, BK, QKV[0]), load_heads(k_in, place, column, BK, QKV[1])
     return tl.trans(q), tl.trans(k), tl.trans(gates)
 
 

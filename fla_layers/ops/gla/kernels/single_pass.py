@@ -11,30 +11,32 @@ import triton
 import triton.language as tl
 
 from fla_layers.ops.cumsum.inline import centred_cumsum
-from fla_layers.ops.gla.kernels.gates import causal, is_mild
+from fla_layers.ops.gla.kernels.gates import is_mild
 from fla_layers.ops.gla.kernels.launches import chunk_launch, mark, operand_type
 from fla_layers.ops.gla.kernels.prepare import load_tile, mild_tile, steep_tile
-from fla_layers.ops.gla.records import NOTHING_PREPARED, Inputs, Results
 from fla_layers.ops.gla.tiles import Tile
-from fla_layers.ops.recurrence.access import C, load_tokens, store_tokens, with_tma
+from fla_layers.ops.recurrence.access import C, head_layouts, load_heads, load_tokens, store_tokens, with_tma
+from fla_layers.ops.recurrence.masks import causal
+from fla_layers.ops.recurrence.records import Inputs, Results
 from fla_layers.runtime.launch import allocator
 from fla_layers.runtime.locate import locate_sequence
 
 
 def bind_single_pass(inputs: Inputs, tile: Tile) -> Callable[[Inputs], Results]:
-    count, heads, device = inputs.sequences.size, inputs.q.shape[2], inputs.q.device
+    count, heads, device = inputs.sequences.size, inputs.v.shape[2], inputs.q.device
     new_marks = allocator([count * heads], torch.int8, device)
     new_state = allocator(inputs.states_shape(count), torch.float32, device)
-    bound = {"scale": inputs.output_scale, "OPERAND": operand_type(inputs.q.dtype)}
+    bound = {"scale": inputs.output_scale, "OPERAND": operand_type(inputs.q.dtype), "QKV": head_layouts(inputs)}
     launches = [chunk_launch(single_pass_kernel, count * heads, inputs, tile, STEEP=x, **bound) for x in (False, True)]
-    mild, steep = (with_tma(launch, dict.fromkeys(range(5), (tile.keys, heads))) for launch in launches)
+    tiles = dict(enumerate((tile.keys, x.shape[2]) for x in (*inputs[:4], inputs.v)))
+    mild, steep = (with_tma(launch, tiles) for launch in launches)
 
     def forward(inputs: Inputs) -> Results:
-        output, state = torch.empty_like(inputs.v), new_state() if inputs.keep_state else None
+        output, state = inputs.v.new_empty(inputs.v.shape), new_state() if inputs.keep_state else None
         tensors = *inputs[:4], output, inputs.initial_state, state, new_marks(), inputs.cu_seqlens
         mild(*tensors)
         steep(*tensors)
-        return output, state, *NOTHING_PREPARED
+        return output, state
 
     return forward
 
@@ -44,7 +46,8 @@ def single_pass_kernel(
     q_in: tl.tensor, k_in: tl.tensor, v_in: tl.tensor, g_in: tl.tensor, output_out: tl.tensor, initial_in: tl.tensor,
     final_out: tl.tensor, marks: tl.tensor, boundaries: tl.tensor, scale: tl.tensor, sequences: tl.tensor,
     length: tl.tensor, H: tl.constexpr, K: tl.constexpr, BK: tl.constexpr, OPERAND: tl.constexpr,
-    PRECISION: tl.constexpr, STEEP: tl.constexpr,
+    QKV: tl.constexpr, PRECISION: tl.constexpr,
+    STEEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Keys, values and gates are all K = BK wide."""
     sequence, head = tl.program_id(0).to(tl.int64) // H, tl.program_id(0) % H
@@ -64,8 +67,8 @@ def single_pass_kernel(
     lowest = tl.zeros([BK], tl.float32)
     for step in range(tl.cdiv(end - start, C).to(tl.int32)):
         place = _place(start + tl.cast(step, tl.int64) * C, end, head)
-        q, k, gates = load_tile((q_in, k_in, g_in), place, 0, BK, H, K, K)
-        v = load_tokens(v_in, place, 0, BK, H, K).to(OPERAND)
+        q, k, gates = load_tile((q_in, k_in, g_in), place, 0, BK, H, K, QKV)
+        v = load_heads(v_in, place, 0, BK, QKV[2]).to(OPERAND)
         centred, half_total = centred_cumsum(gates, OPERAND.is_bf16())
         lowest = tl.minimum(lowest, half_total, tl.PropagateNan.ALL)
         zeros = tl.zeros([C, C], tl.float32)

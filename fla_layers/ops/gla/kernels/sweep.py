@@ -17,9 +17,18 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_layers.ops.gla.kernels.launches import chunk_launch, operand_type, tiles_for
-from fla_layers.ops.gla.records import Inputs
-from fla_layers.ops.gla.tiles import Tile, operand_dtype
-from fla_layers.ops.recurrence.access import C, in_prepared, load_tokens, locate_segment, store_tokens, with_tma
+from fla_layers.ops.gla.tiles import Tile
+from fla_layers.ops.recurrence.access import (
+    C,
+    head_layout,
+    in_prepared,
+    load_heads,
+    load_tokens,
+    locate_segment,
+    store_tokens,
+    with_tma,
+)
+from fla_layers.ops.recurrence.records import Inputs, operand_dtype
 from fla_layers.ops.recurrence.segments import choose_segment_size
 from fla_layers.runtime.gpu import ceil_div, gpu_info
 from fla_layers.runtime.launch import allocator
@@ -32,7 +41,8 @@ def bind_pass(
 ) -> Callable[..., tuple[Any, Any, Any]]:  # fmt: skip
     """The result returns `out`, the [chunks, H, V, K] states on entry to each chunk and the final ones, or None."""
     sequences, tiles, device, dtype = inputs.sequences, tiles_for(inputs), inputs.q.device, inputs.q.dtype
-    (batch, time, heads, key_size), value_size = inputs.q.shape, inputs.v.shape[3]
+    (batch, time, heads, value_size), key_size = inputs.v.shape, inputs.q.shape[3]
+    layout_of_x = (heads * value_size, value_size, value_size, 1) if reverse else head_layout(inputs.v, heads)
 
     def programs(tile: Tile) -> int:
         return heads * ceil_div(key_size, tile.keys) * ceil_div(value_size, tile.values)
@@ -47,7 +57,7 @@ def bind_pass(
         launch = chunk_launch(
             sweep_kernel, segments * programs(tile), inputs, tile, segment_size=segment_size, all_tokens=batch * time,
             V=value_size, BV=tile.values, OPERAND=operand_type(dtype), REVERSE=reverse, SUMMARISE=summarise,
-            FETCH_AHEAD=tile.fetch_ahead, STAGES=tile.stages,
+            X=layout_of_x, FETCH_AHEAD=tile.fetch_ahead, STAGES=tile.stages,
         )  # fmt: skip
         return with_tma(launch, dict(enumerate(widths)))
 
@@ -68,7 +78,7 @@ def bind_pass(
         if summarise is not None:
             summaries = new_summaries(), decay.new_empty(segments, heads, key_size)
             summarise(*operands, None, decay, None, None, None, *summaries, boundaries)
-        out = new_parts() if parts > 1 else torch.empty_like(x) if parts else None
+        out = new_parts() if parts > 1 else x.new_empty(x.shape) if parts else None
         states, final = new_states() if keep_states else None, new_final() if keep_final else None
         launch(*operands, out, decay, initial, states, final, *summaries, boundaries)
         return out if out is None or parts == 1 else out.sum(0).to(dtype), states, final
@@ -84,7 +94,7 @@ def sweep_kernel(
     sequences: tl.tensor, length: tl.tensor,
     H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, OPERAND: tl.constexpr,
     PRECISION: tl.constexpr, REVERSE: tl.constexpr, SUMMARISE: tl.constexpr, FETCH_AHEAD: tl.constexpr,
-    STAGES: tl.constexpr,
+    X: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     KEY_BLOCKS: tl.constexpr = (K + BK - 1) // BK
     VALUE_BLOCKS: tl.constexpr = (V + BV - 1) // BV
@@ -123,14 +133,14 @@ def sweep_kernel(
     total_decay = tl.full([BK], 1.0, tl.float32)
 
     if FETCH_AHEAD:
-        next_x, next_scores = _small_operands(x_in, scores_in, 0, route, value_column, score_rows, BV, H, V, REVERSE)
+        next_x, next_scores = _small_operands(x_in, scores_in, 0, route, value_column, score_rows, BV, H, X, REVERSE)
     # With STAGES given, Triton fetches the decay ahead too. Otherwise each step waits for it.
     for step in tl.range(chunks, num_stages=STAGES):
         cell, place = _visit(step, route, H, REVERSE)
         if FETCH_AHEAD:
             x, scores = next_x, next_scores
         else:
-            x, scores = _small_operands(x_in, scores_in, step, route, value_column, score_rows, BV, H, V, REVERSE)
+            x, scores = _small_operands(x_in, scores_in, step, route, value_column, score_rows, BV, H, X, REVERSE)
         x, rounded = tl.trans(x.to(OPERAND)), state.to(OPERAND)
         writes = load_tokens(writes_in, in_prepared(cell), key_column, BK, 1, K)
         if states_out is not None:
@@ -142,7 +152,7 @@ def sweep_kernel(
             if FETCH_AHEAD:
                 following = tl.minimum(step + 1, chunks - 1)
                 next_x, next_scores = _small_operands(
-                    x_in, scores_in, following, route, value_column, score_rows, BV, H, V, REVERSE
+                    x_in, scores_in, following, route, value_column, score_rows, BV, H, X, REVERSE
                 )
             part = place[0] + key_block.to(tl.int64) * all_tokens, head, place[2]
             store_tokens(parts_out, tl.trans(out.to(OPERAND) if KEY_BLOCKS == 1 else out), part, value_column, H, V)
@@ -170,8 +180,8 @@ def _visit(step: tl.tensor, route: tl.tuple, H: tl.constexpr, REVERSE: tl.conste
 @triton.jit
 def _small_operands(
     x_in: tl.tensor, scores_in: tl.tensor, step: tl.tensor, route: tl.tuple, column: tl.tensor, score_rows: tl.tensor,
-    BV: tl.constexpr, H: tl.constexpr, V: tl.constexpr, REVERSE: tl.constexpr,
+    BV: tl.constexpr, H: tl.constexpr, X: tl.constexpr, REVERSE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """x and the scores of this step."""
     cell, place = _visit(step, route, H, REVERSE)
-    return load_tokens(x_in, place, column, BV, H, V), load_tokens(scores_in, (cell * C, 0, score_rows), 0, C, 1, C)
+    return load_heads(x_in, place, column, BV, X), load_tokens(scores_in, (cell * C, 0, score_rows), 0, C, 1, C)

@@ -1,0 +1,19 @@
+from fla_layers.ops.delta.api import (
+    chunk_gated_delta_rule,
+    chunk_kda,
+    delta_rule_across_ranks,
+    fused_recurrent_gated_delta_rule,
+    fused_recurrent_kda,
+)
+from fla_layers.ops.delta.plan import MAX_HEAD_SIZE
+from fla_layers.ops.delta.records import Prepared
+
+__all__ = [
+    "MAX_HEAD_SIZE",
+    "Prepared",
+    "chunk_gated_delta_rule",
+    "chunk_kda",
+    "delta_rule_across_ranks",
+    "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_kda",
+]
