@@ -38,6 +38,12 @@ def tile_cumsum(x: tl.tensor, COARSE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def sums_before(x: tl.tensor, COARSE: tl.constexpr) -> tl.tensor:
+    columns = tl.arange(0, x.shape[1])
+    return weighted_sums(x, tl.where(columns[:, None] < columns[None, :], 1.0, 0.0), COARSE)
+
+
+@triton.jit
 def sums_after(x: tl.tensor, COARSE: tl.constexpr) -> tl.tensor:
     """For each column, the sum of the later ones. The total minus a cumsum would lose small values."""
     columns = tl.arange(0, x.shape[1])

@@ -10,17 +10,8 @@ from typing import NamedTuple
 import torch
 
 from fla_layers.ops.recurrence.records import Inputs
+from fla_layers.ops.recurrence.tiles import Tile, is_hopper
 from fla_layers.runtime.gpu import GpuInfo
-
-
-class Tile(NamedTuple):
-    keys: int = 64
-    values: int = 64
-    warps: int = 4
-    stages: int = 1
-    registers: int | None = None  # a limit, so that more programs share a multiprocessor
-    use_tma: bool = False  # loaded by Hopper's copy engine, where the tensors allow
-    fetch_ahead: bool = False  # a sweep's smaller operands wait in registers, which leaves room for another stage
 
 
 class Tiles(NamedTuple):
@@ -40,7 +31,7 @@ def choose_tiles(key_size: int, operand_dtype: torch.dtype, gpu: GpuInfo) -> Til
     if operand_dtype == torch.float32:
         return Tiles()
     keys = 64 if key_size <= 64 else 128
-    if not _is_hopper(gpu):
+    if not is_hopper(gpu):
         small, sweep = Tile(stages=2), Tile(keys, stages=2)
         return Tiles(Tile(), small, sweep, sweep, small)
 
@@ -57,8 +48,4 @@ def choose_single_pass(inputs: Inputs, gpu: GpuInfo) -> Tile | None:
     """The tile of a forward pass in one kernel, where each head is one tile and there are enough to fill the card."""
     (batch, _, heads, _), key_size = inputs.v.shape, inputs.q.shape[3]
     fits = key_size == inputs.v.shape[3] == 64 and inputs.q.dtype == inputs.g.dtype == torch.bfloat16
-    return SINGLE_PASS if fits and _is_hopper(gpu) and 4 * batch * heads >= 3 * gpu.multiprocessors else None
-
-
-def _is_hopper(gpu: GpuInfo) -> bool:
-    return gpu.hopper_or_later and not gpu.tensor_memory
+    return SINGLE_PASS if fits and is_hopper(gpu) and 4 * batch * heads >= 3 * gpu.multiprocessors else None

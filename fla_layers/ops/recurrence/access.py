@@ -32,7 +32,7 @@ def head_layouts(inputs: Inputs) -> tuple[tl.constexpr, ...]:
     return tuple([tl.constexpr(head_layout(x, inputs.v.shape[2])) for x in inputs[:3]])
 
 
-def with_tma(launch: Callable[..., None], tiles: dict[int, tuple[int, int]]) -> Callable[..., None]:
+def with_tma(launch: Callable[..., None], tiles: dict[int, tuple[int, ...]]) -> Callable[..., None]:
     """`launch`, with descriptors in place of the tensors that TMA can take.
 
     `tiles` has, by an argument's position, the width of its tiles and the `heads` that make it [tokens, heads, width].
@@ -51,7 +51,7 @@ def with_tma(launch: Callable[..., None], tiles: dict[int, tuple[int, int]]) -> 
     return call if tiles else launch
 
 
-def _descriptor_fields(x: Tensor | None, block: int, heads: int) -> dict[str, Any] | None:
+def _descriptor_fields(x: Tensor | None, block: int, heads: int, height: int = CHUNK_SIZE) -> dict[str, Any] | None:
     if x is None or x.shape[-1] % block or x.data_ptr() % 16 or x.numel() > _MOST_TMA_TOKENS * heads * x.shape[-1]:
         return None
     size = x.shape[-1]
@@ -59,7 +59,7 @@ def _descriptor_fields(x: Tensor | None, block: int, heads: int) -> dict[str, An
     if token * x.itemsize % 16 or head * x.itemsize % 16:
         return None
     rows = x.as_strided((x.numel() // (heads * size), (heads - 1) * head + size), (token, 1))
-    return vars(create_ragged_descriptor(rows, [CHUNK_SIZE, block])) | {"base": None}
+    return vars(create_ragged_descriptor(rows, [height, block])) | {"base": None}
 
 
 @triton.jit
@@ -92,11 +92,19 @@ def locate_segment(
 
 
 @triton.jit
+def visit(step: tl.tensor, route: tl.tuple, H: tl.constexpr, REVERSE: tl.constexpr) -> tl.tuple:
+    """The cell of this step of a sweep, and its place."""
+    first_chunk, start, head, tokens, chunks = route
+    chunk = tl.cast(tl.maximum(chunks - 1 - step, 0) if REVERSE else step, tl.int64)
+    return (first_chunk + chunk) * H + head, (start + chunk * C, head, tl.minimum(tokens - chunk * C, C).to(tl.int32))
+
+
+@triton.jit
 def load_tokens(
     x: tl.tensor, place: tl.tuple, column: tl.tensor, BLOCK: tl.constexpr, H: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """A [C, BLOCK] tile of x [tokens, H, WIDTH], padded with zeros. `place` is as `locate_cell` returns it."""
-    return _load(x, place, column, BLOCK, H * WIDTH, WIDTH, WIDTH)
+    return _load(x, place, column, C, BLOCK, H * WIDTH, WIDTH, WIDTH)
 
 
 @triton.jit
@@ -104,7 +112,17 @@ def load_heads(
     x: tl.tensor, place: tl.tuple, column: tl.tensor, BLOCK: tl.constexpr, LAYOUT: tl.constexpr
 ) -> tl.tensor:
     """The same for q, k or v, which may lie in wider rows and have fewer heads."""
-    return _load(x, (place[0], place[1] // LAYOUT[3], place[2]), column, BLOCK, LAYOUT[0], LAYOUT[1], LAYOUT[2])
+    return _load(x, (place[0], place[1] // LAYOUT[3], place[2]), column, C, BLOCK, LAYOUT[0], LAYOUT[1], LAYOUT[2])
+
+
+@triton.jit
+def load_state(
+    states: tl.tensor, cell: tl.tensor, value: tl.tensor, column: tl.tensor, BV: tl.constexpr, BK: tl.constexpr,
+    H: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A [BV, BK] tile of a cell's state, from states [chunks, V, H, K]."""
+    place = cell // H * V + value, (cell % H).to(tl.int32), BV if V % BV == 0 else tl.minimum(V - value, BV)
+    return _load(states, place, column, BV, BK, H * K, K, K)
 
 
 @triton.jit
@@ -117,7 +135,7 @@ def store_tokens(
         wrap, end, row = to_ragged_indices(start.to(tl.int32), count, 0)
         x.store([wrap, end, row, head * WIDTH + column], tile.to(x.dtype).reshape(1, 1, C, tile.shape[1]))
     else:
-        pointers, inside = _pointers(x, place, column + tl.arange(0, tile.shape[1]), H * WIDTH, WIDTH, WIDTH)
+        pointers, inside = _pointers(x, place, C, tl.arange(0, tile.shape[1]) + column, H * WIDTH, WIDTH, WIDTH)
         tl.store(pointers, tile, inside)
 
 
@@ -129,23 +147,24 @@ def in_prepared(cell: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _load(
-    x: tl.tensor, place: tl.tuple, column: tl.tensor, BLOCK: tl.constexpr, TOKEN: tl.constexpr, HEAD: tl.constexpr,
-    WIDTH: tl.constexpr,
+    x: tl.tensor, place: tl.tuple, column: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr, TOKEN: tl.constexpr,
+    HEAD: tl.constexpr, WIDTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     start, head, count = place
     if isinstance(x, tl.tensor_descriptor):
         tile = load_ragged(x, start.to(tl.int32), count, [0, head * HEAD + column])
     else:
-        pointers, inside = _pointers(x, place, column + tl.arange(0, BLOCK), TOKEN, HEAD, WIDTH)
+        pointers, inside = _pointers(x, place, ROWS, tl.arange(0, BLOCK) + column, TOKEN, HEAD, WIDTH)
         tile = tl.load(pointers, inside, 0.0)
     return tile
 
 
 @triton.jit
 def _pointers(
-    x: tl.tensor, place: tl.tuple, columns: tl.tensor, TOKEN: tl.constexpr, HEAD: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tuple:
+    x: tl.tensor, place: tl.tuple, ROWS: tl.constexpr, columns: tl.tensor, TOKEN: tl.constexpr, HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     start, head, count = place
-    rows = tl.arange(0, C)[:, None]
+    rows = tl.arange(0, ROWS)[:, None]
     inside = (rows < count) & (columns[None, :] < WIDTH)
     return x + (start * TOKEN + head * HEAD) + (rows * TOKEN + columns[None, :]), inside

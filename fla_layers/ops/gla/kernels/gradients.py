@@ -10,10 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops.cumsum.inline import centred_cumsum, leading_bits, sums_after, tile_cumsum
+from fla_layers.ops.cumsum.inline import centred_cumsum, sums_after, tile_cumsum
 from fla_layers.ops.gla.kernels.gates import GATE_FLOOR, LEVELS, exp, finite, is_mild, steep_level
 from fla_layers.ops.gla.kernels.launches import mark, mild_and_steep, owns_marked, tiles_for
 from fla_layers.ops.recurrence.access import C, load_heads, load_tokens, locate_cell, store_tokens
+from fla_layers.ops.recurrence.launches import rounded
 from fla_layers.ops.recurrence.masks import causal, diagonal
 from fla_layers.ops.recurrence.records import Inputs
 from fla_layers.runtime.gpu import ceil_div
@@ -115,7 +116,7 @@ def _mild_gradients(
     COARSE: tl.constexpr = OPERAND.is_bf16()
     d_queries, d_keys, d_scores, d_decay = d_prepared
     centred, half_total = centred_cumsum(gates, COARSE)
-    q, k = _rounded(q * exp(centred), OPERAND, PRECISION), _rounded(k * exp(-centred), OPERAND, PRECISION)
+    q, k = rounded(q * exp(centred), OPERAND, PRECISION), rounded(k * exp(-centred), OPERAND, PRECISION)
     half_decay = exp(half_total)
     d_queries *= (half_decay * scale)[:, None]
     first_dg = d_decay * half_decay * half_decay + tl.sum(q * d_queries, 1)
@@ -147,7 +148,7 @@ def _steep_gradients(
     dk = tl.dot(q.to(OPERAND), d_own, dk, PRECISION)
     for level in tl.range(LEVELS, disable_licm=True):
         factors, is_query, pairs = steep_level(gates, level, COARSE)
-        tokens = _rounded(tl.where(is_query, q * factors, k * factors), OPERAND, PRECISION)
+        tokens = rounded(tl.where(is_query, q * factors, k * factors), OPERAND, PRECISION)
         d_pairs = tl.where(pairs, d_scores, 0.0).to(OPERAND)
         d_tokens = tl.dot(tokens, d_pairs, tl.dot(tokens, tl.trans(d_pairs), input_precision=PRECISION), PRECISION)
         dq = tl.where(is_query, dq + d_tokens * factors, dq)
@@ -159,9 +160,3 @@ def _steep_gradients(
 @triton.jit
 def _gate_gradient(first_dg: tl.tensor, steps: tl.tensor, COARSE: tl.constexpr) -> tl.tensor:
     return (first_dg[:, None] - steps) + tile_cumsum(steps, COARSE)
-
-
-@triton.jit
-def _rounded(x: tl.tensor, OPERAND: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
-    """The values that a matmul will really use."""
-    return leading_bits(x, 13) if OPERAND.is_fp32() and PRECISION == "tf32" else x.to(OPERAND)

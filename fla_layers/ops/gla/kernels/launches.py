@@ -12,31 +12,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops.gla.tiles import Tile, Tiles, choose_tiles
+from fla_layers.ops.gla.tiles import Tiles, choose_tiles
 from fla_layers.ops.recurrence.access import head_layouts
 from fla_layers.ops.recurrence.records import Inputs, operand_dtype
-from fla_layers.runtime.backend import matmul_precision
+from fla_layers.ops.recurrence.launches import chunk_launch
+from fla_layers.ops.recurrence.tiles import Tile
 from fla_layers.runtime.gpu import ceil_div, gpu_info
 from fla_layers.runtime.launch import Launch, allocator
 
 _MOST_PER_PROGRAM = tl.constexpr(32)
 
 
-def operand_type(dtype: torch.dtype) -> tl.dtype:
-    return tl.bfloat16 if operand_dtype(dtype) == torch.bfloat16 else tl.float32
-
-
 def tiles_for(inputs: Inputs) -> Tiles:
     return choose_tiles(inputs.q.shape[3], operand_dtype(inputs.q.dtype), gpu_info(inputs.q.device))
-
-
-def chunk_launch(kernel: Any, programs: int, inputs: Inputs, tile: Tile, **bound: Any) -> Launch:
-    (_, length, heads, _), key_size = inputs.v.shape, inputs.q.shape[3]
-    return Launch(
-        kernel, programs, inputs.q.device, sequences=inputs.sequences.size, length=length, H=heads, K=key_size,
-        BK=tile.keys, PRECISION=matmul_precision(inputs.q), num_warps=tile.warps, num_stages=tile.stages,
-        **({"maxnreg": tile.registers} if tile.registers else {}), **bound,
-    )  # fmt: skip
 
 
 def mild_and_steep(

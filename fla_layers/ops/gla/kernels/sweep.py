@@ -16,8 +16,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops.gla.kernels.launches import chunk_launch, operand_type, tiles_for
-from fla_layers.ops.gla.tiles import Tile
+from fla_layers.ops.gla.kernels.launches import tiles_for
+from fla_layers.ops.recurrence.launches import chunk_launch, operand_type
+from fla_layers.ops.recurrence.tiles import Tile
 from fla_layers.ops.recurrence.access import (
     C,
     head_layout,
@@ -26,6 +27,7 @@ from fla_layers.ops.recurrence.access import (
     load_tokens,
     locate_segment,
     store_tokens,
+    visit,
     with_tma,
 )
 from fla_layers.ops.recurrence.records import Inputs, operand_dtype
@@ -136,7 +138,7 @@ def sweep_kernel(
         next_x, next_scores = _small_operands(x_in, scores_in, 0, route, value_column, score_rows, BV, H, X, REVERSE)
     # With STAGES given, Triton fetches the decay ahead too. Otherwise each step waits for it.
     for step in tl.range(chunks, num_stages=STAGES):
-        cell, place = _visit(step, route, H, REVERSE)
+        cell, place = visit(step, route, H, REVERSE)
         if FETCH_AHEAD:
             x, scores = next_x, next_scores
         else:
@@ -170,18 +172,10 @@ def sweep_kernel(
 
 
 @triton.jit
-def _visit(step: tl.tensor, route: tl.tuple, H: tl.constexpr, REVERSE: tl.constexpr) -> tl.tuple:
-    """The cell of this step of a sweep, and its place."""
-    first_chunk, start, head, tokens, chunks = route
-    chunk = tl.cast(tl.maximum(chunks - 1 - step, 0) if REVERSE else step, tl.int64)
-    return (first_chunk + chunk) * H + head, (start + chunk * C, head, tl.minimum(tokens - chunk * C, C).to(tl.int32))
-
-
-@triton.jit
 def _small_operands(
     x_in: tl.tensor, scores_in: tl.tensor, step: tl.tensor, route: tl.tuple, column: tl.tensor, score_rows: tl.tensor,
     BV: tl.constexpr, H: tl.constexpr, X: tl.constexpr, REVERSE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """x and the scores of this step."""
-    cell, place = _visit(step, route, H, REVERSE)
+    cell, place = visit(step, route, H, REVERSE)
     return load_heads(x_in, place, column, BV, X), load_tokens(scores_in, (cell * C, 0, score_rows), 0, C, 1, C)

@@ -1,0 +1,63 @@
+"""First stage for KDA, parallel over chunks. A gate for each channel has to be folded into q and k."""
+
+import triton
+import triton.language as tl
+
+from fla_layers.ops.cumsum.inline import sums_after, tile_cumsum
+from fla_layers.ops.delta.kernels.factors import in_base_2, load_per_token, store_factors
+from fla_layers.ops.delta.kernels.levels import TOP_LEVEL, level_factors, split_gates
+from fla_layers.ops.delta.kernels.solve import inverse_norm, store_solved
+from fla_layers.ops.recurrence.access import C, in_prepared, load_heads, load_tokens, locate_cell, store_tokens
+from fla_layers.ops.recurrence.masks import diagonal
+
+QUERIES, READ_KEYS, WRITE_KEYS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # the parts of `Prepared.decayed`
+
+
+@triton.jit
+def in_decayed(cell: tl.tensor, PART: tl.constexpr) -> tl.tuple:
+    return in_prepared(cell * 3 + PART)
+
+
+@triton.jit(do_not_specialize=["sequences", "length"])
+def channel_prepare_kernel(
+    q_in: tl.tensor, k_in: tl.tensor, g_in: tl.tensor, beta_in: tl.tensor, boundaries: tl.tensor,
+    factors_out: tl.tensor, scores_out: tl.tensor, solve_out: tl.tensor, decayed_out: tl.tensor, decay_out: tl.tensor,
+    scale: tl.tensor, sequences: tl.tensor, length: tl.tensor, H: tl.constexpr, K: tl.constexpr, QKV: tl.constexpr,
+    BK: tl.constexpr, NORMALIZE: tl.constexpr, PRECISION: tl.constexpr, BLOCKED: tl.constexpr,
+) -> None:  # fmt: skip
+    OPERAND: tl.constexpr = solve_out.dtype.element_ty
+    COARSE: tl.constexpr = OPERAND.is_bf16()
+    cell = tl.program_id(0).to(tl.int64)
+    place = locate_cell(cell, boundaries, sequences, length, H)
+    scores, overlaps = tl.zeros([C, C], tl.float32), tl.zeros([C, C], tl.float32)
+    q_squares, k_squares = tl.zeros([C], tl.float32), tl.zeros([C], tl.float32)
+    for column in tl.range(0, K, BK, disable_licm=True):
+        gates = in_base_2(tl.trans(load_tokens(g_in, place, column, BK, H, K)))
+        q, k = load_heads(q_in, place, column, BK, QKV[0]), load_heads(k_in, place, column, BK, QKV[1])
+        q_squares += tl.sum(q.to(tl.float32) * q.to(tl.float32), 1)
+        k_squares += tl.sum(k.to(tl.float32) * k.to(tl.float32), 1)
+        q, k, channels = tl.trans(q), tl.trans(k), column + tl.arange(0, BK)
+        tl.store(decay_out + cell * K + channels, tl.exp2(tl.sum(gates, 1)), channels < K)
+        from_start = tl.exp2(tile_cumsum(gates, COARSE))
+        store_tokens(decayed_out, tl.trans((q * from_start).to(OPERAND)), in_decayed(cell, QUERIES), column, 1, K)
+        store_tokens(decayed_out, tl.trans((k * from_start).to(OPERAND)), in_decayed(cell, READ_KEYS), column, 1, K)
+        to_end = tl.exp2(sums_after(gates, COARSE))
+        store_tokens(decayed_out, tl.trans((k * to_end).to(OPERAND)), in_decayed(cell, WRITE_KEYS), column, 1, K)
+
+        whole, fractions = split_gates(gates, COARSE)
+        scores += diagonal(tl.dot(tl.trans(q), k, input_precision=PRECISION))
+        writers, reads = (k * tl.exp2(-fractions)).to(OPERAND), tl.exp2(fractions)
+        q, k, level = (q * reads).to(OPERAND), (k * reads).to(OPERAND), TOP_LEVEL.value
+        while level >= 0:
+            reads, writes, pairs, level = level_factors(whole, level)
+            decayed = writers * writes.to(OPERAND)
+            scores += tl.where(pairs, tl.dot(tl.trans(q * reads.to(OPERAND)), decayed, input_precision=PRECISION), 0.0)
+            overlaps += tl.where(pairs, tl.dot(tl.trans(k * reads.to(OPERAND)), decayed, input_precision=PRECISION), 0.0)
+
+    beta = load_per_token(beta_in, place, H)
+    norm_q, norm_k = inverse_norm(q_squares, NORMALIZE) * scale, inverse_norm(k_squares, NORMALIZE)
+    zeros = tl.zeros([C], tl.float32)
+    store_factors(factors_out, cell, (zeros, zeros, zeros, zeros), norm_q, norm_k, beta)
+    weights = (norm_k * beta)[None, :]
+    scores, overlaps = scores * weights * norm_q[:, None], overlaps * weights * norm_k[:, None]
+    store_solved(scores_out, solve_out, cell, scores, overlaps, NORMALIZE, PRECISION, BLOCKED)

@@ -1,0 +1,32 @@
+"""What the launches of all chunk kernels are bound to, and what their matmuls take."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from fla_layers.ops.cumsum.inline import leading_bits
+from fla_layers.ops.recurrence.records import Inputs, operand_dtype
+from fla_layers.ops.recurrence.tiles import Tile
+from fla_layers.runtime.backend import matmul_precision
+from fla_layers.runtime.launch import Launch
+
+
+def operand_type(dtype: torch.dtype) -> tl.dtype:
+    return tl.bfloat16 if operand_dtype(dtype) == torch.bfloat16 else tl.float32
+
+
+def chunk_launch(kernel: Any, programs: int, inputs: Inputs, tile: Tile, **bound: Any) -> Launch:
+    (_, length, heads, _), key_size = inputs.v.shape, inputs.q.shape[3]
+    return Launch(
+        kernel, programs, inputs.q.device, sequences=inputs.sequences.size, length=length, H=heads, K=key_size,
+        BK=tile.keys, PRECISION=matmul_precision(inputs.q), num_warps=tile.warps, num_stages=tile.stages,
+        **({"maxnreg": tile.registers} if tile.registers else {}), **bound,
+    )  # fmt: skip
+
+
+@triton.jit
+def rounded(x: tl.tensor, OPERAND: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
+    """The values that a matmul will really use."""
+    return leading_bits(x, 13) if OPERAND.is_fp32() and PRECISION == "tf32" else x.to(OPERAND)
