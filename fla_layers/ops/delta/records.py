@@ -8,7 +8,7 @@ from torch import Tensor
 from fla_layers.ops.recurrence import CHUNK_SIZE
 from fla_layers.ops.recurrence.records import Inputs, Layouts, operand_dtype
 
-FACTORS = 9  # rows of `Prepared.factors`, which kernels/factors.py names
+FACTORS = 10  # rows of `Prepared.factors`, which kernels/factors.py names
 
 
 class Prepared(NamedTuple):

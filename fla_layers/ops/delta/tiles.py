@@ -31,5 +31,5 @@ def choose_tiles(inputs: Inputs) -> Tiles:
     if not is_hopper(gpu) or key_size > 128:
         sweep = Tile(keys)
         return Tiles(parallel, sweep, sweep, sweep, sweep, parallel)
-    sweep = Tile(keys, stages=3)
-    return Tiles(parallel, sweep, sweep, sweep, sweep._replace(stages=2 if per_channel else 3), parallel._replace(stages=2))
+    sweep = Tile(keys, stages=3, use_tma=True)
+    return Tiles(parallel, sweep, sweep, sweep, sweep._replace(stages=2 if per_channel else 3), parallel._replace(stages=2) if per_channel else Tile(keys, 32, stages=3, use_tma=True))

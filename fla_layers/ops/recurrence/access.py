@@ -118,11 +118,12 @@ def load_heads(
 @triton.jit
 def load_state(
     states: tl.tensor, cell: tl.tensor, value: tl.tensor, column: tl.tensor, BV: tl.constexpr, BK: tl.constexpr,
-    H: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
+    H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, STRIDED: tl.constexpr = False,
 ) -> tl.tensor:  # fmt: skip
     """A [BV, BK] tile of a cell's state, from states [chunks, V, H, K]."""
-    place = cell // H * V + value, (cell % H).to(tl.int32), BV if V % BV == 0 else tl.minimum(V - value, BV)
-    return _load(states, place, column, BV, BK, H * K, K, K)
+    HEADS: tl.constexpr = H if STRIDED else 1
+    place = cell // HEADS * V + value, (cell % HEADS).to(tl.int32), BV if V % BV == 0 else tl.minimum(V - value, BV)
+    return _load(states, place, column, BV, BK, HEADS * K, K, K)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from fla_layers.ops.delta.kernels.factors import FLOOR, factor, in_base_2, load_
 from fla_layers.ops.delta.kernels.levels import TOP_LEVEL, level_factors, split_gates
 from fla_layers.ops.recurrence.access import C, load_heads, load_state, load_tokens, locate_cell, store_tokens
 from fla_layers.ops.recurrence.launches import rounded
-from fla_layers.ops.recurrence.masks import diagonal
+from fla_layers.ops.recurrence.masks import diagonal, diagonal_of
 
 
 @triton.jit(do_not_specialize=["sequences", "length"])
@@ -41,7 +41,7 @@ def channel_gradients_kernel(
         dq, dk = tl.dot(state, tl.trans(d_output), dq, PRECISION), tl.dot(state, tl.trans(dv), dk, PRECISION)
         d_writers, through = tl.dot(tl.trans(d_state), errors, d_writers, PRECISION), tl.dot(state, d_state, through, PRECISION)
         d_scores, d_overlaps = tl.dot(d_output, errors, d_scores, PRECISION), tl.dot(dv, errors, d_overlaps, PRECISION)
-    through = tl.sum(diagonal(through), 1)
+    through = diagonal_of(through)
     norm_q, norm_k = factor(factors, cell, rows.NORM_Q), factor(factors, cell, rows.NORM_K)
     d_scores = (d_scores * norm_q[:, None] * norm_k[None, :]).to(OPERAND)
     d_overlaps = (d_overlaps * -norm_k[:, None] * norm_k[None, :]).to(OPERAND)

@@ -20,6 +20,7 @@ NORM_K = tl.constexpr(5)  # 1 / |k|
 HIGH = tl.constexpr(6)  # G, rounded
 LOW = tl.constexpr(7)  # the rest of G
 DECAY = tl.constexpr(8)  # 2^L, for every token
+BETA = tl.constexpr(9)
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 FLOOR = tl.constexpr(-256.0)  # of a gate in base 2. It decays any float32 to 0, and whole numbers to it fit bfloat16
@@ -64,7 +65,7 @@ def store_factors(
 ) -> None:
     high, low, after, total = sums
     from_start, to_end = tl.exp2(high), norm_k * tl.exp2(after)
-    rows = norm_q * from_start, norm_k * from_start, to_end, to_end * beta, norm_q, norm_k, high, low, tl.exp2(total)
+    rows = norm_q * from_start, norm_k * from_start, to_end, to_end * beta, norm_q, norm_k, high, low, tl.exp2(total), beta
     for row in tl.static_range(FACTORS):
         tl.store(factors + (cell * FACTORS + row) * C + tl.arange(0, C), rows[row])
 

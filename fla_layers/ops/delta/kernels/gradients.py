@@ -17,7 +17,7 @@ from fla_layers.ops.recurrence.records import Inputs
 from fla_layers.runtime.gpu import ceil_div
 from fla_layers.runtime.launch import allocator
 
-LAB: dict = {"ORDER": "queries", "EW": False, "TDOT": True, "PREFETCH": False, "tma": range(9)}
+LAB: dict = {"STRIDED": False, "ROUND": 0, "ORDER": "two", "EW": False, "TDOT": False, "PREFETCH": False, "tma": range(9)}
 
 
 def bind_gradients(inputs: Inputs) -> Callable[[Inputs, Tensor, list[Tensor]], tuple[Any, ...]]:
@@ -33,7 +33,7 @@ def bind_gradients(inputs: Inputs) -> Callable[[Inputs, Tensor, list[Tensor]], t
         inputs.sequences.chunk_count(CHUNK_SIZE) * heads * key_blocks, inputs, tile, V=value_size,
         QKV=head_layouts(inputs), BV=tile.values, OPERAND=operand_type(q.dtype), **own,
     )  # fmt: skip
-    widths = [(tile.keys, q.shape[2])] * 2 + [(tile.values, heads)] * 3 + [(tile.keys, heads, tile.values)] * 2 + [(tile.keys, heads)] * 2
+    widths = [(tile.keys, q.shape[2])] * 2 + [(tile.values, heads)] * 3 + [(tile.keys, heads if LAB["STRIDED"] else 1, tile.values)] * 2 + [(tile.keys, heads)] * 2
     run = with_tma(launch, {i: widths[i] for i in LAB["tma"]} if tile.use_tma else {})
     new_dx = allocator((batch, time, heads, key_size), q.dtype, q.device)
     new_parts = allocator((batch, time, heads, key_blocks), torch.float32, q.device)

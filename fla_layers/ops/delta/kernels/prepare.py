@@ -6,7 +6,7 @@ import triton.language as tl
 from fla_layers.ops.delta.kernels.factors import gate_sums, load_per_token, pair_decays, store_factors
 from fla_layers.ops.delta.kernels.solve import inverse_norm, store_solved
 from fla_layers.ops.recurrence.access import C, load_heads, locate_cell
-from fla_layers.ops.recurrence.masks import diagonal
+from fla_layers.ops.recurrence.masks import diagonal, diagonal_of
 
 
 @triton.jit(do_not_specialize=["sequences", "length"])
@@ -29,8 +29,8 @@ def head_prepare_kernel(
             if NORMALIZE:
                 squares = tl.dot(q, tl.trans(q), squares, PRECISION)
             scores, overlaps = tl.dot(q, tl.trans(k), scores, PRECISION), tl.dot(k, tl.trans(k), overlaps, PRECISION)
-        norm_q = inverse_norm(tl.sum(diagonal(squares), 1), NORMALIZE) * scale
-        norm_k = inverse_norm(tl.sum(diagonal(overlaps), 1), NORMALIZE)
+        norm_q = inverse_norm(diagonal_of(squares), NORMALIZE) * scale
+        norm_k = inverse_norm(diagonal_of(overlaps), NORMALIZE)
         sums = gate_sums(gates)
         store_factors(factors_out, cell, sums, norm_q, norm_k, beta)
         weights = pair_decays(sums[0], sums[1], solve_out.dtype.element_ty) * (norm_k * beta)[None, :]

@@ -37,7 +37,7 @@ from fla_layers.runtime.gpu import ceil_div, gpu_info
 from fla_layers.runtime.launch import allocator
 from fla_layers.runtime.locate import chunk_number
 
-LAB: dict = {"DIRECT": False, "tma": (0, 1, 2, 3, 4, 5, 6)}
+LAB: dict = {"STRIDED": False, "DIRECT": True, "tma": (0, 1, 2, 3, 4, 5, 6)}
 
 
 def bind_pass(
@@ -58,10 +58,10 @@ def bind_pass(
         launch = chunk_launch(
             delta_sweep_kernel, segments * heads * blocks, inputs, tile, segment_size=segment_size, V=value_size,
             QKV=head_layouts(inputs), BLOCKS=blocks, OPERAND=operand_type(dtype), REVERSE=reverse, SUMMARISE=summarise,
-            STAGES=tile.stages, DIRECT=LAB["DIRECT"],
+            STAGES=tile.stages, DIRECT=LAB["DIRECT"], HEADS=heads if LAB["STRIDED"] else 1,
         )  # fmt: skip
         of_keys, of_values, square = (tile.keys, 1 if per_channel else key_heads), (C.value, heads), (C.value, 1)
-        widths = [of_keys, of_keys, square, square, of_values, of_values, (tile.keys, heads)]
+        widths = [of_keys, of_keys, square, square, of_values, of_values, (tile.keys, heads if LAB["STRIDED"] else 1)]
         return with_tma(launch, {i: widths[i] for i in LAB["tma"]} if tile.use_tma else {})
 
     if segment_size is not None:
@@ -96,7 +96,7 @@ def delta_sweep_kernel(
     boundaries: tl.tensor, cut_states: tl.tensor, transitions: tl.tensor, segment_size: tl.tensor,
     sequences: tl.tensor, length: tl.tensor, H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, QKV: tl.constexpr,
     BK: tl.constexpr, BLOCKS: tl.constexpr, OPERAND: tl.constexpr, PRECISION: tl.constexpr, REVERSE: tl.constexpr,
-    SUMMARISE: tl.constexpr, STAGES: tl.constexpr, DIRECT: tl.constexpr,
+    SUMMARISE: tl.constexpr, STAGES: tl.constexpr, DIRECT: tl.constexpr, HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
     """In a summary, the blocks past the values start from the identity and get no x. They end as the transition."""
     VALUE_BLOCKS: tl.constexpr = (V + C - 1) // C
@@ -125,7 +125,9 @@ def delta_sweep_kernel(
         places, inside = _in_state(column, first, BK, K, V)
         part = tl.zeros([C, BK], tl.float32)
         if initial_in is not None:
-            part = tl.load(initial_in + own + places, inside & is_first, 0.0)
+            part = tl.load(initial_in + own + places, inside, 0.0)
+            if segment_size is not None:
+                part = tl.where(is_first, part, 0.0)
         if segment_size is not None and not SUMMARISE:
             part += tl.load(cut_states + entry * K * V + places, inside & ~is_first, 0.0)
         if BLOCKS > VALUE_BLOCKS:
@@ -139,9 +141,9 @@ def delta_sweep_kernel(
     for step in tl.range(chunks, num_stages=STAGES):
         cell, place = visit(step, route, H, REVERSE)
         if states_out is not None:
-            in_states = cell // H * V + column, head, tl.minimum(V - column, C)
+            in_states = cell // HEADS * V + column, head % HEADS, C if V % C == 0 else tl.minimum(V - column, C)
             for index in tl.static_range(len(state)):
-                store_tokens(states_out, state[index].to(OPERAND), in_states, index * BK, H, K)
+                store_tokens(states_out, state[index].to(OPERAND), in_states, index * BK, HEADS, K)
         of_x = place if BLOCKS == VALUE_BLOCKS else (place[0], head, tl.where(is_values, place[2], 0))
         x = load_tokens(x_in, of_x, column, C, H, V) if REVERSE else load_heads(x_in, of_x, column, C, QKV[2])
         x, operands = tl.trans(x.to(OPERAND)), (q_in, k_in, cell, place)
