@@ -3,7 +3,7 @@
 import torch
 
 from tests.helpers import relative_error
-from tests.ops.gla.harness import STEEPNESS, random_problem
+from tests.ops.recurrences import STEEPNESS, random_problem
 
 if __name__ == "__main__":
     torch.manual_seed(0)

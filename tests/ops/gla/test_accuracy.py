@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from fla_layers.ops import chunk_gla, fused_recurrent_gla
 from tests.helpers import DEVICE, TOLERANCE, assert_close
-from tests.ops.gla.harness import DTYPES, PER_TOKEN, STEEPNESS, assert_matches, assert_same_bits, check, random_problem
+from tests.ops.recurrences import DTYPES, PER_TOKEN, STEEPNESS, assert_matches, assert_same_bits, check, random_problem
 from tests.oracles import gla_recurrence
 
 both_forms = pytest.mark.parametrize("op", [chunk_gla, fused_recurrent_gla])
@@ -174,7 +174,7 @@ def truth_in_blocks(problem, size=256):
     for block in reversed(blocks):
         parts.insert(0, replace(block, d_state=d_state).truth())
         d_state = parts[0].get("dinitial_state")
-    return {name: torch.cat([part[name] for part in parts], 1) for name in PER_TOKEN}
+    return {name: torch.cat([part[name] for part in parts], 1) for name in PER_TOKEN if name in parts[0]}
 
 
 @pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.gpu)])

@@ -5,7 +5,7 @@ import torch
 
 from fla_layers.ops import fused_recurrent_gla
 from tests.helpers import DEVICE, TOLERANCE, assert_close
-from tests.ops.gla.harness import DTYPES, random_problem
+from tests.ops.recurrences import DTYPES, random_problem
 from tests.oracles import gla_recurrence
 
 in_place = partial(fused_recurrent_gla, in_place=True)

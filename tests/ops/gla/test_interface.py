@@ -10,7 +10,7 @@ import torch
 
 from fla_layers.ops import chunk_gla, fused_recurrent_gla
 from tests.helpers import DEVICE
-from tests.ops.gla.harness import assert_matches, assert_same_bits, random_problem
+from tests.ops.recurrences import assert_matches, assert_same_bits, random_problem
 
 both_forms = pytest.mark.parametrize("op", [chunk_gla, fused_recurrent_gla])
 

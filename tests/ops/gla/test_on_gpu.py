@@ -7,7 +7,7 @@ import torch
 
 from fla_layers.ops import chunk_gla, chunk_global_cumsum, chunk_local_cumsum, fused_recurrent_gla
 from tests.helpers import assert_close, no_waiting_for_the_gpu, relative_error
-from tests.ops.gla.harness import Problem, assert_matches, random_problem
+from tests.ops.recurrences import Problem, assert_matches, random_problem
 
 pytestmark = pytest.mark.gpu
 

@@ -10,7 +10,7 @@ from fla_layers.ops.recurrence import segments
 from fla_layers.runtime import gpu
 from fla_layers.runtime.sequences import Sequences
 from tests.helpers import DEVICE, TOLERANCE, assert_close
-from tests.ops.gla.harness import (
+from tests.ops.recurrences import (
     DTYPES,
     STEEPNESS,
     assert_every_chunk_matches,
