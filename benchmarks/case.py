@@ -16,6 +16,7 @@ class Case:
     _: KW_ONLY
     settings: Mapping[str, Any] = field(default_factory=dict)  # saved with the result
     needs_peer: bool = False  # then --no-peer leaves it out
+    warms_peer: bool = False  # --warm compiles the peer's side as well as ours
     tuned_as: str = ""  # the name of its winners in the peer's autotuner; the default is its own
     tuned_like: tuple[str, ...] = ()  # whose recorded winners the peer may choose among, if this has none
     family: str = ""  # cases of one family run mostly the same compiled kernels; the default is the name
@@ -33,12 +34,14 @@ class Contest(NamedTuple):
     least_bytes: int
     operations: int = 0
     beside: Mapping[str, Call] = {}  # other work to time along with the peer, whose results are not compared
+    variants: Mapping[str, Call] = {}  # the same for more calls of ours, which need no peer
 
 
 @dataclass(frozen=True)
 class OpCase(Case):
     peer: str
     build: Callable[[], Contest]
+    warms_peer: bool = field(default=True, kw_only=True)
 
 
 def shape_name(shape: Sequence[int]) -> str:

@@ -60,8 +60,8 @@ def _compare(
         result["difference"] = check_agreement(first, contest.peer(), AGREEMENT)
         result["peer"] = {"name": case.peer, **figures(contest.peer)}
     result["ours"] = figures(contest.ours)
-    if with_peer:
-        result["beside"] = {name: figures(call) for name, call in contest.beside.items()}
+    others = {**contest.variants, **(contest.beside if with_peer else {})}
+    result["beside"] = {name: figures(call) for name, call in others.items()}
     if floor_ms:
         result["floor_ms"] = floor_ms(contest)
     return result
@@ -87,4 +87,6 @@ def _gpu_figures(call: Call) -> dict[str, float]:
 
 
 def _warm(case: OpCase, side: str) -> None:
-    getattr(case.build(), side)()
+    contest = case.build()
+    for call in [contest.ours, *contest.variants.values()] if side == "ours" else [contest.peer]:
+        call()

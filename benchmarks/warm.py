@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.case import Case, OpCase
+from benchmarks.case import Case
 from benchmarks.measure import DEVICE
 from benchmarks.runner import Runner, Suite, describe_machine
 from benchmarks.tuning import PeerTuning
@@ -23,7 +23,7 @@ def warm(suites: Sequence[Suite], with_peer: bool, winners: Path | None, process
     families: dict[tuple[str, str], list[Job]] = defaultdict(list)
     for suite in suites:
         for case in suite.cases:
-            sides = ["peer" if case.needs_peer else "ours"] + ["peer"] * (with_peer and isinstance(case, OpCase))
+            sides = ["ours"] * (not case.needs_peer) + ["peer"] * (case.needs_peer or (with_peer and case.warms_peer))
             for side in sides:
                 if suite.warm:
                     families[case.family or case.name, side].append((suite.warm, case))

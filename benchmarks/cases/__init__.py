@@ -7,6 +7,7 @@ from benchmarks.runner import Suite
 # By the file that holds each. They load on demand, so that timing an op does not import transformers.
 OP_SUITES = {
     **dict.fromkeys(["gla", "gla-ragged", "gla-variants", "gla-length", "gla-decode", "gla-cpu"], "gla"),
+    **dict.fromkeys(["delta", "delta-decode"], "delta"),
     "fused": "fused",
     "scans": "scans",
     "scans-small": "scans",
@@ -17,6 +18,7 @@ OP_SUITES = {
     "sparse": "sparse",
 }
 SUITES = OP_SUITES | {
+    "delta-accuracy": "delta_accuracy",
     "generation": "generation",
     "training": "training",
     "context-parallel": "training",

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from benchmarks.case import Contest, OpCase, shape_name
 from benchmarks.cases.attention import causal_contest
+from benchmarks.measure import DEVICE
 from benchmarks.ops import op_suite
 from fla_layers.ops import chunk_gla, fused_recurrent_gla
 
@@ -52,7 +53,7 @@ def document_boundaries(tokens: int) -> Tensor:
     rng, boundaries = random.Random(0), [0]
     while boundaries[-1] < tokens:
         boundaries.append(min(boundaries[-1] + rng.randint(1, 4096), tokens))
-    return torch.tensor(boundaries, device="cuda")
+    return torch.tensor(boundaries, device=DEVICE)
 
 
 def chunk_contest(

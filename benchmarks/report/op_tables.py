@@ -26,16 +26,20 @@ COLUMNS: dict[str, Callable[[Result], str]] = {
     "Floor": lambda result: milliseconds(result["floor_ms"]),
     "Share of copy bandwidth": lambda result: f"{share_of_floor(result):.0%} / {share_of_floor(result, 'peer'):.0%}",
     "Eager": lambda result: both(result, "eager_ms", ".2f"),
+    "Eager speed-up": lambda result: f"{speed_up(result, 'eager_ms'):.2f}",
     "Peak MiB": lambda result: both(result, "peak_mib", ".0f"),
+    "Packed over dense": lambda result: (
+        f"{result['beside']['packed']['ms'] / result['ours']['ms']:.2f}" if "packed" in result["beside"] else ""
+    ),
 }
 _AGAINST_FLA = "Ours", "fla", "Speed-up"
 
 
-def _table_by_work(run: Run, first: str, *columns: str) -> str:
+def table_by_work(run: Run, first: str, *columns: str) -> str:
     rows = []
     groups = grouped(measured(run), lambda result: result["work"])
     for work, results in groups.items():
-        rows += [[f"**{work.capitalize()}**"]] * (len(groups) > 1)
+        rows += [[f"**{work[0].upper()}{work[1:]}**"]] * (len(groups) > 1)
         rows += [[case_name(result), *(COLUMNS[column](result) for column in columns)] for result in results]
     return table([first, *columns], rows)
 
@@ -94,7 +98,7 @@ def chunk(run: Run) -> list[str]:
         for work, group in grouped(measured(run), lambda result: result["work"]).items()
     ]
     return [
-        _table_by_work(run, "B, T, H, K, V", *_AGAINST_FLA, "Floor", "Eager", "Peak MiB"),
+        table_by_work(run, "B, T, H, K, V", *_AGAINST_FLA, "Floor", "Eager", "Peak MiB"),
         f"Speed-up in geometric mean, with its range: {'; '.join(means)}. "
         f"Our peak memory is {min(memory):.0%} to {max(memory):.0%} of fla's.",
     ]
@@ -110,12 +114,12 @@ def other_inputs(ragged: Run, variants: Run, lengths: Run) -> list[str]:
 
 
 def decode(run: Run) -> list[str]:
-    return [_table_by_work(run, "B, T, H, K, V", *_AGAINST_FLA, "Floor", "Share of copy bandwidth", "Eager")]
+    return [table_by_work(run, "B, T, H, K, V", *_AGAINST_FLA, "Floor", "Share of copy bandwidth", "Eager")]
 
 
 def fused(run: Run) -> list[str]:
     columns = "Ours", "`torch.compile`", "Speed-up", "Plain PyTorch", "Floor", "Eager", "Peak MiB"
-    return [_table_by_work(run, "Op and shape", *columns)]
+    return [table_by_work(run, "Op and shape", *columns)]
 
 
 def cascade(run: Run) -> list[str]:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from benchmarks.report import op_tables
+from benchmarks.report import delta_tables, op_tables
 from benchmarks.report.cells import Run, ceilings, failures, machine, measured, paragraphs, tuning
 from benchmarks.report.runs import TABLES, read_runs
 
@@ -27,6 +27,9 @@ SECTIONS: dict[str, tuple[tuple[str, ...], Callable[..., list[str]]]] = {
     "gla": (("gla",), op_tables.chunk),
     "gla-inputs": (("gla-ragged", "gla-variants", "gla-length"), op_tables.other_inputs),
     "gla-decode": (("gla-decode",), op_tables.decode),
+    "delta": (("delta",), delta_tables.chunk),
+    "delta-decode": (("delta-decode",), delta_tables.decode),
+    "delta-accuracy": (("delta-accuracy",), delta_tables.accuracy),
     "fused": (("fused",), op_tables.fused),
     "cascade": (("cascade",), op_tables.cascade),
     **{suite: ((suite,), TABLES[suite]) for suite in ("training", "generation", "parity", "llama-1b", "logprobs")},

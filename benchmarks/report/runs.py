@@ -4,10 +4,11 @@ import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from benchmarks.report import model_tables, op_tables
+from benchmarks.report import delta_tables, model_tables, op_tables
 from benchmarks.report.cells import Run, ceilings, failures, machine, measured, paragraphs, table, tuning
 
 TABLES: dict[str, Callable[[Run], list[str]]] = {
+    "delta-accuracy": delta_tables.accuracy,
     "sparse": op_tables.sparse,
     "training": model_tables.training,
     "generation": model_tables.generation,

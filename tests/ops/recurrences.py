@@ -54,9 +54,9 @@ class Problem:
 
     @property
     def tolerances(self):
-        return (
-            ILL_CONDITIONED_TOLERANCE if self.ill_conditioned else TOLERANCE if self.beta is None else DELTA_TOLERANCE
-        )
+        if self.beta is None:
+            return TOLERANCE
+        return ILL_CONDITIONED_TOLERANCE if self.ill_conditioned else DELTA_TOLERANCE
 
     def arguments(self):
         """All that its ops take, by name."""
@@ -96,8 +96,8 @@ def random_problem(
 ):  # fmt: skip
     """`shape` is B, T, H, K, V, and there are `group` value heads for each of those H.
 
-    `gate` is "channel", "head", "constant" or None. `steepness` is one of STEEPNESS, for gates in `dtype`, or "trained":
-    float32 gates whose rates run from 0.001 in the first head to 10 in the last. Only "gla" has mild ones by default.
+    `gate` is "channel", "head", "constant" or None. `steepness` is one of STEEPNESS, for gates in `dtype`, or else
+    "trained": float32 gates with rates from 0.001 in the first head to 10 in the last, the default but for "gla".
     """
     batch, time, key_heads, key_size, value_size = shape
     heads, wide = key_heads * group, torch.promote_types(dtype, torch.float32)
