@@ -21,8 +21,8 @@ def _merge_in_place(v_a, s_a, v_b, s_b, **options):
     return v, s
 
 
-def _recur_in_place(initial_state, **arguments):
-    return ops.fused_recurrent_gla(**arguments, initial_state=initial_state.clone(), in_place=True)
+def _recur_in_place(op, initial_state, **arguments):
+    return op(**arguments, initial_state=initial_state.clone(), in_place=True)
 
 
 def _cumsum_into(x, **options):
@@ -49,10 +49,18 @@ def _dense_calls(time, size):
     labels = {"labels": torch.randint(size, (1, time)).to(DEVICE)}
     taps = {"weight": draw(size, 1, 3), "bias": draw(size), "history": draw(1, 2, size)}
     maps = {"weight_group": draw(2, size, 3), "weight_final": draw(6, 4)}
+    grouped, beta = gla | each("q k", 1, time, 1, size), {"beta": draw(1, time, 2).sigmoid()}
+    per_head, normed = grouped | {"g": -draw(1, time, 2).abs() / 4}, stateful | {"use_qk_l2norm_in_kernel": True}
     return {
         "chunk_gla": (ops.chunk_gla, gla, stateful),
         "fused_recurrent_gla": (ops.fused_recurrent_gla, gla, stateful),
-        "fused_recurrent_gla in place": (_recur_in_place, gla, stateful),
+        "fused_recurrent_gla in place": (partial(_recur_in_place, ops.fused_recurrent_gla), gla, stateful),
+        "chunk_gla with one gate a head": (ops.chunk_gla, per_head, stateful),
+        "chunk_gated_delta_rule": (ops.chunk_gated_delta_rule, per_head | beta, normed),
+        "fused_recurrent_gated_delta_rule": (ops.fused_recurrent_gated_delta_rule, per_head | beta, normed),
+        "chunk_kda": (ops.chunk_kda, grouped | beta, normed),
+        "fused_recurrent_kda": (ops.fused_recurrent_kda, grouped | beta, normed),
+        "fused_recurrent_kda in place": (partial(_recur_in_place, ops.fused_recurrent_kda), grouped | beta, normed),
         "attention": (ops.attention, qkv | {"sink": draw(2)}, {"causal": True}),
         "cascade_attention": (_cascade, each("q k v", time, 2, size) | groups, {}),
         "merge_state": (ops.merge_state, pair, {}),

@@ -58,8 +58,15 @@ class Gated(torch.nn.Module):
         return ops.swiglu(ops.chunk_gla(x, x, x, ops.log_decay(x), cu_seqlens=cu_seqlens)[0], x, x[0, :1, 0])
 
 
+class Delta(torch.nn.Module):
+    def forward(self, x, cu_seqlens):
+        x = x[:, :, None]
+        g, beta = ops.log_decay(x[..., 0]), x[..., 1].sigmoid()
+        return ops.chunk_gated_delta_rule(x, x, x, g, beta, use_qk_l2norm_in_kernel=True, cu_seqlens=cu_seqlens)[0]
+
+
 @pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("module", [PackedEntries(), Gated()], ids=["entries", "gla"])
+@pytest.mark.parametrize("module", [PackedEntries(), Gated(), Delta()], ids=["entries", "gla", "delta"])
 def test_an_exported_graph_has_the_gradients_of_eager(module, strict):
     def arguments(length):
         return {"x": draw(1, length, 4).requires_grad_(), "cu_seqlens": table([0, length // 9, length])}

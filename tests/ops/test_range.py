@@ -104,6 +104,8 @@ def test_a_scale_beyond_float32_is_refused(scale):
         lambda: ops.neighborhood_attention(x, x, x, 3, scale=scale),
         lambda: ops.heavily_compressed_attention(x, x[:, :, 0], 1, scale=scale),
         lambda: ops.chunk_gla(x, x, x, None, scale),
+        lambda: ops.chunk_gated_delta_rule(x, x, x, None, x[..., 0], scale),
+        lambda: ops.fused_recurrent_kda(x, x, x, x, x[..., 0], scale),
     ):
         with pytest.raises(ValueError, match=r"scale is .*, expected a number from"):
             call()

@@ -8,6 +8,7 @@ from torch import func
 
 from fla_layers import ops
 from fla_layers.ops.attention.across_ranks import attention_across_ranks
+from fla_layers.ops.delta import delta_rule_across_ranks
 from fla_layers.ops.gla import gla_across_ranks
 from fla_layers.runtime.collectives import all_gather
 from tests.helpers import DEVICE, assert_close
@@ -20,7 +21,8 @@ SCANS = ["cumsum", "normed_cumsum", "chunk_local_cumsum", "chunk_global_cumsum"]
 FUSED = ["log_decay", "swiglu", "gated_rms_norm", "rms_norm_linears", "short_convolution", "cross_entropy"]
 GATHERS = ["grouped_output_projection", "selector", "block_max"]
 INTEGERS = ["csa_select", "msa_select", "topk_blocks", "positions"]
-BATCHED = ["chunk_gla", "fused_recurrent_gla", "merge_state", "merge_states", "hca_compress", "csa_compress"]
+RECURRENCES = [name for name in NAMES if name.startswith(("chunk_", "fused_recurrent_")) and name not in SCANS]
+BATCHED = [*RECURRENCES, "merge_state", "merge_states", "hca_compress", "csa_compress"]
 # The other inputs of an indexer's loss are its target, which is held fixed by definition.
 LEARNERS = {"csa_loss": 3, "csa_warm_up": 3, "msa_loss": 2, "msa_warm_up": 2}
 
@@ -78,7 +80,7 @@ def test_selection_works_on_dual_inputs(name, backend):
     assert torch.equal(chosen, op(*inputs)[0])
 
 
-@pytest.mark.parametrize("name", ["chunk_gla", "attention", "hca"])
+@pytest.mark.parametrize("name", ["chunk_gla", "chunk_kda", "attention", "hca"])
 def test_an_op_before_the_differentiated_input_is_not_refused(name, backend):
     op, inputs = bound(calls()[name], backend)
     one, total = inputs[0].new_ones(()), op(*inputs)[0].sum()
@@ -117,6 +119,9 @@ def test_a_loss_that_was_traced_without_gradients_refuses_them(name):
 
 ACROSS_RANKS = {
     "gla": lambda group, backend, q, k, v: [gla_across_ranks(q, k, v, -k.square(), None, group, backend)],
+    "delta rule": lambda group, backend, q, k, v: [
+        delta_rule_across_ranks(q, k, v, -k[..., 0].square(), q[..., 0].sigmoid(), None, group, backend)
+    ],
     "attention": lambda group, backend, *qkv: [attention_across_ranks(*qkv, torch.tensor([[5]]), group, None, backend)],
     "all_gather": lambda group, backend, q, k, v: [all_gather(q * k * v, group)],
 }

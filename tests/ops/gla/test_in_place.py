@@ -48,7 +48,7 @@ def test_registration():
     checks = ("test_schema", "test_faketensor")
     torch.library.opcheck(
         torch.ops.fla_layers.recurrent_gla_in_place,
-        (p.q, p.k, p.v, p.g, p.initial_state, None, 1.0, "auto", True, False),
+        (p.q, p.k, p.v, p.g, None, p.initial_state, None, 1.0, False, "auto", True, False),
         test_utils=checks,
     )
 

@@ -124,5 +124,6 @@ def test_results_may_be_changed_in_place(backend, op, time):
 @pytest.mark.parametrize("states", [False, True])
 def test_registration(backend, op, states):
     problem = random_problem((1, 5, 2, 24, 40), torch.float16, states=states).map(torch.Tensor.requires_grad_)
-    arguments = (problem.q, problem.k, problem.v, problem.g, problem.initial_state, None, 0.5, backend, states)
+    tensors = problem.q, problem.k, problem.v, problem.g, None, problem.initial_state
+    arguments = (*tensors, None, 0.5, False, backend, states)
     torch.library.opcheck(getattr(torch.ops.fla_layers, op), (*arguments, op == "chunk_gla"))

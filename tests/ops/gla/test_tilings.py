@@ -105,7 +105,7 @@ def test_mild_and_steep_tiles_in_one_call():
 
 def test_a_program_finds_each_steep_tile_among_its_own(monkeypatch):
     monkeypatch.setattr(gpu, "_query", lambda _: gpu.GpuInfo(multiprocessors=1, shared_memory=99 * 1024))
-    problem = random_problem((1, 2, 7, 8, 8), gate="head")
+    problem = random_problem((1, 2, 7, 8, 8))
     problem.g[:, :, [0, 5, 6]] = -100
     check(problem, backend="triton")
 
