@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, get_args
 
 from torch import Tensor
 
@@ -15,6 +15,10 @@ from fla_layers.runtime.export import is_exporting
 from fla_layers.runtime.op import define_op
 from fla_layers.runtime.records import made_contiguous, tensors_of
 from fla_layers.runtime.sequences import placed_boundaries
+
+# The output, the state, and room for what any backend prepares: vmap has no fallback for an op that returns a list.
+_Chunked = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+_RESULT_COUNT = len(get_args(_Chunked))
 
 
 class Recurrence:
@@ -34,17 +38,18 @@ class Recurrence:
         self.cast = partial(cast_inputs, per_channel=per_channel)
         plan = partial(_plan, package)
 
-        def fake_chunked(inputs: Inputs) -> Results:
+        def fake_chunked(inputs: Inputs) -> _Chunked:
             has_kernels = runs_kernels(inputs.backend, inputs.q, inputs.v)
             prepared = (layouts if has_kernels else pytorch.layouts)(inputs) if inputs.keep_prepared else []
-            return *_fake_recurrent(inputs), *[inputs.q.new_empty(shape, dtype=dtype) for shape, dtype in prepared]
+            empty = [inputs.q.new_empty(shape, dtype=dtype) for shape, dtype in prepared]
+            return _padded((*_fake_recurrent(inputs), *empty))
 
         def check_overwritten(inputs: Inputs) -> None:
             self.check(inputs)
             check_in_place(inputs)
 
         form = partial(define_op, check=self.check, cast=self.cast, save=_save, backward=self._gradients)
-        self._chunked = form(f"chunk_{name}", plan=partial(plan, "forward"), fake=fake_chunked)
+        self._chunked = form(f"chunk_{name}", plan=partial(_plan_chunked, package), fake=fake_chunked)
         self._recurrent = form(
             f"recurrent_{name}", plan=partial(plan, "recurrent", in_place=False), fake=_fake_recurrent
         )
@@ -101,6 +106,15 @@ def _readable(task: Any, copied: list[bool]) -> Any:
     return Inputs._make([*tokens, *made_contiguous(task[3:6]), boundaries, *task[7:]])
 
 
+def _plan_chunked(package: str, inputs: Inputs) -> Callable[[Inputs], _Chunked]:
+    forward = _plan(package, "forward", inputs)
+    return lambda inputs: _padded(forward(inputs))
+
+
+def _padded(results: Results) -> _Chunked:
+    return results + (None,) * (_RESULT_COUNT - len(results))  # type: ignore[return-value]
+
+
 def _plan_in_place(package: str, inputs: Inputs) -> Callable[[Inputs], Tensor]:
     recurrent = _plan(package, "recurrent", inputs, in_place=True)
 
@@ -114,7 +128,8 @@ def _plan_in_place(package: str, inputs: Inputs) -> Callable[[Inputs], Tensor]:
 
 
 def _save(inputs: Inputs, results: tuple[Any, ...]) -> tuple[Inputs, list[Tensor]]:
-    return inputs, list(results[2:])
+    """A registered op returns an empty vector for each None."""
+    return inputs, [x for x in results[2:] if x is not None and x.ndim > 1]
 
 
 def _fake_output(inputs: Inputs) -> Tensor:
