@@ -34,7 +34,8 @@ class Recurrence:
     def __init__(
         self, name: str, package: str, layouts: Callable[[Inputs], Layouts], per_channel: bool = False, **limits: Any
     ) -> None:
-        self.name, self.check = name, partial(check_inputs, **limits)
+        self.name = name
+        self.check: Callable[[Inputs], None] = partial(check_inputs, **limits)
         self.cast = partial(cast_inputs, per_channel=per_channel)
         plan = partial(_plan, package)
 
@@ -101,7 +102,7 @@ def _plan(package: str, stage: str, task: Any, **options: bool) -> Callable[[Any
 def _readable(task: Any, copied: list[bool]) -> Any:
     if not isinstance(task, Inputs):
         return type(task)(_readable(task.inputs, copied), *made_contiguous(task[1:]))
-    tokens = [x.contiguous() if copy else x for x, copy in zip(task, copied, strict=False)]
+    tokens = [x.contiguous() if copy else x for x, copy in zip(task[:3], copied, strict=True)]
     boundaries = None if task.cu_seqlens is None else placed_boundaries("cu_seqlens", task.cu_seqlens, task.q)
     return Inputs._make([*tokens, *made_contiguous(task[3:6]), boundaries, *task[7:]])
 
