@@ -75,7 +75,7 @@ def forward(inputs: Inputs) -> Results:
 def recurrent(inputs: Inputs, in_place: bool) -> tuple[Tensor, Tensor | None]:
     """`in_place` allows the final state to take the memory of the initial one."""
     if inputs.q.shape[1] != 1 or inputs.cu_seqlens is not None:
-        return forward(inputs)[:2]
+        return forward(inputs)[:2]  # type: ignore[return-value]
     dtype = accumulator_dtype(inputs.q.dtype)
     q, k, v = (x[:, 0, :, None].to(dtype) for x in (inputs.q, inputs.k, inputs.v))
     q, k = _for_value_heads(q, inputs), _for_value_heads(k, inputs)
