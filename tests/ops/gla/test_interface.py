@@ -10,7 +10,7 @@ import torch
 
 from fla_layers.ops import chunk_gla, fused_recurrent_gla
 from tests.helpers import DEVICE
-from tests.ops.gla.harness import assert_matches, assert_same_bits, random_problem
+from tests.ops.recurrences import assert_matches, assert_same_bits, random_problem
 
 both_forms = pytest.mark.parametrize("op", [chunk_gla, fused_recurrent_gla])
 
@@ -124,5 +124,6 @@ def test_results_may_be_changed_in_place(backend, op, time):
 @pytest.mark.parametrize("states", [False, True])
 def test_registration(backend, op, states):
     problem = random_problem((1, 5, 2, 24, 40), torch.float16, states=states).map(torch.Tensor.requires_grad_)
-    arguments = (problem.q, problem.k, problem.v, problem.g, problem.initial_state, None, 0.5, backend, states)
+    tensors = problem.q, problem.k, problem.v, problem.g, None, problem.initial_state
+    arguments = (*tensors, None, 0.5, False, backend, states)
     torch.library.opcheck(getattr(torch.ops.fla_layers, op), (*arguments, op == "chunk_gla"))
