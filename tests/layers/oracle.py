@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import torch
 
-from tests.oracles import gla_recurrence
+from tests.oracles import delta_recurrence, gla_recurrence
 
 
 def silu(x):
@@ -80,6 +80,59 @@ def gla_document(
     return output @ weights["o_proj.weight"].T
 
 
+def softplus(x):
+    return torch.logaddexp(x, torch.zeros_like(x))
+
+
+def linear(weights, name, x):
+    """A low-rank map has two parts."""
+    if f"{name}.0.weight" in weights:
+        return linear(weights, f"{name}.1", linear(weights, f"{name}.0", x))
+    return x @ weights[f"{name}.weight"].T + weights.get(f"{name}.bias", 0)
+
+
+def delta_document(
+    weights, x, num_heads=4, allow_neg_eigval=False, lower_bound=None, output_gate_activation="swish", norm_eps=1e-5,
+    **options_seen_in_the_weights,
+):  # fmt: skip
+    """Gated DeltaNet or KDA."""
+    is_kda, time, heads, sigmoid = "f_proj.0.weight" in weights, len(x), len(weights["A_log"]), FEATURE_MAPS["sigmoid"]
+
+    def activated(name, count):
+        u, taps = linear(weights, f"{name}_proj", x), weights.get(f"{name}_conv1d.weight")
+        u = silu(u) if taps is None else convolve(u, taps, weights.get(f"{name}_conv1d.bias", 0))
+        return u.reshape(1, time, count, -1)
+
+    logits = (linear(weights, "f_proj" if is_kda else "a_proj", x) + weights["dt_bias"]).reshape(1, time, heads, -1)
+    rate = weights["A_log"].exp()[:, None]
+    g = -rate * softplus(logits) if lower_bound is None else lower_bound * sigmoid(rate * logits)
+    beta = (1 + allow_neg_eigval) * sigmoid(linear(weights, "b_proj", x))[None]
+    q, k, v = activated("q", num_heads), activated("k", num_heads), activated("v", heads)
+    output, _ = delta_recurrence(q, k, v, g, beta, use_qk_l2norm_in_kernel=True)
+    output = rms_norm(output[0], weights["o_norm.weight"], norm_eps).flatten(1)
+    if is_kda or "g_proj.weight" in weights:
+        output = output * (sigmoid if is_kda else FEATURE_MAPS[output_gate_activation])(linear(weights, "g_proj", x))
+    return linear(weights, "o_proj", output)
+
+
+def mamba2_document(
+    weights, x, n_groups=1, norm_before_gate=False, dt_limit=None, norm_eps=1e-5, **options_seen_in_the_weights
+):
+    time, heads, inner = len(x), len(weights["A_log"]), weights["out_proj.weight"].shape[1]
+    projected = linear(weights, "in_proj", x)
+    gate, dt = silu(projected[:, :inner]), softplus(projected[:, -heads:] + weights["dt_bias"])
+    dt = dt if dt_limit is None else dt.clamp(*dt_limit)
+    convolved = convolve(projected[:, inner:-heads], weights["conv1d.weight"], weights.get("conv1d.bias", 0))
+    u = convolved[:, :inner].reshape(time, heads, -1)
+    B, C = convolved[:, inner:].reshape(1, time, 2, n_groups, -1).unbind(2)
+    y, _ = gla_recurrence(C, B, (u * dt[..., None])[None], -(weights["A_log"].exp() * dt)[None], scale=1)
+    y = (y[0] + u * weights["D"].reshape(heads, -1)).flatten(1)
+    y = y if norm_before_gate else y * gate
+    if "norm.weight" in weights:
+        y = rms_norm(y.reshape(time, n_groups, -1), 1, norm_eps).flatten(1) * weights["norm.weight"]
+    return linear(weights, "out_proj", y * gate if norm_before_gate else y)
+
+
 def last_query_attention(q, k, v, window=None, scale=None):
     """One query [H, D] over the keys [T, Hkv, D] that end with its own."""
     if window is not None:
@@ -114,6 +167,8 @@ def cascade_document(
 
 
 def mix_document(weights, x, **options):
+    if "A_log" in weights:
+        return (mamba2_document if "in_proj.weight" in weights else delta_document)(weights, x, **options)
     return (gla_document if "gk_proj.0.weight" in weights else cascade_document)(weights, x, **options)
 
 

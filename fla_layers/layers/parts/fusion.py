@@ -80,16 +80,44 @@ def project(
     return [linear(x) for linear in linears]
 
 
+def project_low_rank(x: Tensor, norm: Any, maps: Sequence[Any], backend: Backend) -> list[Tensor]:
+    """`project`, where a map may be an `nn.Sequential` of two. Its first then goes with the other maps."""
+    firsts, seconds = list(maps), []
+    for index, whole in enumerate(maps):
+        if type(whole) is nn.Sequential and len(whole._modules) == 2:
+            down, up = whole._modules.values()
+            of_whole, of_up = plain_parameters(whole, up)
+            if of_whole:
+                firsts[index] = down
+                seconds.append((index, up, of_up))
+    outputs = list(project(x, norm, firsts, backend))
+    for index, second, found in seconds:
+        narrow = outputs[index]
+        outputs[index] = F.linear(narrow, *found) if found and type(second) is nn.Linear else second(narrow)
+    return outputs
+
+
+def project_in_parts(x: Tensor, norm: Any, linear: Any, sizes: Sequence[int], backend: Backend) -> Sequence[Tensor]:
+    """`linear(norm(x)).split(sizes, -1)`. Fused, each part is contiguous, which spares later ops a copy."""
+    of_norm, of_linear = plain_parameters(norm, linear)
+    if of_norm and type(norm) is RMSNorm and of_linear and type(linear) is nn.Linear and of_linear[1] is None:
+        return rms_norm_linears(x, of_norm[0], of_linear[0].split(sizes), eps=norm.eps, backend=backend)
+    return linear(x if norm is None else norm(x)).split(sizes, -1)
+
+
 def gated_read_out(heads: Tensor, gate: Tensor | None, norm: Any, linear: Any, backend: Backend) -> Tensor:
-    """`linear(norm(heads) * silu(gate))`, with the heads side by side. All but `heads` may be None."""
+    """`linear(norm(heads) * silu(gate))`, with the heads side by side. All but `heads` may be None.
+
+    A `GatedRMSNorm` brings its own activation.
+    """
     if type(norm) in (RMSNorm, GatedRMSNorm):
         of_norm, of_linear = plain_parameters(norm, linear)
         if of_norm:
             matrix = of_linear[0] if of_linear and type(linear) is nn.Linear and of_linear[1] is None else None
-            size = norm.normalized_shape[0]
             output = gated_rms_norm(
-                heads.flatten(2), gate, of_norm[0], matrix, head_size=size, eps=norm.eps, backend=backend
-            )
+                heads.flatten(2), gate, of_norm[0], matrix, head_size=norm.normalized_shape[0], eps=norm.eps,
+                activation="silu" if type(norm) is RMSNorm else norm.activation, backend=backend,
+            )  # fmt: skip
             return output if linear is None or matrix is not None else linear(output)
     if isinstance(norm, GatedRMSNorm):
         output = norm(heads.flatten(2), gate, backend=backend)

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fla_layers.ops import gated_rms_norm
+from fla_layers.ops.fused import check_gate_activation
 from fla_layers.runtime.backend import Backend, autocast_is_on
 from fla_layers.runtime.checks import check_integers
 
@@ -26,22 +27,42 @@ class RMSNorm(nn.RMSNorm):
 
 
 class GatedRMSNorm(RMSNorm):
-    """The RMS norm of each head, times SiLU of a gate.
+    """The RMS norm of each head, times SiLU or the sigmoid of a gate.
 
     Args:
         head_size: The channels that are normalised together. All heads share one weight of this size.
         eps: Added to the mean square.
         elementwise_affine: Whether there is a weight.
+        activation: Of the gate: "silu" or "sigmoid".
     """
 
-    def __init__(self, head_size: int, eps: float = 1e-5, elementwise_affine: bool = True) -> None:
+    activation = "silu"
+
+    def __init__(
+        self, head_size: int, eps: float = 1e-5, elementwise_affine: bool = True, *, activation: str = "silu"
+    ) -> None:
         check_integers(1, head_size=head_size)
+        check_gate_activation(activation)
         super().__init__(head_size, eps, elementwise_affine)
+        self.activation = activation
 
     def forward(self, x: Tensor, gate: Tensor | None = None, *, backend: Backend = "auto") -> Tensor:
         """`x` and `gate` are [..., channels], with any number of heads side by side."""
         size, eps = self.normalized_shape[0], self.eps
-        return gated_rms_norm(x, gate, self.weight, head_size=size, eps=eps, backend=backend)
+        return gated_rms_norm(
+            x, gate, self.weight, head_size=size, eps=eps, activation=self.activation, backend=backend
+        )
+
+
+class GroupedRMSNorm(RMSNorm):
+    """Normalises each group of [..., groups, size] by itself. Its weight has a gain for every channel of them all."""
+
+    def __init__(self, groups: int, size: int, eps: float) -> None:
+        super().__init__(groups * size, eps)
+        self.normalized_shape = (size,)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._normalise(x, None) * self.weight.to(x.dtype).view(x.shape[-2:])
 
 
 class OffsetRMSNorm(RMSNorm):

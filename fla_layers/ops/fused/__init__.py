@@ -6,18 +6,22 @@ from fla_layers.ops.fused.api import (
     log_decay,
     rms_norm_linears,
     short_convolution,
+    step_gates,
     swiglu,
 )
+from fla_layers.ops.fused.checks import check_gate_activation
 from fla_layers.ops.fused.records import IGNORED
 
 __all__ = [
     "IGNORED",
     "append_token",
+    "check_gate_activation",
     "cross_entropy",
     "gated_rms_norm",
     "linear_cross_entropy",
     "log_decay",
     "rms_norm_linears",
     "short_convolution",
+    "step_gates",
     "swiglu",
 ]

@@ -5,7 +5,15 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fla_layers.ops.fused import checks, plan, pytorch
-from fla_layers.ops.fused.records import Activation, Append, Convolution, CrossEntropy, LinearCrossEntropy, LogDecay
+from fla_layers.ops.fused.records import (
+    Activation,
+    Append,
+    Convolution,
+    CrossEntropy,
+    LinearCrossEntropy,
+    LogDecay,
+    StepGates,
+)
 from fla_layers.runtime.backend import Backend, needs_gradient
 
 
@@ -21,6 +29,37 @@ def log_decay(
         clamp_min: The least result, or None for no limit. Logits that are clamped get a zero gradient.
     """
     return plan.log_decay(LogDecay(logits, normalizer, clamp_min, backend))
+
+
+def step_gates(
+    logits: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    beta_logits: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    beta_max: float = 1.0,
+    lower_bound: float | None = None,
+    dt_limit: tuple[float, float] | None = None,
+    backend: Backend = "auto",
+) -> tuple[Tensor, Tensor]:
+    """The log decay `-exp(A_log) * dt` for the step `dt = softplus(logits + dt_bias)`, and how much a token writes.
+
+    Args:
+        logits, dt_bias: [B, T, C] and [C], with the channels of the heads side by side.
+        A_log: [H].
+        beta_logits: [B, T, H]. A token writes `beta_max * sigmoid(beta_logits)`, or without them `dt`.
+        mask: [B, T] booleans. Both results are zero where it is false.
+        lower_bound: Makes the log decay `lower_bound * sigmoid(exp(A_log) * (logits + dt_bias))`.
+        dt_limit: The least and the greatest `dt`.
+
+    Returns:
+        The log decay, and beta or `dt`. All are computed in float32 (float64 if `logits` are), and only `dt` is then
+        rounded to the dtype of `logits`.
+    """
+    low, high = dt_limit or (None, None)
+    tensors = logits, A_log, dt_bias, beta_logits, mask
+    return plan.step_gates(StepGates(*tensors, beta_max, lower_bound, low, high, backend))
 
 
 def swiglu(gate: Tensor, up: Tensor, out_weight: Tensor | None = None, *, backend: Backend = "auto") -> Tensor:
@@ -39,18 +78,20 @@ def gated_rms_norm(
     *,
     head_size: int | None = None,
     eps: float = 1e-5,
+    activation: str = "silu",
     backend: Backend = "auto",
 ) -> Tensor:
-    """The RMS norm of each head of `x`, times `weight` and `silu(gate)`.
+    """The RMS norm of each head of `x`, times `weight` and `activation(gate)`.
 
     Args:
         x, gate: [..., C], with the heads side by side. None leaves the gate out.
         weight: [head_size], the same for all heads.
         out_weight: [out, C]. The result goes through this linear map, and is not kept for the backward pass.
         head_size: A divisor of C. None means C.
+        activation: "silu" or "sigmoid".
     """
     matrices = [] if out_weight is None else [out_weight]
-    return plan.gated_rms_norm(Activation(x, gate, weight, matrices, head_size, float(eps), backend))[0]
+    return plan.gated_rms_norm(Activation(x, gate, weight, matrices, head_size, float(eps), backend, activation))[0]
 
 
 def rms_norm_linears(

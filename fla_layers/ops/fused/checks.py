@@ -2,9 +2,18 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from fla_layers.ops.fused.records import Activation, Convolution, CrossEntropy, LinearCrossEntropy, LogDecay
+from fla_layers.ops.fused.records import (
+    GATE_ACTIVATIONS,
+    Activation,
+    Convolution,
+    CrossEntropy,
+    LinearCrossEntropy,
+    LogDecay,
+    StepGates,
+)
 from fla_layers.runtime.backend import autocast_dtype, autocast_is_on, follow_autocast, needs_gradient
 from fla_layers.runtime.checks import (
     INDEX_DTYPES,
@@ -25,8 +34,33 @@ def check_log_decay(inputs: LogDecay) -> None:
         raise ValueError(f"normalizer is {inputs.normalizer!r}, expected a positive number")
 
 
+def check_step_gates(inputs: StepGates) -> None:
+    logits, A_log, dt_bias, beta_logits, mask = inputs[:5]
+    check_floats(("beta_logits",), logits=logits, A_log=A_log, dt_bias=dt_bias, beta_logits=beta_logits)
+    check_shape("logits", logits, batch=None, time=None, channels=None)
+    batch, time, channels = logits.shape
+    check_shape("dt_bias", dt_bias, channels=channels)
+    check_shape("A_log", A_log, heads=None)
+    if not 0 < (heads := A_log.shape[0]) <= channels or channels % heads:
+        raise ValueError(f"A_log has {heads} heads, expected a divisor of the {channels} channels of logits")
+    if beta_logits is not None:
+        check_shape("beta_logits", beta_logits, batch=batch, time=time, heads=heads)
+    elif inputs.lower_bound is not None:
+        raise ValueError("lower_bound came without beta_logits, expected both: a bounded decay has no step to return")
+    if mask is not None:
+        check_dtype("mask", mask, (torch.bool,))
+        check_shape("mask", mask, batch=batch, time=time)
+        check_device("mask", mask, logits.device)
+
+
+def check_gate_activation(activation: str) -> None:
+    if activation not in GATE_ACTIVATIONS:
+        raise ValueError(f"activation is {activation!r}, expected one of {list(GATE_ACTIVATIONS)}")
+
+
 def check_activation(inputs: Activation) -> None:
-    x, gate, weight, matrices, size, eps, _ = inputs
+    x, gate, weight, matrices, size, eps, _, activation = inputs
+    check_gate_activation(activation)
     # The first gives the shape.
     named: dict[str, Any] = {"gate": gate, "up": x} if eps is None else {"x": x, "gate": gate}
     (_, first), (name, second) = named.items()

@@ -48,6 +48,11 @@ cross_entropy = _define(
     backward=_backward_op("cross_entropy"),
 )  # fmt: skip
 append_token = _define("append_token", plan=partial(_plan, "append"), expression=pytorch.append_token)
+_step_gates_backward = define_op("step_gates_backward", plan=partial(_plan, "step_gates_backward"))
+step_gates = _define(
+    "step_gates", check=checks.check_step_gates, plan=partial(_plan, "step_gates"), expression=pytorch.step_gates,
+    save=lambda inputs, _: (inputs,), backward=lambda saved, *cotangents: _step_gates_backward((*saved, *cotangents)),
+)  # fmt: skip
 
 
 def _plan_activation(inputs: Activation) -> Callable[[Activation], tuple[Tensor, ...]] | None:

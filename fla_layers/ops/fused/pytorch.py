@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from fla_layers.ops.fused.records import IGNORED, Activation, Append, Convolution, CrossEntropy, LogDecay
+from fla_layers.ops.fused.records import IGNORED, Activation, Append, Convolution, CrossEntropy, LogDecay, StepGates
 from fla_layers.runtime.backend import accumulator_dtype, autocast_is_on, needs_gradient
 from fla_layers.runtime.export import is_exporting
 from fla_layers.runtime.sequences import owners
@@ -39,25 +39,44 @@ class _TracedLogDecay(torch.autograd.Function):
         return (d_decay * slope).to(decay.dtype), None
 
 
+def step_gates(inputs: StepGates) -> tuple[Tensor, Tensor]:
+    logits, A_log, dt_bias, beta_logits, mask, beta_max, lower_bound, dt_min, dt_max, _ = inputs
+    dtype = accumulator_dtype(logits.dtype)
+    z = logits.to(dtype) + dt_bias.to(dtype)
+    rate = A_log.to(dtype).exp()[:, None].expand(-1, logits.shape[2] // A_log.shape[0]).flatten()
+    if lower_bound is None:
+        dt = F.softplus(z, threshold=40)  # at the default of 20, float64 would see the jump
+        dt = dt if dt_min is None else dt.clamp(dt_min, dt_max)
+        g = -rate * dt
+    else:
+        g = lower_bound * (rate * z).sigmoid()
+    weights = dt.to(logits.dtype) if beta_logits is None else beta_max * beta_logits.to(dtype).sigmoid()
+    if mask is None:
+        return g, weights
+    return torch.where(mask[..., None], g, 0), torch.where(mask[..., None], weights, 0)
+
+
 def _is_compiled() -> bool:
     """Export keeps no backward pass to save memory in, and its strict mode would lose our own."""
     return torch.compiler.is_compiling() and not is_exporting()
 
 
 def activation(inputs: Activation) -> tuple[Tensor, ...]:
-    (x, gate, weight, matrices, size, eps, _), dtype = inputs, inputs.dtype
+    (x, gate, weight, matrices, size, eps, _, kind), dtype = inputs, inputs.dtype
     if not (_is_compiled() and needs_gradient(*matrices)):
-        y = _activate(x, gate, weight, size, eps).to(dtype)
+        y = _activate(x, gate, weight, size, eps, kind).to(dtype)
         return tuple([F.linear(y, matrix) for matrix in matrices]) if matrices else (y,)
     # Left alone, the compiler keeps whatever a matrix product reads, and so any view made outside the checkpoint.
     rows = checkpoint(
-        lambda x, gate, weight: _activate(x, gate, weight, size, eps).to(dtype).reshape(-1, x.shape[-1]),
+        lambda x, gate, weight: _activate(x, gate, weight, size, eps, kind).to(dtype).reshape(-1, x.shape[-1]),
         x, gate, weight, use_reentrant=False,
     )  # fmt: skip
     return tuple([F.linear(rows, matrix).view(*x.shape[:-1], matrix.shape[0]) for matrix in matrices])
 
 
-def _activate(x: Tensor, gate: Tensor | None, weight: Tensor | None, size: int | None, eps: float | None) -> Tensor:
+def _activate(
+    x: Tensor, gate: Tensor | None, weight: Tensor | None, size: int | None, eps: float | None, kind: str
+) -> Tensor:
     if eps is not None:
         # `x` comes first: a compiled checkpoint saves its inputs in the order of use, with dynamic shapes or without.
         heads = x.unflatten(-1, (-1, x.shape[-1] if size is None else size))
@@ -65,7 +84,7 @@ def _activate(x: Tensor, gate: Tensor | None, weight: Tensor | None, size: int |
         # The norm accumulates in float32 anyway; autocast would add a float32 copy of x.
         with torch.autocast(x.device.type, enabled=False) if autocast_is_on(x) else nullcontext():
             x = F.rms_norm(heads, (heads.shape[-1],), weight, eps).flatten(-2)
-    return x if gate is None else x * F.silu(gate)
+    return x if gate is None else x * (gate.sigmoid() if kind == "sigmoid" else F.silu(gate))
 
 
 def convolution(inputs: Convolution) -> tuple[Tensor, Tensor | None]:

@@ -9,6 +9,7 @@ from fla_layers.runtime.backend import Backend, autocast_dtype
 from fla_layers.runtime.sequences import Sequences, placed_boundaries, to_device
 
 IGNORED = -100
+GATE_ACTIVATIONS = ("silu", "sigmoid")
 
 
 class LogDecay(NamedTuple):
@@ -18,8 +19,21 @@ class LogDecay(NamedTuple):
     backend: Backend
 
 
+class StepGates(NamedTuple):
+    logits: Tensor
+    A_log: Tensor
+    dt_bias: Tensor
+    beta_logits: Tensor | None
+    mask: Tensor | None
+    beta_max: float
+    lower_bound: float | None
+    dt_min: float | None  # both limits or neither
+    dt_max: float | None
+    backend: Backend
+
+
 class Activation(NamedTuple):
-    """`rms_norm(x) * weight * silu(gate)`, through each of the matrices if there are any."""
+    """`rms_norm(x) * weight * activation(gate)`, through each of the matrices if there are any."""
 
     x: Tensor
     gate: Tensor | None
@@ -28,6 +42,7 @@ class Activation(NamedTuple):
     head_size: int | None
     eps: float | None  # None leaves the norm out, which gives SwiGLU
     backend: Backend
+    activation: str = "silu"
 
     @property
     def dtype(self) -> torch.dtype:

@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from fla_layers.ops.fused.kernels.pointwise import (
     pointwise_launch,
+    sigmoid,
     silu_and_slope,
     swiglu_backward_kernel,
     swiglu_kernel,
@@ -31,7 +32,8 @@ def _tiling(inputs: Activation) -> tuple[int, dict[str, Any]]:
     size = operator.index(inputs.head_size or inputs.x.shape[-1])
     rows, width = inputs.x.numel() // size, next_power_of_2(size)
     height, warps = max(2048 // width, 1), min(max(width // 512, 4), 16)
-    return ceil_div(rows, height), dict(rows=rows, eps=inputs.eps, D=size, BR=height, BD=width, num_warps=warps)
+    bound = dict(rows=rows, eps=inputs.eps, D=size, BR=height, BD=width, SIGMOID=inputs.activation == "sigmoid")
+    return ceil_div(rows, height), bound | {"num_warps": warps}
 
 
 @triton.jit
@@ -54,16 +56,26 @@ def _inverse_rms(x: tl.tensor, eps: tl.tensor, D: tl.constexpr) -> tl.tensor:
     return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / D + eps)
 
 
+@triton.jit
+def _gate_and_slope(x: tl.tensor, SIGMOID: tl.constexpr) -> tl.tuple:
+    if SIGMOID:
+        factor = sigmoid(x)
+        slope = factor * (1 - factor)
+    else:
+        factor, slope = silu_and_slope(x)
+    return factor, slope
+
+
 @triton.jit(do_not_specialize=["rows"])
 def rms_norm_kernel(
     x: tl.tensor, gate: tl.tensor, weight: tl.tensor, y: tl.tensor, rows: tl.tensor, eps: tl.tensor,
-    D: tl.constexpr, BR: tl.constexpr, BD: tl.constexpr,
+    D: tl.constexpr, BR: tl.constexpr, BD: tl.constexpr, SIGMOID: tl.constexpr,
 ) -> None:  # fmt: skip
     element, inside = _tile(tl.program_id(0), rows, D, BR, BD)
     values, gains = tl.load(x + element, inside, 0.0).to(tl.float32), _gains(weight, D, BD)
     if gate is not None:
-        silu, _ = silu_and_slope(tl.load(gate + element, inside, 0.0).to(tl.float32))
-        gains *= silu
+        factor, _ = _gate_and_slope(tl.load(gate + element, inside, 0.0).to(tl.float32), SIGMOID)
+        gains *= factor
     tl.store(y + element, values * _inverse_rms(values, eps, D) * gains, inside)
 
 
@@ -95,7 +107,7 @@ def bind_activation(inputs: Activation) -> Callable[[Activation], tuple[Tensor, 
 def rms_norm_backward_kernel(
     dy: tl.tensor, y: tl.tensor, x: tl.tensor, gate: tl.tensor, weight: tl.tensor,
     dx: tl.tensor, d_gate: tl.tensor, d_weights: tl.tensor, rows: tl.tensor, eps: tl.tensor,
-    D: tl.constexpr, BR: tl.constexpr, BD: tl.constexpr,
+    D: tl.constexpr, BR: tl.constexpr, BD: tl.constexpr, SIGMOID: tl.constexpr,
 ) -> None:  # fmt: skip
     """The programs take the tiles in turn, and each writes its own share of the weight's gradient."""
     gains, d_gains = _gains(weight, D, BD), tl.zeros([BR, BD], tl.float32)
@@ -109,9 +121,9 @@ def rms_norm_backward_kernel(
         normed = values * tl.where(inside, inverse, 0.0)  # with eps = 0, rows past the end would give NaN
         result = normed * gains
         if gate is not None:
-            silu, slope = silu_and_slope(gates.to(tl.float32))
+            factor, slope = _gate_and_slope(gates.to(tl.float32), SIGMOID)
             tl.store(d_gate + element, gradient * result * slope, inside)
-            gradient, result = gradient * silu, result * silu
+            gradient, result = gradient * factor, result * factor
         if y is not None:
             tl.store(y + element, result, inside)
         d_gains += gradient * normed
@@ -138,6 +150,7 @@ def bind_activation_backward(inputs: Activation, learning: list[bool]) -> Callab
     sizes = [len(x) for x in inputs.matrices]
     # For many narrow maps, two large products repay the copy. For SwiGLU's two wide ones they do not.
     joins, writes_y = len(sizes) > 2 and all(learning), any(learning)
+    padding = -sum(sizes) % 8  # cuBLAS's fastest kernels need rows of a multiple of 16 bytes
 
     def run(task: tuple[Activation, list[bool], Any]) -> tuple[Any, ...]:
         (x, gate, weight, matrices), cotangents = task[0][:4], task[2]
@@ -145,6 +158,9 @@ def bind_activation_backward(inputs: Activation, learning: list[bool]) -> Callab
             matrices[0].new_zeros(rows, size) if d is None else d.reshape(rows, size)
             for d, size in zip(cotangents, sizes, strict=False)
         ]
+        if joins and padding:
+            lefts.append(lefts[0].new_zeros(rows, padding))
+            matrices = [*matrices, matrices[0].new_zeros(padding, x.shape[-1])]
         if joins:
             lefts, matrices = [torch.cat(lefts, 1)], [torch.cat(matrices)]
         dy = torch.mm(lefts[0], matrices[0]) if lefts else cotangents[0].contiguous()
@@ -161,7 +177,7 @@ def bind_activation_backward(inputs: Activation, learning: list[bool]) -> Callab
             launch(dy, y, gate, x, d_gate, dx)
         d_inputs = dx, d_gate, None if shares is None else shares.sum(1)
         if joins:
-            return *d_inputs, torch.mm(lefts[0].t(), y).split_with_sizes(sizes)
+            return *d_inputs, torch.mm(lefts[0].t(), y).split_with_sizes([*sizes, padding])[:-1]
         return *d_inputs, [torch.mm(d.t(), y) if learns else None for d, learns in zip(lefts, learning, strict=True)]
 
     return run

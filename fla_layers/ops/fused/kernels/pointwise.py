@@ -20,13 +20,18 @@ _BLOCK = tl.constexpr(2048)
 
 
 @triton.jit
-def silu_and_slope(x: tl.tensor) -> tl.tuple:
-    sigmoid = 1 / (1 + tl.exp(tl.minimum(-x, 88.0)))
-    return x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(tl.where(x < -88.0, 88.0, -x)))  # unlike a minimum, this keeps NaN
 
 
 @triton.jit
-def _log_sigmoid(x: tl.tensor) -> tl.tensor:
+def silu_and_slope(x: tl.tensor) -> tl.tuple:
+    share = 1 / (1 + tl.exp(tl.minimum(-x, 88.0)))
+    return x * share, share * (1 + x * (1 - share))
+
+
+@triton.jit
+def log_sigmoid(x: tl.tensor) -> tl.tensor:
     small = tl.exp(-tl.abs(x))
     # 1 + small would round away the digits of a weak decay.
     log1p = tl.where(small < 0.01, small * (1 - small * (0.5 - small * (1 / 3))), tl.log(1 + small))
@@ -54,7 +59,7 @@ def log_decay_kernel(
     logits: tl.tensor, decay: tl.tensor, scale: tl.tensor, floor: tl.tensor, groups: tl.tensor, GROUP: tl.constexpr
 ) -> None:
     element, inside = _elements(groups, GROUP)
-    result = _log_sigmoid(tl.load(logits + element, inside, 0.0).to(tl.float32)) * scale
+    result = log_sigmoid(tl.load(logits + element, inside, 0.0).to(tl.float32)) * scale
     if floor is not None:
         result = tl.where(result < floor, floor, result)  # unlike a maximum, this keeps NaN
     tl.store(decay + element, result, inside)
@@ -81,7 +86,7 @@ def log_decay_backward_kernel(
     if floor is None:
         y /= scale
     else:
-        y = _log_sigmoid(y)
+        y = log_sigmoid(y)
         gradient = tl.where(y * scale < floor, 0.0, gradient)
     # The slope of y = logsigmoid(x) is 1 - exp(y), which cancels near 0.
     slope = tl.where(y > -0.02, -y * (1 + y * (0.5 + y * (1 / 6))), 1 - tl.exp(y))
