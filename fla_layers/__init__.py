@@ -1,4 +1,4 @@
-"""Gated linear, cascade and sparse attention as PyTorch layers and Hugging Face models.
+"""Linear recurrences, cascade attention and sparse attention as PyTorch layers and Hugging Face models.
 
 Names load on first use, so a program that needs only ops and layers never imports transformers.
 """
@@ -13,9 +13,12 @@ if TYPE_CHECKING:
         CascadeAttention,
         CompressedSparseAttention,
         ContextGroup,
+        GatedDeltaNet,
         GatedLinearAttention,
         GatedRMSNorm,
         HeavilyCompressedAttention,
+        KimiDeltaAttention,
+        Mamba2,
         MiniMaxSparseAttention,
         Mixer,
         NeighborhoodAttention,
@@ -43,9 +46,12 @@ __all__ = [
     "FLAForCausalLM",
     "FLAForSequenceClassification",
     "FLAModel",
+    "GatedDeltaNet",
     "GatedLinearAttention",
     "GatedRMSNorm",
     "HeavilyCompressedAttention",
+    "KimiDeltaAttention",
+    "Mamba2",
     "MiniMaxSparseAttention",
     "Mixer",
     "NeighborhoodAttention",

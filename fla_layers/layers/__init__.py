@@ -5,7 +5,10 @@ from fla_layers.layers.caches.levels import LevelCache
 from fla_layers.layers.caches.recurrent import RecurrentCache
 from fla_layers.layers.cascade_attention import CascadeAttention
 from fla_layers.layers.context_group import ContextGroup
+from fla_layers.layers.gated_delta_net import GatedDeltaNet
 from fla_layers.layers.gated_linear_attention import GatedLinearAttention
+from fla_layers.layers.kimi_delta_attention import KimiDeltaAttention
+from fla_layers.layers.mamba2 import Mamba2
 from fla_layers.layers.mixer import Mixer
 from fla_layers.layers.parts.convolution import ShortConvolution
 from fla_layers.layers.parts.norms import GatedRMSNorm
@@ -21,11 +24,14 @@ __all__ = [
     "CascadeAttention",
     "CompressedSparseAttention",
     "ContextGroup",
+    "GatedDeltaNet",
     "GatedLinearAttention",
     "GatedRMSNorm",
     "HeavilyCompressedAttention",
+    "KimiDeltaAttention",
     "LayerCache",
     "LevelCache",
+    "Mamba2",
     "MiniMaxSparseAttention",
     "Mixer",
     "NeighborhoodAttention",

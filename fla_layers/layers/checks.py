@@ -1,6 +1,7 @@
 """Checks of the arguments that all layers take."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -24,6 +25,24 @@ def check_positive(**values: float) -> None:
             raise TypeError(f"{name} is {value!r}, expected a number")
         if not 0 < value < math.inf:
             raise ValueError(f"{name} is {value}, expected a positive finite number")
+
+
+def checked_range(name: str, limits: Sequence[float]) -> tuple[float, float]:
+    """The upper limit may be infinite."""
+    is_pair = isinstance(limits, list | tuple) and len(limits) == 2
+    if not is_pair or not all(isinstance(x, int | float) and not isinstance(x, bool) for x in limits):
+        raise TypeError(f"{name} is {limits!r}, expected two numbers")
+    low, high = map(float, limits)
+    if not (0 <= low <= high and high > 0 and low < math.inf):
+        raise ValueError(f"{name} is {limits!r}, expected (low, high) with 0 <= low <= high and 0 < high")
+    return low, high
+
+
+def checked_product(formula: str, value: float) -> int:
+    """Of a size and an expansion, which may be a fraction."""
+    if not math.isclose(value, round(value)):
+        raise ValueError(f"{formula} is {value:g}, expected a whole number")
+    return round(value)
 
 
 def checked_kv_heads(num_heads: int, num_kv_heads: int | None) -> int:

@@ -13,13 +13,13 @@ from torch.nn import functional as F
 from fla_layers.layers.caches.recurrent import Tensors
 from fla_layers.layers.checks import check_positive, checked_kv_heads
 from fla_layers.layers.parts.convolution import ShortConvolution
-from fla_layers.layers.parts.fusion import gated_read_out, plain_parameters, project
+from fla_layers.layers.parts.fusion import gated_read_out, project_low_rank
 from fla_layers.layers.parts.norms import RMSNorm
 from fla_layers.layers.parts.positions import zero_masked
-from fla_layers.layers.recurrent_mixer import RecurrentMixer
+from fla_layers.layers.recurrent_mixer import RecurrentMixer, choose_form
 from fla_layers.ops import chunk_gla, fused_recurrent_gla, log_decay
 from fla_layers.ops.gla import MAX_HEAD_SIZE, gla_across_ranks
-from fla_layers.runtime.backend import Backend, accumulator_dtype, follow_autocast
+from fla_layers.runtime.backend import Backend, follow_autocast
 from fla_layers.runtime.checks import check_flags, check_integers
 
 FEATURE_MAPS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -130,19 +130,10 @@ class GatedLinearAttention(RecurrentMixer):
 
     def _project(self, x: Tensor, norm: nn.Module | None) -> tuple[Tensors, Tensor | None]:
         parts: Any = self._modules
-        down = gk_proj = parts["gk_proj"]
-        up = None
-        if type(gk_proj) is nn.Sequential and len(gk_proj._modules) == 2:
-            down, up = gk_proj._modules.values()
-        linears = [parts["q_proj"], parts["k_proj"], parts["v_proj"], down]
+        maps = [parts["q_proj"], parts["k_proj"], parts["v_proj"], parts["gk_proj"]]
         if self.use_output_gate:
-            linears.append(parts["g_proj"])
-        of_gk_proj, of_up, *plain = plain_parameters(gk_proj, up, norm, *linears)
-        if not of_gk_proj:
-            linears[3], up, plain = gk_proj, None, []
-        q, k, v, logits, *gate = project(x, norm, linears, self.backend, plain)
-        if up is not None:
-            logits = F.linear(logits, *of_up) if of_up and type(up) is nn.Linear else up(logits)
+            maps.append(parts["g_proj"])
+        q, k, v, logits, *gate = project_low_rank(x, norm, maps, self.backend)
         decay = log_decay(logits, self.gate_logit_normalizer, self.clamp_min, backend=self.backend)
         return (q, k, v, decay), gate[0] if gate else None
 
@@ -176,9 +167,7 @@ class GatedLinearAttention(RecurrentMixer):
         if process_group is not None:
             heads = gla_across_ranks(q, k, v, decay, cu_seqlens, process_group, self.backend)
         else:
-            op: Any = fused_recurrent_gla if time == 1 else chunk_gla
-            if in_place and state is not None and state.dtype == accumulator_dtype(v.dtype):
-                op = partial(op, in_place=True)
+            op = choose_form(chunk_gla, fused_recurrent_gla, v, state, in_place)
             heads, state = op(
                 q, k, v, decay, None, state, output_final_state, cu_seqlens=cu_seqlens, backend=self.backend
             )

@@ -52,6 +52,7 @@ class Mixer(nn.Module):
             `forward`, `mix`, `new_cache` or `cache_type` must say so again.
         has_auxiliary_loss: `mix` takes `return_indexer_loss` and `indexer_loss_mask`, and models add that loss.
         looks_ahead: A token sees later ones, so the layer cannot be part of a language model.
+        no_weight_decay: The names of its parameters that `fla-layers train` does not decay, beside biases and norms.
         initializer_range: In a model, the config's. See `init_projections`.
     """
 
@@ -63,6 +64,7 @@ class Mixer(nn.Module):
     runs_on_trees = False
     has_auxiliary_loss = False
     looks_ahead = False
+    no_weight_decay: tuple[str, ...] = ()
     initializer_range: float | None = None
 
     # What the signatures of a subclass allow a model to pass.

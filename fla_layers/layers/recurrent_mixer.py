@@ -1,5 +1,7 @@
 """The base of layers that sum up their past in a state of fixed size."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -20,9 +22,21 @@ from fla_layers.layers.mixer import Mixer, keywords
 from fla_layers.layers.parts.convolution import convolution_layout
 from fla_layers.layers.parts.fusion import gated_read_out
 from fla_layers.layers.parts.positions import inverse, real_tokens_first, reorder
+from fla_layers.runtime.backend import accumulator_dtype
 from fla_layers.runtime.sequences import boundaries_of, sequence_lengths, to_device
 
 _RECUR_OPTIONS = frozenset({"mask", "cu_seqlens", "output_final_state", "in_place", "process_group"})
+
+
+def choose_form(
+    chunked: Callable[..., Any], recurrent: Callable[..., Any], v: Tensor, state: Tensor | None, in_place: bool
+) -> Callable[..., Any]:
+    """The form of a recurrence's op that suits a call with the values `v`."""
+    if v.shape[1] != 1:
+        return chunked
+    if in_place and state is not None and state.dtype == accumulator_dtype(v.dtype):
+        return partial(recurrent, in_place=True)
+    return recurrent
 
 
 class RecurrentMixer(Mixer):

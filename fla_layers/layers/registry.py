@@ -9,7 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fla_layers.layers.cascade_attention import CascadeAttention
+from fla_layers.layers.gated_delta_net import GatedDeltaNet
 from fla_layers.layers.gated_linear_attention import GatedLinearAttention
+from fla_layers.layers.kimi_delta_attention import KimiDeltaAttention
+from fla_layers.layers.mamba2 import Mamba2
 from fla_layers.layers.mixer import Mixer
 from fla_layers.layers.sparse.compressed_sparse import CompressedSparseAttention
 from fla_layers.layers.sparse.heavily_compressed import HeavilyCompressedAttention
@@ -180,6 +183,9 @@ def is_shipped(code: Any) -> bool:
 
 
 register_mixer("gla", GatedLinearAttention)
+register_mixer("gated_delta", GatedDeltaNet)
+register_mixer("kda", KimiDeltaAttention)
+register_mixer("mamba2", Mamba2)
 register_mixer("cascade", CascadeAttention)
 register_mixer("neighborhood", NeighborhoodAttention)
 register_mixer("heavily_compressed", HeavilyCompressedAttention)

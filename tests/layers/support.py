@@ -1,12 +1,21 @@
+from functools import partial
+
 import torch
 
-from fla_layers import CascadeAttention, GatedLinearAttention
+from fla_layers import CascadeAttention, GatedDeltaNet, GatedLinearAttention, KimiDeltaAttention, Mamba2
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.layers.oracle import float64_weights, mix_batch
 
 # One size wherever kernels run, since each new one is compiled.
 HIDDEN_SIZE = 64
 CONVOLUTION = {"use_short_conv": True, "conv_bias": True, "num_kv_heads": 2, "feature_map": "sigmoid"}
+# By mixer: the layer, and options that give it grouped heads. With this epsilon, half precision is well-conditioned.
+_GROUPED = {"num_heads": 2, "num_v_heads": 4, "head_dim": 16, "expand_v": 1, "norm_eps": 1e-2}
+STEPPED = {
+    "gated_delta": (GatedDeltaNet, _GROUPED),
+    "kda": (KimiDeltaAttention, _GROUPED),
+    "mamba2": (Mamba2, {"num_heads": 4, "expand": 1, "state_size": 16, "n_groups": 2, "norm_eps": 1e-2}),
+}
 
 
 def make_layer(dtype=torch.float64, **options):
@@ -14,6 +23,26 @@ def make_layer(dtype=torch.float64, **options):
     if layer.g_norm.weight is not None:
         torch.nn.init.uniform_(layer.g_norm.weight, 0.5, 1.5)
     return layer.to(DEVICE, dtype)
+
+
+def make_stepped(name, dtype=torch.float64, **options):
+    kind, sizes = STEPPED[name]
+    return with_varied_vectors(kind(HIDDEN_SIZE, **sizes | options)).to(DEVICE, dtype)
+
+
+@torch.no_grad()
+def with_varied_vectors(module):
+    """Decays that matter within a few tokens but erase nothing, and gains that differ from channel to channel."""
+    ranges = {"A_log": (-2, 0), "dt_bias": (-2, 0), "D": (0.5, 1.5), "norm.weight": (0.5, 1.5)}
+    for name, weight in module.named_parameters():
+        for ending in filter(name.endswith, ranges):
+            weight.uniform_(*ranges[ending])
+    return module
+
+
+def stepped_case(name):
+    """A function that makes the layer, and its options."""
+    return partial(make_stepped, name), STEPPED[name][1]
 
 
 def make_cascade(dtype=torch.float64, **options):

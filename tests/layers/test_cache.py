@@ -7,6 +7,7 @@ import torch
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.layers.support import (
     CONVOLUTION,
+    STEPPED,
     assert_matches_oracle,
     bytes_held,
     feed,
@@ -14,14 +15,21 @@ from tests.layers.support import (
     make_input,
     make_layer,
     make_mask,
+    stepped_case,
 )
 
 EXACT = TOLERANCE[torch.float64]
 WINDOW = {"window": 5, "num_kv_heads": 2, "rotary_dim": 8, "o_bias": True}
 every_kind = pytest.mark.parametrize(
     ("make", "options"),
-    [(make_layer, {}), (make_layer, CONVOLUTION), (make_cascade, {}), (make_cascade, WINDOW)],
-    ids=["gla", "convolution", "cascade", "window"],
+    [
+        (make_layer, {}),
+        (make_layer, CONVOLUTION),
+        (make_cascade, {}),
+        (make_cascade, WINDOW),
+        *map(stepped_case, STEPPED),
+    ],
+    ids=["gla", "convolution", "cascade", "window", *STEPPED],
 )
 both_layers = pytest.mark.parametrize(
     "make", [partial(make_layer, **CONVOLUTION), make_cascade], ids=["gla", "cascade"]
@@ -89,9 +97,9 @@ def test_an_impossible_drop_is_refused_and_changes_nothing(make, rollback, fed, 
 
 @pytest.mark.parametrize("rollback", [0, 2])
 @pytest.mark.parametrize("as_tensor", [False, True])
-@both_layers
-def test_a_fork_continues_the_chosen_rows_and_leaves_its_parent_alone(make, rollback, as_tensor):
-    layer, prefix, suffix, rows = make(), make_input(3, 7), make_input(4, 5), [2, 0, 0, 2]
+@every_kind
+def test_a_fork_continues_the_chosen_rows_and_leaves_its_parent_alone(make, options, rollback, as_tensor):
+    layer, prefix, suffix, rows = make(**options), make_input(3, 7), make_input(4, 5), [2, 0, 0, 2]
     cache = layer.new_cache(rollback)
     layer(prefix, cache=cache)
     forked = layer(suffix, cache=cache.fork(torch.tensor(rows, device=DEVICE) if as_tensor else rows))

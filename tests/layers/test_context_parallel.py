@@ -14,7 +14,16 @@ from fla_layers.runtime import gpu
 from fla_layers.runtime.collectives import all_gather, start_all_to_all
 from tests.helpers import DEVICE, assert_close
 from tests.layers.oracle import float64_weights, mix_batch
-from tests.layers.support import CONVOLUTION, layer_tolerance, make_cascade, make_case, make_input, make_layer
+from tests.layers.support import (
+    CONVOLUTION,
+    STEPPED,
+    layer_tolerance,
+    make_cascade,
+    make_case,
+    make_input,
+    make_layer,
+    stepped_case,
+)
 from tests.ops.gla.test_tilings import SMALL_CARD
 
 LAYERS = {
@@ -24,6 +33,7 @@ LAYERS = {
     "shared convolution": (make_layer, {"use_short_conv": True, "share_conv_kernel": True}),
     "softmax": (make_cascade, {"num_kv_heads": 2}),
     "window": (make_cascade, {"num_kv_heads": 2, "window": 6}),
+    **{name: stepped_case(name) for name in STEPPED},
 }
 CASES = ["dense", "masked", "packed", "masked and packed"]
 EXCHANGES = ["all_gather", "all_reduce", "all_to_all_single", "broadcast", "send", "recv", "isend", "irecv", "barrier"]
@@ -66,7 +76,7 @@ def test_uneven_slices_equal_the_whole(pool, name, case, lengths):
 def test_random_slices_documents_and_masks(pool, name):
     """Slices that are empty or shorter than a convolution, and documents that start on a slice's edge."""
     draw = random.Random(0)
-    for _ in range(25):
+    for _ in range(8 if name in STEPPED else 25):
         lengths = [draw.choice([0, 1, 2, 5, 9]) for _ in range(draw.randint(1, 4))]
         lengths[draw.randrange(len(lengths))] += 6
         time, call = sum(lengths), {}
@@ -79,7 +89,9 @@ def test_random_slices_documents_and_masks(pool, name):
         assert_slices_match_oracle(pool, name, lengths, batch, call)
 
 
-@pytest.mark.parametrize("name", ["convolution", "softmax", "window"])
+@pytest.mark.parametrize(
+    "name", ["convolution", "softmax", "window", *(pytest.param(name, marks=pytest.mark.gpu) for name in STEPPED)]
+)
 @pytest.mark.parametrize("case", ["dense", "masked and packed"])
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
 def test_the_kernels_give_the_same(pool, name, case, dtype):

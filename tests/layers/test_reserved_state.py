@@ -1,14 +1,30 @@
 """A reserved RecurrentCache overwrites its state, which nothing else may notice."""
 
 from copy import copy, deepcopy
+from functools import partial
 
 import pytest
 import torch
 
 from tests.helpers import TOLERANCE, assert_close
-from tests.layers.support import CONVOLUTION, assert_matches_oracle, feed, make_input, make_layer, make_mask
+from tests.layers.support import (
+    CONVOLUTION,
+    STEPPED,
+    assert_matches_oracle,
+    feed,
+    make_input,
+    make_layer,
+    make_mask,
+    make_stepped,
+)
 
 EXACT = TOLERANCE[torch.float64]
+LAYERS = {
+    "gla": make_layer,
+    "convolution": partial(make_layer, **CONVOLUTION),
+    "shared convolution": partial(make_layer, **CONVOLUTION, share_conv_kernel=True),
+    **{name: partial(make_stepped, name) for name in STEPPED},
+}
 
 
 def addresses(cache):
@@ -22,10 +38,10 @@ def reserved(layer, prompt, mask=None, rollback=0):
     return cache
 
 
-@pytest.mark.parametrize("options", [{}, CONVOLUTION, CONVOLUTION | {"share_conv_kernel": True}])
+@pytest.mark.parametrize("name", LAYERS)
 @torch.no_grad()
-def test_steps_keep_every_address(options):
-    layer, x, mask = make_layer(**options), make_input(5, 16), make_mask(16)
+def test_steps_keep_every_address(name):
+    layer, x, mask = LAYERS[name](), make_input(5, 16), make_mask(16)
     cache = reserved(layer, x[:, :9], mask[:, :9])
     held = cache._state
     steps = feed(layer, cache, x[:, 9:], [1] * 7, mask[:, 9:])
@@ -96,9 +112,10 @@ def test_compiled_steps():
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize("name", ["convolution", *STEPPED])
 @torch.no_grad()
-def test_only_a_reserved_cache_can_be_captured():
-    layer, x = make_layer(torch.float32, **CONVOLUTION), make_input(2, 9, torch.float32)
+def test_only_a_reserved_cache_can_be_captured(name):
+    layer, x = LAYERS[name](torch.float32), make_input(2, 9, torch.float32)
     cache, token, graph = reserved(layer, x[:, :4]), x[:, 4:5].clone(), torch.cuda.CUDAGraph()
     layer(token, cache=cache)
     with torch.cuda.graph(graph):

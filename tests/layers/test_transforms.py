@@ -7,13 +7,14 @@ import torch
 
 from tests.helpers import DEVICE
 from tests.layers.sparse.support import KINDS, make
-from tests.layers.support import CONVOLUTION, make_cascade, make_input, make_layer
+from tests.layers.support import CONVOLUTION, STEPPED, make_cascade, make_input, make_layer, make_stepped
 from tests.ops.transforms import REFUSALS, check_transforms
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
 
 LAYERS = {
     "gla": lambda: make_layer(**CONVOLUTION),
+    **{name: lambda name=name: make_stepped(name) for name in STEPPED},
     "cascade": make_cascade,
     "cascade with a window": lambda: make_cascade(window=3),
     **{kind: lambda kind=kind: make(kind) for kind in KINDS},

@@ -9,6 +9,7 @@ from transformers import TrainingArguments
 
 from fla_layers import FLAConfig, FLAForCausalLM
 from tests.helpers import DEVICE, TOLERANCE, assert_close
+from tests.layers.support import STEPPED
 
 EXACT = TOLERANCE[torch.float64]
 # transformers computes the loss in float32, whatever the model's dtype.
@@ -26,6 +27,8 @@ TINY = {
 }
 HYBRID = ["gla", "cascade"]
 SOFTMAX = [{"type": "cascade", "window": 4, "num_kv_heads": 2, "qkv_bias": True}, "cascade"]
+STEPPED_MIXERS = [{"type": name, **options} for name, (_, options) in STEPPED.items()]
+ALL_STEPPED = {"mixers": [*STEPPED_MIXERS, "cascade"], "num_hidden_layers": 4}
 with_and_without_softmax = pytest.mark.parametrize("mixers", [["gla"], HYBRID], ids=["gla", "hybrid"])
 every_model = pytest.mark.parametrize("mixers", [["gla"], HYBRID, SOFTMAX], ids=["gla", "hybrid", "softmax"])
 

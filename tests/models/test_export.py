@@ -6,13 +6,14 @@ from torch.export import Dim, export
 
 from tests.helpers import DEVICE, assert_close
 from tests.layers.sparse.support import KINDS, make
-from tests.layers.support import CONVOLUTION, make_cascade, make_input, make_layer
+from tests.layers.support import CONVOLUTION, STEPPED, make_cascade, make_input, make_layer, make_stepped
 from tests.models.support import make_model, make_tokens
 
 LENGTHS = [1, 5, 30, 64, 65, 200]
 TIME = {1: Dim("time")}
 LAYERS = {
     "gla with a convolution": lambda: make_layer(torch.float32, **CONVOLUTION),
+    **{name: lambda name=name: make_stepped(name, torch.float32) for name in STEPPED},
     "cascade": lambda: make_cascade(torch.float32, num_kv_heads=2),
     "cascade with a window": lambda: make_cascade(torch.float32, window=40),
     **{kind: lambda kind=kind: make(kind, torch.float32) for kind in KINDS},

@@ -8,6 +8,7 @@ from peft.tuners.lora import LoraLayer
 from fla_layers import FLAForCausalLM, FLAForSequenceClassification
 from tests.helpers import DEVICE, assert_close, relative_error
 from tests.models.support import (
+    ALL_STEPPED,
     EXACT,
     HYBRID,
     LOSS,
@@ -40,9 +41,9 @@ def adapters(model):
     return {name: module for name, module in model.get_base_model().named_modules() if isinstance(module, LoraLayer)}
 
 
-@with_and_without_softmax
-def test_every_linear_layer_gets_an_adapter_that_counts(mixers):
-    base, tokens = make_model(mixers=mixers), make_tokens(2, 6)
+@pytest.mark.parametrize("options", [{}, {"mixers": HYBRID}, ALL_STEPPED], ids=["gla", "hybrid", "stepped"])
+def test_every_linear_layer_gets_an_adapter_that_counts(options):
+    base, tokens = make_model(**options), make_tokens(2, 6)
     linear = {name for name, module in base.named_modules() if isinstance(module, torch.nn.Linear)} - {"lm_head"}
     model = with_lora(base)
     assert adapters(model).keys() == linear

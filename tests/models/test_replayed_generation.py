@@ -9,7 +9,7 @@ from fla_layers.models.compat import CACHE_NAME
 from fla_layers.models.generation import cache_growth, replay
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.models.graphs import count_replays, real_on_a_gpu
-from tests.models.support import HYBRID, SOFTMAX, left_padded, make_model, make_tokens
+from tests.models.support import ALL_STEPPED, HYBRID, SOFTMAX, left_padded, make_model, make_tokens
 
 pytestmark = real_on_a_gpu
 CLOSE = TOLERANCE[torch.float32]
@@ -51,8 +51,8 @@ def assert_matches_one_pass(model, output):
 
 @pytest.mark.parametrize(
     ("options", "graphs"),
-    [({}, 1), ({"share_conv_kernel": True}, 1), ({"mixers": HYBRID}, 2), ({"mixers": SOFTMAX}, 2)],
-    ids=["gla", "shared convolution", "hybrid", "softmax"],
+    [({}, 1), ({"share_conv_kernel": True}, 1), ({"mixers": HYBRID}, 2), ({"mixers": SOFTMAX}, 2), (ALL_STEPPED, 2)],
+    ids=["gla", "shared convolution", "hybrid", "softmax", "stepped"],
 )
 def test_two_turns_of_a_padded_batch_match_one_pass(monkeypatch, replays, options, graphs):
     monkeypatch.setattr(cache_growth, "FIRST_RESERVATION", 8)

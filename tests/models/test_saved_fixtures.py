@@ -20,12 +20,16 @@ FIXTURES = Path(__file__).parent / "fixtures" / "saved"
 # A second block with the options that add weights or change the maths, after one with the defaults.
 SECOND_BLOCK = {
     "gla": {"use_short_conv": True, "conv_bias": True, "num_kv_heads": 1, "feature_map": "silu", "clamp_min": -0.05},
+    "gated_delta": {"num_v_heads": 4, "conv_bias": True, "allow_neg_eigval": True, "output_gate_activation": "sigmoid"},
+    "kda": {"num_v_heads": 4, "expand_v": 0.5, "use_short_conv": False, "lower_bound": -5.0},
+    "mamba2": {"n_groups": 2, "use_bias": True, "D_has_hdim": True, "norm_before_gate": True, "dt_limit": [0.01, 0.05]},
     "cascade": {"window": 4, "num_kv_heads": 1, "rotary_dim": 4, "qkv_bias": True, "o_bias": True},
     "neighborhood": {"kernel_size": 3, "dilation": 2, "num_kv_heads": 1, "rotary_dim": 4, "qkv_bias": True},
     "heavily_compressed": {"block_size": 3, "window": 2, "o_groups": 2, "yarn_factor": 4.0, "yarn_length": 8},
     "compressed_sparse": {"block_size": 2, "window": 2, "top_k": 3, "index_num_heads": 16, "index_head_dim": 4},
     "minimax_sparse": {"block_size": 3, "top_k": 2, "num_kv_heads": 2, "index_head_dim": 4},
 }
+BOTH_BLOCKS = {"gated_delta": {"head_dim": 4}, "kda": {"head_dim": 4}, "mamba2": {"state_size": 4}}
 
 
 @pytest.mark.parametrize("mixer", MIXERS)
@@ -54,7 +58,8 @@ def save_fixture(mixer):
     (folder := FIXTURES / mixer).mkdir(parents=True)
     torch.manual_seed(0)
     sizes = {"vocab_size": 24, "hidden_size": 16, "num_heads": 2, "num_hidden_layers": 2, "intermediate_size": 12}
-    model = FLAForCausalLM(FLAConfig(**sizes, mixers=[mixer, {"type": mixer, **SECOND_BLOCK.get(mixer, {})}])).eval()
+    first = {"type": mixer, **BOTH_BLOCKS.get(mixer, {})}
+    model = FLAForCausalLM(FLAConfig(**sizes, mixers=[first, first | SECOND_BLOCK.get(mixer, {})])).eval()
     for parameter in model.parameters():
         parameter.add_(0.3 * torch.randn_like(parameter))
     model.save_pretrained(folder)
