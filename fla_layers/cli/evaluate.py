@@ -20,8 +20,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--context-length",
         type=flags.count,
         metavar="N",
-        help="score a longer document in parts of N tokens (default: no limit for GLA; with softmax attention,"
-        f" the length that the model was trained on, up to {SOFTMAX_CONTEXT_LENGTH})",
+        help="score a longer document in parts of N tokens (default: no limit for recurrent mixers; with softmax"
+        f" attention, the length that the model was trained on, up to {SOFTMAX_CONTEXT_LENGTH})",
     )
     flags.add_compute_flags(parser)
     add_data_flags(parser, required=True)

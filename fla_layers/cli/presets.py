@@ -65,12 +65,18 @@ PRESETS = {
 }
 
 
-def _with_mixers(name: str, *mixers: str | dict[str, Any]) -> Preset:
-    return Preset(PRESETS[name].config | {"mixers": list(mixers)}, PRESETS[name].recipe)
+def _with_mixers(name: str, *mixers: str | dict[str, Any], **changes: Any) -> Preset:
+    return Preset(PRESETS[name].config | changes | {"mixers": list(mixers)}, PRESETS[name].recipe)
 
 
 PRESETS["tiny-hybrid"] = _with_mixers("tiny", "gla", {"type": "cascade", "num_heads": 4})
 PRESETS["340M-hybrid"] = _with_mixers("340M", "gla", "gla", "gla", {"type": "cascade", "num_heads": 16})
+_DELTA = {"type": "gated_delta", "expand_v": 1.0}
+PRESETS["tiny-delta"] = _with_mixers("tiny", _DELTA | {"head_dim": 32}, {"type": "cascade", "num_heads": 4})
+# The narrower MLP makes up for wider queries and keys than GLA's.
+PRESETS["340M-delta"] = _with_mixers(
+    "340M", *[_DELTA | {"head_dim": 128}] * 3, {"type": "cascade", "num_heads": 16}, num_heads=8, intermediate_size=2560
+)
 for _mixer in ("neighborhood", "heavily_compressed", "compressed_sparse", "minimax_sparse"):
     PRESETS[f"tiny-{_mixer.replace('_', '-')}"] = _with_mixers("tiny", "gla", _mixer)
 

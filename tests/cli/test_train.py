@@ -7,10 +7,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fla_layers import GatedLinearAttention
+from fla_layers import GatedDeltaNet, GatedLinearAttention
 from fla_layers.cli.loading import build_preset
 from fla_layers.cli.main import main
 from fla_layers.cli.presets import PRESETS
+from fla_layers.cli.training.trainer import PackedTrainer
 from tests.cli.support import (
     CHECKOUT,
     QUICK,
@@ -21,6 +22,7 @@ from tests.cli.support import (
     save_tokenizer,
 )
 from tests.forks import ForkedPython, run_forked
+from tests.models.support import ALL_STEPPED, make_model, one_plain_step
 
 SCRIPT = CHECKOUT / "scripts" / "train.py"
 
@@ -188,8 +190,28 @@ def test_the_large_hybrid_has_attention_heads_of_size_64_in_every_fourth_block()
     assert {block.attn.head_dim for block in model.model.layers[3::4]} == {64}
 
 
-def test_the_tiny_hybrid_learns_a_text_and_recites_it(train):
-    folder = train("--model", "tiny-hybrid", "--max-steps", "60", "--precision", "float32")
+def test_the_large_delta_hybrid_has_heads_of_size_128_and_the_size_in_its_name():
+    with torch.device("meta"):
+        model, _ = build_preset(PRESETS["340M-delta"])
+    assert model.config.layer_types == (["linear_attention"] * 3 + ["full_attention"]) * 6
+    first = model.model.layers[0].attn
+    assert (type(first), first.head_k_dim, first.head_v_dim) == (GatedDeltaNet, 128, 128)
+    assert model.num_parameters() == pytest.approx(340e6, rel=0.01)
+
+
+def test_rates_steps_and_skips_get_no_weight_decay(tmp_path):
+    model = make_model(**ALL_STEPPED)
+    trainer = PackedTrainer(model, one_plain_step(tmp_path, weight_decay=0.1), save=None)
+    decayed = {
+        id(x) for group in trainer.create_optimizer().param_groups if group["weight_decay"] for x in group["params"]
+    }
+    for name, weight in model.named_parameters():
+        assert (id(weight) in decayed) == (weight.ndim > 1), name
+
+
+@pytest.mark.parametrize("preset", ["tiny-hybrid", "tiny-delta"])
+def test_a_tiny_hybrid_learns_a_text_and_recites_it(train, preset):
+    folder = train("--model", preset, "--max-steps", "60", "--precision", "float32")
     model, tokens = AutoModelForCausalLM.from_pretrained(folder), torch.tensor([list(TEXT.encode()[:40])])
     assert model.config.layer_types == ["linear_attention", "full_attention"]
     assert torch.equal(model.generate(tokens[:, :12], max_new_tokens=28), tokens)

@@ -20,6 +20,7 @@ from fla_layers.cli.console import CommandError, progress_bar, report, with_prog
 from fla_layers.cli.loading import best_device, resolve_precision
 from fla_layers.cli.training.parallel import restore_optimizer
 from fla_layers.cli.training.ranks import Ranks, StopRequest
+from fla_layers.layers import Mixer
 from fla_layers.models import FLAForCausalLM
 
 
@@ -84,6 +85,15 @@ class PackedTrainer(Trainer):
         if any(isinstance(weight, DTensor) for weight in self.model.parameters()):
             # accelerate shards only on GPUs. Prepared like this, our sharded model gets autocast and no DDP on top.
             self.accelerator.prepare_model(self.model, device_placement=False, evaluation_mode=True)
+
+    def get_decay_parameter_names(self, model: torch.nn.Module) -> list[str]:
+        exempt = {
+            f"{path}.{name}"
+            for path, module in model.named_modules()
+            if isinstance(module, Mixer)
+            for name in module.no_weight_decay
+        }
+        return [name for name in super().get_decay_parameter_names(model) if name not in exempt]
 
     @torch.no_grad()
     def evaluation_loop(self, dataloader: Any, *_: Any, **__: Any) -> EvalLoopOutput:
