@@ -130,7 +130,8 @@ class FLAConfig(InstalledCode, PreTrainedConfig):
     def _check_model_type(self, found: str) -> None:
         """Many fields have the same names elsewhere, so transformers would only warn."""
         if found not in (self.model_type, FLAConfig.model_type):
-            opener = "fla_layers.load_fla_checkpoint" if found == "gla" else "transformers' Auto classes"
+            from_fla = found in ("gla", "gated_deltanet", "kda")
+            opener = "fla_layers.load_fla_checkpoint" if from_fla else "transformers' Auto classes"
             raise ValueError(f"model_type is {found!r}, expected {self.model_type!r}: open this model with {opener}")
 
     def _check_format_version(self) -> None:

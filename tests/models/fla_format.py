@@ -36,6 +36,24 @@ def gla_shapes(config):
     return shapes
 
 
+def delta_shapes(config):
+    is_kda, size = config["model_type"] == "kda", config["hidden_size"]
+    key_heads, key = config.get("num_heads", 16 if is_kda else 6), config.get("head_dim", 128 if is_kda else 256)
+    heads, value = config.get("num_v_heads") or key_heads, int(key * config.get("expand_v", 1 if is_kda else 2))
+    widths = {"q": key_heads * key, "k": key_heads * key, "v": heads * value}
+    shapes = {f"{name}_proj.weight": [width, size] for name, width in (widths | {"b": heads}).items()}
+    shapes |= {"A_log": [heads], "o_norm.weight": [value], "o_proj.weight": [size, widths["v"]]}
+    if config.get("use_short_conv", True):
+        shapes |= {f"{name}_conv1d.weight": [width, 1, config.get("conv_size", 4)] for name, width in widths.items()}
+    if is_kda:
+        for name, width in {"f": heads * key, "g": widths["v"]}.items():
+            shapes |= {f"{name}_proj.0.weight": [value, size], f"{name}_proj.1.weight": [width, value]}
+        return shapes | {"dt_bias": [heads * key], "g_proj.1.bias": [widths["v"]]}
+    if config.get("use_gate", True):
+        shapes["g_proj.weight"] = [widths["v"], size]
+    return shapes | {"dt_bias": [heads], "a_proj.weight": [heads, size]}
+
+
 def softmax_shapes(size, group):
     kv_width = size // group["num_heads"] * (group.get("num_kv_heads") or group["num_heads"])
     widths = {"q": size, "k": kv_width, "v": kv_width, "o": size}
@@ -53,7 +71,8 @@ def random_weights(config):
         shapes["lm_head.weight"] = [vocabulary, size]
     for layer in range(config["num_hidden_layers"]):
         group = softmax_group(config, layer)
-        mixer = gla_shapes(config) if group is None else softmax_shapes(size, group)
+        recurrent_shapes = gla_shapes if config["model_type"] == "gla" else delta_shapes
+        mixer = recurrent_shapes(config) if group is None else softmax_shapes(size, group)
         block = {f"attn.{name}": shape for name, shape in mixer.items()}
         block |= {"attn_norm.weight": [size], "mlp_norm.weight": [size], "mlp.down_proj.weight": [size, inner]}
         block |= {"mlp.gate_proj.weight": [inner, size], "mlp.up_proj.weight": [inner, size]}
@@ -62,7 +81,7 @@ def random_weights(config):
 
 
 def expected_logits(config, weights):
-    layers = []
+    layers, config = [], {"num_heads": {"gated_deltanet": 6, "kda": 16}.get(config["model_type"], 4)} | config
     for layer in range(config["num_hidden_layers"]):
         group = softmax_group(config, layer)
         options = config if group is None else group | {"window": group.get("window_size")}

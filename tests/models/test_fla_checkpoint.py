@@ -25,6 +25,8 @@ from tests.models.fla_format import (
 SAVED_BY_FLA = Path(__file__).parent / "fixtures" / "fla"
 SOFTMAX = {"layers": [1], "num_heads": 4}
 HYBRID = SMALL | {"attn": SOFTMAX, "use_short_conv": True}
+DELTA = {"model_type": "gated_deltanet", "num_heads": 2, "head_dim": 16}
+KDA = DELTA | {"model_type": "kda"}
 LAYER = "model.layers.0."
 
 
@@ -37,7 +39,7 @@ def assert_opens(folder, expected, **arguments):
     assert_logits(load_fla_checkpoint(folder, dtype=torch.float64, **arguments).to(DEVICE), expected)
 
 
-@pytest.mark.parametrize("name", ["convolution", "hybrid"])
+@pytest.mark.parametrize("name", ["convolution", "hybrid", "gated_deltanet", "kda", "kda_bounded"])
 def test_logits_of_checkpoints_that_fla_saved(name):
     model, expected = load_fla_checkpoint(SAVED_BY_FLA / name), load_file(SAVED_BY_FLA / name / "expected.safetensors")
     torch.testing.assert_close(model(expected["input_ids"]).logits, expected["logits"], rtol=0, atol=1e-4)
@@ -73,6 +75,13 @@ def test_logits_of_checkpoints_that_fla_saved(name):
         {"attn": SOFTMAX | {"num_kv_heads": 2, "qkv_bias": True, "window_size": 3}},
         {"attn": SOFTMAX | {"o_bias": True, "rope_theta": 50, "rotary_dim": 8}},
         {"attn": [{"layers": [3, 0], "num_heads": 2}, SOFTMAX | {"window_size": 2}], "num_hidden_layers": 4},
+        {"model_type": "gated_deltanet", "num_hidden_layers": 1},
+        DELTA | {"num_v_heads": 4, "expand_v": 0.5, "conv_size": 2, "allow_neg_eigval": True, "attn": SOFTMAX},
+        DELTA | {"use_short_conv": False, "output_gate_activation": "sigmoid", "norm_eps": 0.1},
+        DELTA | {"use_gate": False, "tie_word_embeddings": True},
+        {"model_type": "kda", "num_hidden_layers": 1},
+        KDA | {"num_v_heads": 4, "expand_v": 0.5, "conv_size": 2, "allow_neg_eigval": True, "attn": SOFTMAX},
+        KDA | {"use_short_conv": False, "lower_bound": -2, "norm_eps": 0.1},
     ],
     ids=str,
 )
@@ -85,6 +94,14 @@ def test_the_oldest_layout(tmp_path):
     weights = random_weights(config)
     saved = SMALL | {"num_attention_heads": 2, "rms_norm_eps": 0.1, "attn_mode": "fused_chunk"}
     write(tmp_path, saved, with_fused_mlp(as_saved(config, weights)), "pytorch_model.bin")
+    assert_opens(tmp_path, expected_logits(config, weights))
+
+
+def test_a_gated_deltanet_with_the_leftovers_of_early_releases(tmp_path):
+    config = SMALL | DELTA | {"expand_k": 1, "norm_first": False, "qk_activation": "silu", "qk_norm": "l2"}
+    config |= {"use_beta": True, "use_output_norm": True}
+    weights = random_weights(config)
+    write(tmp_path, config, with_fused_mlp(weights) | {f"model.layers.{n}.attn.D": torch.ones(2) for n in range(2)})
     assert_opens(tmp_path, expected_logits(config, weights))
 
 
@@ -233,7 +250,14 @@ def test_another_library_may_own_the_model_type(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"model_type": "gated_deltanet"}, "model_type is 'gated_deltanet'"),
+        ({"model_type": "delta_net"}, "model_type is 'delta_net'"),
+        ({"model_type": ["gla"]}, r"model_type is \['gla'\]"),
+        (DELTA, "gk_proj.0.weight is unknown"),
+        (DELTA | {"qk_norm": "sum"}, "qk_norm is 'sum'"),
+        (DELTA | {"head_dim": 512}, "head_dim is 512"),
+        (DELTA | {"lower_bound": -5, "clamp_min": -1}, r"options \['clamp_min', 'lower_bound'\]"),
+        (KDA | {"attnres_block_size": 1}, "attnres_block_size is 1"),
+        (KDA | {"use_gate": False}, r"options \['use_gate'\]"),
         ({"attnres_block_size": 2}, "attnres_block_size is 2"),
         ({"hidden_act": "powlu"}, "hidden_act is 'powlu'"),
         ({"feature_map": "t2r"}, "feature_map is 't2r'"),

@@ -13,7 +13,7 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS
 
 from fla_layers.models.causal_lm import FLAForCausalLM
 from fla_layers.models.config import FLAConfig
-from fla_layers.models.fla_checkpoint.options import MODEL_TYPE, check_options, generation_options, model_options
+from fla_layers.models.fla_checkpoint.options import check_options, family_of, generation_options, model_options
 from fla_layers.models.fla_checkpoint.tensors import convert_tensors
 
 HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -76,7 +76,7 @@ class CheckpointFiles:
 
 
 def load_fla_checkpoint(path_or_hub_id: str | os.PathLike, **from_pretrained_kwargs: Any) -> FLAForCausalLM:
-    """Opens a `GLAForCausalLM` that flash-linear-attention saved, as a model of ours with the same logits.
+    """Opens a GLA, gated DeltaNet or KDA model that flash-linear-attention saved, as ours with the same logits.
 
     Args:
         path_or_hub_id: A folder, or `owner/name` on the Hugging Face Hub.
@@ -105,9 +105,9 @@ def load_fla_checkpoint(path_or_hub_id: str | os.PathLike, **from_pretrained_kwa
 
 
 def is_fla_checkpoint(path_or_hub_id: str | os.PathLike) -> bool:
-    """Whether the config there has the model type of fla's GLA."""
+    """Whether the config there has the type of one of fla's models that open here."""
     files = CheckpointFiles(os.fspath(path_or_hub_id), {})
-    return files.read_json(CONFIG_NAME).get("model_type") == MODEL_TYPE
+    return family_of(files.read_json(CONFIG_NAME)) is not None
 
 
 def _generation_config(files: CheckpointFiles, saved: dict[str, Any], overrides: dict[str, Any]) -> GenerationConfig:

@@ -7,30 +7,18 @@ from typing import Any
 from transformers import GenerationConfig, PreTrainedConfig
 
 from fla_layers.layers.registry import MixerEntry
+from fla_layers.models.fla_checkpoint.families import FAMILIES, Family
 from fla_layers.runtime.checks import check_integers
 
-MODEL_TYPE = "gla"
-
-# The options that FLAConfig has under the same name, with fla's defaults.
+# The options of every family that FLAConfig has under the same name, with fla's defaults.
 _SAME_NAME = {
     "vocab_size": 32000,
     "hidden_size": 2048,
-    "num_hidden_layers": 24,
     "hidden_ratio": 4,
     "intermediate_size": None,
     "tie_word_embeddings": False,
     "initializer_range": 0.02,
-    "num_heads": 4,
-    "num_kv_heads": None,
-    "expand_k": 0.5,
-    "expand_v": 1.0,
-    "feature_map": None,
-    "use_short_conv": False,
-    "conv_size": 4,
-    "use_output_gate": True,
-    "elementwise_affine": True,
     "norm_eps": 1e-6,
-    "clamp_min": None,
     "pad_token_id": None,
     "bos_token_id": 1,
     "eos_token_id": 2,
@@ -47,8 +35,6 @@ _NO_EFFECT_ON_LOGITS = {
     "fuse_norm",
     "fuse_swiglu",
     "max_position_embeddings",
-    "use_gk",
-    "use_gv",
     "use_l2warp",
 }
 # Beside PreTrainedConfig's fields and the generation settings, transformers 4 or 5 may have written these.
@@ -86,15 +72,18 @@ _SOFTMAX_DEFAULTS = {
 }
 
 
+def family_of(saved: dict[str, Any]) -> Family | None:
+    return FAMILIES.get(str(saved.get("model_type")))
+
+
 def check_options(saved: dict[str, Any]) -> None:
-    if saved.get("model_type") != MODEL_TYPE:
-        raise ValueError(
-            f"model_type is {saved.get('model_type')!r}, expected {MODEL_TYPE!r}, that of fla's GLA models"
-        )
-    known = {*_SAME_NAME, *_OLDER_NAMES, *_ONLY_VALUE, *_NO_EFFECT_ON_LOGITS, "attn", "share_conv_kernel"}
+    if (family := family_of(saved)) is None:
+        raise ValueError(f"model_type is {saved.get('model_type')!r}, expected one of fla's {list(FAMILIES)}")
+    known = {*_SAME_NAME, *_OLDER_NAMES, *_ONLY_VALUE, *_NO_EFFECT_ON_LOGITS, "attn"}
+    known |= {*family.in_config, *family.in_entry, *family.only_value, *family.no_effect}
     known |= {*_FROM_TRANSFORMERS, *vars(GenerationConfig()), *(field.name for field in fields(PreTrainedConfig))}
     _refuse_unknown("config.json", [name for name in saved if not name.startswith("_")], known)
-    for name, only in _ONLY_VALUE.items():
+    for name, only in (_ONLY_VALUE | family.only_value).items():
         if saved.get(name, only) != only:
             raise ValueError(f"{name} is {saved[name]!r}, expected {only!r}: no other value is supported")
     for old, new in _OLDER_NAMES.items():
@@ -104,15 +93,18 @@ def check_options(saved: dict[str, Any]) -> None:
 
 def model_options(saved: dict[str, Any], tensor_names: Collection[str]) -> dict[str, Any]:
     given = {_OLDER_NAMES.get(name, name): value for name, value in saved.items()}
-    options: dict[str, Any] = {name: given.get(name, default) for name, default in _SAME_NAME.items()}
-    options |= {name: meaning for name, meaning in _MEANING_OF_NULL.items() if options[name] is None}
+    family = FAMILIES[saved["model_type"]]
+    defaults = _SAME_NAME | family.in_config
+    options: dict[str, Any] = {name: given.get(name, default) for name, default in defaults.items()}
+    options |= {name: meaning for name, meaning in _MEANING_OF_NULL.items() if options.get(name, meaning) is None}
+    entry = {name: given.get(name, default) for name, default in family.in_entry.items()}
     check_integers(1, num_hidden_layers=options["num_hidden_layers"])
     return {
         **options,
         **_NOT_AN_OPTION_IN_FLA,
         # Not from the config: releases of fla that no longer had this option still carried it along.
         "share_conv_kernel": any(name.endswith(".h_conv1d.weight") for name in tensor_names),
-        "mixers": _mixers(saved.get("attn"), options["num_hidden_layers"]),
+        "mixers": _mixers({"type": family.mixer, **entry}, saved.get("attn"), options["num_hidden_layers"]),
         "dtype": saved.get("dtype") or saved.get("torch_dtype"),
     }
 
@@ -123,9 +115,9 @@ def generation_options(saved: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in (_SAME_NAME | saved).items() if name in names and not name.startswith("_")}
 
 
-def _mixers(attn: Any, depth: int) -> list[MixerEntry]:
+def _mixers(recurrent: MixerEntry, attn: Any, depth: int) -> list[MixerEntry]:
     if attn is None:
-        return ["gla"]
+        return [recurrent]
     softmax: dict[int, MixerEntry] = {}
     for group in attn if isinstance(attn, list) else [attn]:
         if not (isinstance(group, dict) and isinstance(group.get("layers"), list) and "num_heads" in group):
@@ -137,7 +129,7 @@ def _mixers(attn: Any, depth: int) -> list[MixerEntry]:
             if type(layer) is not int or not 0 <= layer < depth or layer in softmax:
                 raise ValueError(f"attn has {layer!r} in layers, expected numbers from 0 to {depth - 1}, each once")
             softmax[layer] = entry
-    return [softmax.get(layer, "gla") for layer in range(depth)]
+    return [softmax.get(layer, recurrent) for layer in range(depth)]
 
 
 def _refuse_unknown(where: str, names: Collection[str], known: set[str]) -> None:

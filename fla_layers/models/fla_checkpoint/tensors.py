@@ -30,8 +30,8 @@ def convert_tensors(saved: dict[str, Tensor], config: FLAConfig) -> dict[str, Te
     converted: dict[str, Tensor] = {}
     for name, (_, targets) in slots.items():
         # Parameters that are views of one tensor would look tied to the tools that save and shard them.
-        parts = [saved[name]] if len(targets) == 1 else [part.clone() for part in saved[name].chunk(len(targets))]
-        converted |= dict(zip(targets, parts, strict=True))
+        parts = [saved[name]] if len(targets) < 2 else [part.clone() for part in saved[name].chunk(len(targets))]
+        converted |= dict(zip(targets, parts, strict=False))
     return converted
 
 
@@ -50,6 +50,10 @@ def _layout(shapes: dict[str, list[int]], saved: dict[str, Tensor]) -> dict[str,
         if name.endswith(".g_norm.weight"):
             if (fused := name.replace("g_norm", "g_norm_swish_gate")) in saved:
                 slots[fused] = slots.pop(name)
+        elif name.endswith(".a_proj.weight"):
+            # Early gated DeltaNets saved a parameter that they never read.
+            if (unused := name.replace("a_proj.weight", "D")) in saved:
+                slots[unused] = Slot(shape[:1], ())
         elif name.endswith(".gate_proj.weight"):
             up, doubled = name.replace("gate_proj", "up_proj"), [2 * shape[0], shape[1]]
             if up not in saved and name in saved and list(saved[name].shape) == doubled:
