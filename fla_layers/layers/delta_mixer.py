@@ -13,7 +13,7 @@ from fla_layers.layers.parts.convolution import ShortConvolution
 from fla_layers.layers.parts.fusion import gated_read_out, project_low_rank
 from fla_layers.layers.recurrent_mixer import choose_form
 from fla_layers.layers.stepped_mixer import SteppedMixer
-from fla_layers.ops.delta import MAX_HEAD_SIZE, delta_rule_across_ranks
+from fla_layers.ops.delta import MAX_KEY_SIZE, MAX_VALUE_SIZE, delta_rule_across_ranks
 from fla_layers.ops.fused import step_gates
 from fla_layers.runtime.backend import Backend
 from fla_layers.runtime.checks import check_flags, check_integers, check_sizes
@@ -38,19 +38,14 @@ class DeltaMixer(SteppedMixer):
         check_integers(1, num_heads=num_heads, num_v_heads=num_v_heads, conv_size=conv_size)
         if num_v_heads % num_heads:
             raise ValueError(f"num_v_heads is {num_v_heads}, expected a multiple of num_heads={num_heads}")
-        check_sizes(MAX_HEAD_SIZE, head_dim=head_dim)
+        check_sizes(MAX_KEY_SIZE, head_dim=head_dim)
         check_positive(expand_v=expand_v)
         check_flags(use_short_conv=use_short_conv, allow_neg_eigval=allow_neg_eigval, conv_bias=conv_bias)
 
         self.num_heads, self.num_v_heads, self.head_k_dim = num_heads, num_v_heads, head_dim
         self.head_v_dim = checked_product("head_dim * expand_v", head_dim * expand_v)
-        # The columns of a state never meet, so a head that is too wide for the ops runs as two with the same gates.
-        self._halves_heads = self.head_v_dim > MAX_HEAD_SIZE
-        if self._halves_heads and (self.head_v_dim % 2 or self.head_v_dim > 2 * MAX_HEAD_SIZE):
-            raise ValueError(
-                f"head_dim * expand_v is {self.head_v_dim}, "
-                f"expected up to {MAX_HEAD_SIZE}, or an even number up to {2 * MAX_HEAD_SIZE}"
-            )
+        if self.head_v_dim > MAX_VALUE_SIZE:
+            raise ValueError(f"head_dim * expand_v is {self.head_v_dim}, expected at most {MAX_VALUE_SIZE}")
         self.use_short_conv, self.conv_size, self.allow_neg_eigval = use_short_conv, conv_size, allow_neg_eigval
 
         key_size, value_size = num_heads * head_dim, num_v_heads * self.head_v_dim
@@ -78,7 +73,7 @@ class DeltaMixer(SteppedMixer):
         self, inputs: Tensors, state: Tensor | None, *, mask: Tensor | None = None, cu_seqlens: Tensor | None = None,
         output_final_state: bool = True, in_place: bool = False, process_group: ProcessGroup | None = None,
     ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-        """The state is a [B, value heads, K, V] matrix. With V above 256, it has twice the heads and half the V."""
+        """The state is a [B, value heads, K, V] matrix."""
         q, k, v, logits, beta_logits = inputs
         g, beta = step_gates(
             logits, self.A_log, self.dt_bias, beta_logits, mask, beta_max=2.0 if self.allow_neg_eigval else 1.0,
@@ -86,20 +81,12 @@ class DeltaMixer(SteppedMixer):
         )  # fmt: skip
         batch, time, _ = q.shape
         of_keys = batch, time, self.num_heads, self.head_k_dim
-        of_values = batch, time, self.num_v_heads, self.head_v_dim
-        v, g = v.view(of_values), g.view(batch, time, *self._decay_shape)
-        if self._halves_heads:
-            v = v.view(batch, time, 2 * self.num_v_heads, self.head_v_dim // 2)
-            g, beta = g.repeat_interleave(2, 2), beta.repeat_interleave(2, 2)
+        v, g = v.view(batch, time, self.num_v_heads, self.head_v_dim), g.view(batch, time, *self._decay_shape)
         tokens = q.view(of_keys), k.view(of_keys), v, g, beta
         if process_group is not None:
-            heads = delta_rule_across_ranks(*tokens, cu_seqlens, process_group, self.backend)
-        else:
-            op = choose_form(*self._forms, v, state, in_place)
-            heads, state = op(
-                *tokens, None, state, output_final_state, True, cu_seqlens=cu_seqlens, backend=self.backend
-            )
-        return heads.reshape(of_values) if self._halves_heads else heads, state
+            return delta_rule_across_ranks(*tokens, cu_seqlens, process_group, self.backend), state
+        op = choose_form(*self._forms, v, state, in_place)
+        return op(*tokens, None, state, output_final_state, True, cu_seqlens=cu_seqlens, backend=self.backend)
 
     def read_out(self, heads: Tensor, gate: Tensor | None) -> Tensor:
         """`o_proj(o_norm(heads, gate))`, in one fused op where it can."""

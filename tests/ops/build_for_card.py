@@ -57,6 +57,16 @@ def launch_gla(dtype, key_size, value_size):
         ops.chunk_gla(many, many, many, many, output_final_state=True, backend="triton")
 
 
+def launch_delta(op, dtype, key_size, value_size):
+    """As for GLA, with grouped heads."""
+    q, v = torch.empty(1, 4096, 1, key_size, dtype=dtype), torch.empty(1, 4096, 2, value_size, dtype=dtype)
+    g, state = torch.empty(1, 4096, 2, *[key_size] * (op is ops.chunk_kda)), torch.empty(2, 2, key_size, value_size)
+    options = {"initial_state": state, "output_final_state": True, "cu_seqlens": torch.tensor([0, 7, 4096])}
+    if op is not ops.chunk_gla:
+        options |= {"beta": v[..., 0], "use_qk_l2norm_in_kernel": True}
+    torch.autograd.grad(op(q.requires_grad_(), q, v, g, **options, backend="triton"), q, [v, state])
+
+
 def launch_attention(dtype, key_size, value_size):
     """Each tile of the forward pass with and without pages, and the backward pass."""
     q, k, v = (torch.empty(1, 256, 2, size, dtype=dtype) for size in (key_size, key_size, value_size))
@@ -145,6 +155,9 @@ def launch_sparse_stages(dtype):
 
 LAUNCHES = {
     "gla": launch_gla,
+    "gated-delta": partial(launch_delta, ops.chunk_gated_delta_rule),
+    "kda": partial(launch_delta, ops.chunk_kda),
+    "mamba2": partial(launch_delta, ops.chunk_gla),
     "attention": launch_attention,
     "merges": launch_merges,
     "scans": launch_scans,

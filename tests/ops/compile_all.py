@@ -19,6 +19,11 @@ CASES = [
     "sparse:bfloat16:512",
     *(f"gla:bfloat16:{sizes}" for sizes in ["64:64", "128:128", "192:96", "250:100", "256:512", "512:512"]),
     *(f"gla:{dtype}:128:128" for dtype in ("float16", "float32")),
+    *(
+        f"{family}:{case}"
+        for family in ("kda", "gated-delta", "mamba2")
+        for case in ("float32:256:256", "bfloat16:256:512", "bfloat16:128:128", "bfloat16:100:72", "bfloat16:64:64")
+    ),
     *(f"attention:{dtype}:{size}:{size}" for dtype in ("bfloat16", "float32") for size in (64, 128, 256)),
     *(f"scans:{case}" for case in ["bfloat16:64", "float64:1", "float64:64"]),
     *(f"fused:{dtype}" for dtype in ("bfloat16", "float32")),

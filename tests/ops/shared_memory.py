@@ -39,6 +39,8 @@ _ON_BOTH = [
     "fused:bfloat16/projections_kernel/2",
     "fused:float32/rms_norm_kernel/1",
     "fused:bfloat16/rms_norm_backward_kernel/3",
+    "fused:bfloat16/step_gates_kernel/1",
+    "fused:bfloat16/step_gates_backward_kernel/1",
     "fused:bfloat16/swiglu_kernel/1",
     "fused:bfloat16/swiglu_backward_kernel/1",
 ]

@@ -26,7 +26,7 @@ def chunk_gated_delta_rule(
 
     Args:
         q, k: [B, T, H, K], with K up to 256.
-        v: [B, T, HV, V], with V up to 256. HV is a multiple of H, and value head h reads head h // (HV / H) of q and
+        v: [B, T, HV, V], with V up to 512. HV is a multiple of H, and value head h reads head h // (HV / H) of q and
             k. The three share a dtype; autocast gives them its own.
         g: the natural log of the decay, from 0 down to -inf: [B, T, HV], [HV] for all tokens, or None for DeltaNet.
         beta: [B, T, HV], how much of its error a token writes. The state stays bounded while beta |k|^2 is from 0 to 2.

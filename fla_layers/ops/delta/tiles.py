@@ -28,8 +28,8 @@ def choose_tiles(inputs: Inputs) -> Tiles:
     keys = 64 if key_size <= 64 else 128
     per_channel = inputs.g.shape[3] > 1
     parallel = Tile() if per_channel else Tile(keys)
-    if not is_hopper(gpu) or key_size > 128:
+    if not is_hopper(gpu):
         sweep = Tile(keys)
         return Tiles(parallel, sweep, sweep, sweep, sweep, parallel)
-    sweep = Tile(keys, stages=3, use_tma=True)
-    return Tiles(parallel, sweep, sweep, sweep, sweep._replace(stages=2 if per_channel else 3), parallel._replace(stages=2) if per_channel else Tile(keys, 32, stages=3, use_tma=True))
+    sweep = Tile(keys, stages=3 if key_size <= 128 else 2 - per_channel, use_tma=True)
+    return Tiles(parallel, sweep, sweep, sweep, sweep._replace(stages=2 if per_channel and key_size <= 128 else sweep.stages), parallel._replace(stages=2) if per_channel else Tile(keys, 32, stages=3, use_tma=True))

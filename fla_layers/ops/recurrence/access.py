@@ -10,7 +10,7 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, to_ragged_indices
+from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fla_layers.ops.recurrence import CHUNK_SIZE
@@ -35,7 +35,8 @@ def head_layouts(inputs: Inputs) -> tuple[tl.constexpr, ...]:
 def with_tma(launch: Callable[..., None], tiles: dict[int, tuple[int, ...]]) -> Callable[..., None]:
     """`launch`, with descriptors in place of the tensors that TMA can take.
 
-    `tiles` has, by an argument's position, the width of its tiles and the `heads` that make it [tokens, heads, width].
+    `tiles` has, by an argument's position, the width of its tiles, the `heads` that make it [tokens, heads, width],
+    and the tiles' height unless that is a chunk.
     """
     known: list[dict[int, dict[str, Any]]] = []
 
@@ -52,14 +53,15 @@ def with_tma(launch: Callable[..., None], tiles: dict[int, tuple[int, ...]]) -> 
 
 
 def _descriptor_fields(x: Tensor | None, block: int, heads: int, height: int = CHUNK_SIZE) -> dict[str, Any] | None:
-    if x is None or x.shape[-1] % block or x.data_ptr() % 16 or x.numel() > _MOST_TMA_TOKENS * heads * x.shape[-1]:
+    if x is None or x.data_ptr() % 16 or x.numel() > _MOST_TMA_TOKENS * heads * x.shape[-1]:
         return None
     size = x.shape[-1]
     token, head = (heads * size, size) if x.is_contiguous() else (x.stride(1), x.stride(2) if heads > 1 else size)
     if token * x.itemsize % 16 or head * x.itemsize % 16:
         return None
-    rows = x.as_strided((x.numel() // (heads * size), (heads - 1) * head + size), (token, 1))
-    return vars(create_ragged_descriptor(rows, [height, block])) | {"base": None}
+    # With an axis for the heads, a tile that is wider than a head gets zeros, not the next head's columns.
+    rows = x.as_strided((heads, x.numel() // (heads * size), size), (head, token, 1))
+    return vars(create_ragged_descriptor(rows, [1, height, block], ragged_dim=1)) | {"base": None}
 
 
 @triton.jit
@@ -132,9 +134,8 @@ def store_tokens(
 ) -> None:
     start, head, count = place
     if isinstance(x, tl.tensor_descriptor):
-        # Triton's store_ragged does this, but not in the interpreter.
         wrap, end, row = to_ragged_indices(start.to(tl.int32), count, 0)
-        x.store([wrap, end, row, head * WIDTH + column], tile.to(x.dtype).reshape(1, 1, C, tile.shape[1]))
+        x.store([wrap, end, head, row, column], tile.to(x.dtype).reshape(1, 1, 1, C, tile.shape[1]))
     else:
         pointers, inside = _pointers(x, place, C, tl.arange(0, tile.shape[1]) + column, H * WIDTH, WIDTH, WIDTH)
         tl.store(pointers, tile, inside)
@@ -153,7 +154,8 @@ def _load(
 ) -> tl.tensor:  # fmt: skip
     start, head, count = place
     if isinstance(x, tl.tensor_descriptor):
-        tile = load_ragged(x, start.to(tl.int32), count, [0, head * HEAD + column])
+        wrap, end, row = to_ragged_indices(start.to(tl.int32), count, 0)
+        tile = x.load([wrap, end, head, row, column]).reshape(ROWS, BLOCK)
     else:
         pointers, inside = _pointers(x, place, ROWS, tl.arange(0, BLOCK) + column, TOKEN, HEAD, WIDTH)
         tile = tl.load(pointers, inside, 0.0)

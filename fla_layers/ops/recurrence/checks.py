@@ -6,10 +6,11 @@ from fla_layers.ops.recurrence.records import Inputs
 from fla_layers.runtime.backend import accumulator_dtype, autocast_dtype, follow_autocast
 from fla_layers.runtime.checks import check_boundaries_layout, check_flags, check_floats, check_shape, checked_scale
 
+MAX_VALUE_SIZE = 512
 MAX_HEADS = 32768  # keeps the offsets within one chunk in 32 bits
 
 
-def check_inputs(inputs: Inputs, *, max_head_size: int, gate_axes: tuple[int, ...], has_beta: bool) -> None:
+def check_inputs(inputs: Inputs, *, max_key_size: int, gate_axes: tuple[int, ...], has_beta: bool) -> None:
     """`gate_axes` lists the numbers of axes that g may have, with 0 for None. The last is named in errors."""
     q, k, v, g, beta, state, cu_seqlens = inputs[:7]
     optional = ("initial_state", *["g"] * (0 in gate_axes), *["beta"] * (not has_beta))
@@ -24,9 +25,9 @@ def check_inputs(inputs: Inputs, *, max_head_size: int, gate_axes: tuple[int, ..
     heads, value_size = v.shape[2:]
     if heads != key_heads and not (0 < key_heads < heads and heads % key_heads == 0):
         raise ValueError(f"v has {heads} heads, expected a multiple of the {key_heads} heads of q and k")
-    for name, size in (("q", key_size), ("v", value_size)):
-        if size > max_head_size:
-            raise ValueError(f"{name} has head size {size}, expected at most {max_head_size}")
+    for name, size, limit in (("q", key_size, max_key_size), ("v", value_size, MAX_VALUE_SIZE)):
+        if size > limit:
+            raise ValueError(f"{name} has head size {size}, expected at most {limit}")
     if heads > MAX_HEADS:
         raise ValueError(f"v has {heads} heads, expected at most {MAX_HEADS} in the layout [batch, time, heads, dim]")
     per_head = {"batch": batch, "time": time, "heads": heads}

@@ -32,7 +32,7 @@ DELTA_MISTAKES = [
     ({"beta": zeros(1, 16, 4, 1)}, ValueError, "beta has shape"),
     ({"beta": zeros(1, 16, 4).long()}, TypeError, "beta has dtype torch.int64"),
     ({"beta": zeros(1, 16, 4, device="meta")}, ValueError, "beta is on meta, expected cpu"),
-    ({"v": zeros(1, 16, 4, 257)}, ValueError, "v has head size 257, expected at most 256"),
+    ({"v": zeros(1, 16, 4, 513)}, ValueError, "v has head size 513, expected at most 512"),
     (dict.fromkeys("qk", zeros(1, 16, 2, 257)), ValueError, "q has head size 257, expected at most 256"),
     ({"use_qk_l2norm_in_kernel": "no"}, TypeError, "use_qk_l2norm_in_kernel is 'no'"),
 ]

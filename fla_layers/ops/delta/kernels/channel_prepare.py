@@ -47,12 +47,13 @@ def channel_prepare_kernel(
         whole, fractions = split_gates(gates, COARSE)
         scores += diagonal(tl.dot(tl.trans(q), k, input_precision=PRECISION))
         writers, reads = (k * tl.exp2(-fractions)).to(OPERAND), tl.exp2(fractions)
-        q, k, level = (q * reads).to(OPERAND), (k * reads).to(OPERAND), TOP_LEVEL.value
-        while level >= 0:
-            reads, writes, pairs, level = level_factors(whole, level)
-            decayed = writers * writes.to(OPERAND)
-            scores += tl.where(pairs, tl.dot(tl.trans(q * reads.to(OPERAND)), decayed, input_precision=PRECISION), 0.0)
-            overlaps += tl.where(pairs, tl.dot(tl.trans(k * reads.to(OPERAND)), decayed, input_precision=PRECISION), 0.0)
+        q, k, is_done = (q * reads).to(OPERAND), (k * reads).to(OPERAND), False
+        for level in tl.range(TOP_LEVEL, -1, -1, disable_licm=True):
+            if not is_done:
+                reads, writes, pairs, is_done = level_factors(whole, level)
+                decayed = (writers * writes).to(OPERAND)
+                scores += tl.where(pairs, tl.dot(tl.trans((q * reads).to(OPERAND)), decayed, input_precision=PRECISION), 0.0)
+                overlaps += tl.where(pairs, tl.dot(tl.trans((k * reads).to(OPERAND)), decayed, input_precision=PRECISION), 0.0)
 
     beta = load_per_token(beta_in, place, H)
     norm_q, norm_k = inverse_norm(q_squares, NORMALIZE) * scale, inverse_norm(k_squares, NORMALIZE)

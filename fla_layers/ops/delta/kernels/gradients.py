@@ -17,7 +17,7 @@ from fla_layers.ops.recurrence.records import Inputs
 from fla_layers.runtime.gpu import ceil_div
 from fla_layers.runtime.launch import allocator
 
-LAB: dict = {"STRIDED": False, "ROUND": 0, "ORDER": "two", "EW": False, "TDOT": False, "PREFETCH": False, "tma": range(9)}
+LAB: dict = {"PACK": False, "PART": 3, "STRIDED": False, "ROUND": 0, "ORDER": "two", "EW": False, "TDOT": False, "PREFETCH": False, "tma": range(9)}
 
 
 def bind_gradients(inputs: Inputs) -> Callable[[Inputs, Tensor, list[Tensor]], tuple[Any, ...]]:
@@ -27,7 +27,7 @@ def bind_gradients(inputs: Inputs) -> Callable[[Inputs, Tensor, list[Tensor]], t
     key_blocks = ceil_div(key_size, tile.keys)
     # The way back through the norm needs a token's whole row.
     has_rows = key_blocks == 1 and not per_channel
-    own = {} if per_channel else {"NORMALIZE": inputs.normalize and has_rows, "scale": inputs.output_scale, "STAGES": tile.stages, **{n: x for n, x in LAB.items() if n != "tma"}}
+    own = {"PART": LAB["PART"], "PACK": LAB["PACK"]} if per_channel else {"NORMALIZE": inputs.normalize and has_rows, "scale": inputs.output_scale, "STAGES": tile.stages, **{n: x for n, x in LAB.items() if n not in ("tma","PART","PACK")}}
     launch = chunk_launch(
         channel_gradients_kernel if per_channel else head_gradients_kernel,
         inputs.sequences.chunk_count(CHUNK_SIZE) * heads * key_blocks, inputs, tile, V=value_size,

@@ -27,7 +27,7 @@ def split_gates(gates: tl.tensor, COARSE: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def level_factors(whole: tl.tensor, level: tl.tensor) -> tl.tuple:
-    """Returns (reads, writes, pairs, next level or -1). Where pairs[i, j], j decays by reads[:, i] * writes[:, j]."""
+    """Returns (reads, writes, pairs, whether they are all that was left). Where pairs[i, j], j decays by reads[:, i] * writes[:, j]."""
     tokens = tl.arange(0, C)
     middle = (tokens >> level | 1) << level
     first, count = tl.minimum(middle, tokens + 1), tl.abs(tokens + 1 - middle)
@@ -39,4 +39,21 @@ def level_factors(whole: tl.tensor, level: tl.tensor) -> tl.tuple:
     pairs = within(tokens[None, :], start[:, None], earlier[:, None])
     limit = tl.where(is_last, _RANGE, 0.0)  # only tokens that `pairs` leaves out reach it
     reads, writes = tl.exp2(tl.minimum(exponents, limit)), tl.exp2(tl.minimum(-exponents, limit))
-    return reads, writes, pairs, tl.where(is_last, -1, level - 1)
+    return reads, writes, pairs, is_last
+
+
+@triton.jit
+def pack(a: tl.tensor, b: tl.tensor, PACK: tl.constexpr):
+    if PACK:
+        return a.to(tl.uint16, bitcast=True).to(tl.uint32) << 16 | b.to(tl.uint16, bitcast=True).to(tl.uint32)
+    else:
+        return a, b
+
+
+@triton.jit
+def unpack(x, zero, PACK: tl.constexpr):
+    if PACK:
+        zero = zero.to(tl.uint32)
+        return (x & (zero + 0xFFFF0000)).to(tl.float32, bitcast=True), (x << (zero + 16)).to(tl.float32, bitcast=True)
+    else:
+        return x

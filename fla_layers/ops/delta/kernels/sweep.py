@@ -58,7 +58,7 @@ def bind_pass(
         launch = chunk_launch(
             delta_sweep_kernel, segments * heads * blocks, inputs, tile, segment_size=segment_size, V=value_size,
             QKV=head_layouts(inputs), BLOCKS=blocks, OPERAND=operand_type(dtype), REVERSE=reverse, SUMMARISE=summarise,
-            STAGES=tile.stages, DIRECT=LAB["DIRECT"], HEADS=heads if LAB["STRIDED"] else 1,
+            STAGES=tile.stages, HEADS=heads if LAB["STRIDED"] else 1,
         )  # fmt: skip
         of_keys, of_values, square = (tile.keys, 1 if per_channel else key_heads), (C.value, heads), (C.value, 1)
         widths = [of_keys, of_keys, square, square, of_values, of_values, (tile.keys, heads if LAB["STRIDED"] else 1)]
@@ -96,7 +96,7 @@ def delta_sweep_kernel(
     boundaries: tl.tensor, cut_states: tl.tensor, transitions: tl.tensor, segment_size: tl.tensor,
     sequences: tl.tensor, length: tl.tensor, H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, QKV: tl.constexpr,
     BK: tl.constexpr, BLOCKS: tl.constexpr, OPERAND: tl.constexpr, PRECISION: tl.constexpr, REVERSE: tl.constexpr,
-    SUMMARISE: tl.constexpr, STAGES: tl.constexpr, DIRECT: tl.constexpr, HEADS: tl.constexpr,
+    SUMMARISE: tl.constexpr, STAGES: tl.constexpr, HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
     """In a summary, the blocks past the values start from the identity and get no x. They end as the transition."""
     VALUE_BLOCKS: tl.constexpr = (V + C - 1) // C
@@ -125,11 +125,11 @@ def delta_sweep_kernel(
         places, inside = _in_state(column, first, BK, K, V)
         part = tl.zeros([C, BK], tl.float32)
         if initial_in is not None:
-            part = tl.load(initial_in + own + places, inside, 0.0)
-            if segment_size is not None:
-                part = tl.where(is_first, part, 0.0)
+            if is_first:
+                part = tl.load(initial_in + own + places, inside, 0.0)
         if segment_size is not None and not SUMMARISE:
-            part += tl.load(cut_states + entry * K * V + places, inside & ~is_first, 0.0)
+            if not is_first:
+                part = tl.load(cut_states + entry * K * V + places, inside, 0.0)
         if BLOCKS > VALUE_BLOCKS:
             is_one = column + tl.arange(0, C)[:, None] == tl.arange(0, BK)[None, :] + first
             part = tl.where(is_values, part, is_one.to(tl.float32))
@@ -141,7 +141,7 @@ def delta_sweep_kernel(
     for step in tl.range(chunks, num_stages=STAGES):
         cell, place = visit(step, route, H, REVERSE)
         if states_out is not None:
-            in_states = cell // HEADS * V + column, head % HEADS, C if V % C == 0 else tl.minimum(V - column, C)
+            in_states = cell // HEADS * V + column, head % HEADS, C if V % C.value == 0 else tl.minimum(V - column, C)
             for index in tl.static_range(len(state)):
                 store_tokens(states_out, state[index].to(OPERAND), in_states, index * BK, HEADS, K)
         of_x = place if BLOCKS == VALUE_BLOCKS else (place[0], head, tl.where(is_values, place[2], 0))
@@ -177,18 +177,12 @@ def delta_sweep_kernel(
             result = x
             if solve_in is not None:
                 recalled = _read(state, operands, READ_KEYS, K, QKV, PER_CHANNEL, OPERAND, PRECISION) * -read_k[None, :]
-                if DIRECT:
-                    x = (x + recalled).to(OPERAND)
-                    result = tl.dot(x, tl.trans(solve), input_precision=PRECISION)
-                else:
-                    recalled = recalled.to(OPERAND)
-                    result = tl.dot(recalled, tl.trans(solve), tl.dot(x, tl.trans(solve), input_precision=PRECISION), PRECISION)
+                x = (x + recalled).to(OPERAND)
+                result = tl.dot(x, tl.trans(solve), input_precision=PRECISION)
             written = (result * write).to(OPERAND)
             if HAS_OUTPUT:
                 result = _read(state, operands, QUERIES, K, QKV, PER_CHANNEL, OPERAND, PRECISION) * read_q
                 result = tl.dot(x, tl.trans(scores), result, PRECISION)
-                if solve_in is not None and not DIRECT:
-                    result = tl.dot(recalled, tl.trans(scores), result, PRECISION)
             state, decay = _decayed(state, factors, decay_in, cell, K)
             state = _write(state, written, operands, WRITE_KEYS, K, QKV, PER_CHANNEL, PRECISION)
         if out is not None:
@@ -199,12 +193,14 @@ def delta_sweep_kernel(
     for index in tl.static_range(len(state)):
         places, inside = _in_state(column, index * BK, BK, K, V)
         if SUMMARISE:
-            tl.store(cut_states + exit * K * V + places, state[index], inside & is_values)
-            if solve_in is not None:
-                places, inside = _in_state(column, index * BK, BK, K, K)
-                tl.store(transitions + exit * K * K + places, state[index], inside & ~is_values)
+            if is_values:
+                tl.store(cut_states + exit * K * V + places, state[index], inside)
+            else:
+                square, in_square = _in_state(column, index * BK, BK, K, K)
+                tl.store(transitions + exit * K * K + square, state[index], in_square)
         elif final_out is not None:
-            tl.store(final_out + own + places, state[index], inside & is_last)
+            if is_last:
+                tl.store(final_out + own + places, state[index], inside)
     if SUMMARISE and solve_in is None:
         tl.store(transitions + exit, tl.max(total_decay), block == 0)
 
