@@ -32,4 +32,11 @@ def choose_tiles(inputs: Inputs) -> Tiles:
         sweep = Tile(keys)
         return Tiles(parallel, sweep, sweep, sweep, sweep, parallel)
     sweep = Tile(keys, stages=3 if key_size <= 128 else 2 - per_channel, use_tma=True)
-    return Tiles(parallel, sweep, sweep, sweep, sweep._replace(stages=2 if per_channel and key_size <= 128 else sweep.stages), parallel._replace(stages=2) if per_channel else Tile(keys, 32, stages=3, use_tma=True))
+    return Tiles(
+        parallel,
+        sweep,
+        sweep,
+        sweep,
+        sweep._replace(stages=2 if per_channel and key_size <= 128 else sweep.stages),
+        Tile(64 if per_channel else keys, 32, stages=3, use_tma=True),
+    )

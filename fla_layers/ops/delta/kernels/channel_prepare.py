@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 
 from fla_layers.ops.cumsum.inline import sums_after, tile_cumsum
-from fla_layers.ops.delta.kernels.factors import in_base_2, load_per_token, store_factors
-from fla_layers.ops.delta.kernels.levels import TOP_LEVEL, level_factors, split_gates
+from fla_layers.ops.delta.kernels.factors import load_per_token, store_factors
+from fla_layers.ops.delta.kernels.levels import TOP_LEVEL, level_factors, load_gates, split_gates
 from fla_layers.ops.delta.kernels.solve import inverse_norm, store_solved
-from fla_layers.ops.recurrence.access import C, in_prepared, load_heads, load_tokens, locate_cell, store_tokens
+from fla_layers.ops.recurrence.access import C, in_prepared, load_heads, locate_cell, store_tokens
 from fla_layers.ops.recurrence.masks import diagonal
 
 QUERIES, READ_KEYS, WRITE_KEYS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # the parts of `Prepared.decayed`
@@ -32,7 +32,7 @@ def channel_prepare_kernel(
     scores, overlaps = tl.zeros([C, C], tl.float32), tl.zeros([C, C], tl.float32)
     q_squares, k_squares = tl.zeros([C], tl.float32), tl.zeros([C], tl.float32)
     for column in tl.range(0, K, BK, disable_licm=True):
-        gates = in_base_2(tl.trans(load_tokens(g_in, place, column, BK, H, K)))
+        gates = load_gates(g_in, place, column, BK, H, K)
         q, k = load_heads(q_in, place, column, BK, QKV[0]), load_heads(k_in, place, column, BK, QKV[1])
         q_squares += tl.sum(q.to(tl.float32) * q.to(tl.float32), 1)
         k_squares += tl.sum(k.to(tl.float32) * k.to(tl.float32), 1)
@@ -52,13 +52,17 @@ def channel_prepare_kernel(
             if not is_done:
                 reads, writes, pairs, is_done = level_factors(whole, level)
                 decayed = (writers * writes).to(OPERAND)
-                scores += tl.where(pairs, tl.dot(tl.trans((q * reads).to(OPERAND)), decayed, input_precision=PRECISION), 0.0)
-                overlaps += tl.where(pairs, tl.dot(tl.trans((k * reads).to(OPERAND)), decayed, input_precision=PRECISION), 0.0)
+                scores += tl.where(
+                    pairs, tl.dot(tl.trans((q * reads).to(OPERAND)), decayed, input_precision=PRECISION), 0.0
+                )
+                overlaps += tl.where(
+                    pairs, tl.dot(tl.trans((k * reads).to(OPERAND)), decayed, input_precision=PRECISION), 0.0
+                )
 
     beta = load_per_token(beta_in, place, H)
-    norm_q, norm_k = inverse_norm(q_squares, NORMALIZE) * scale, inverse_norm(k_squares, NORMALIZE)
+    norm_q, norm_k = inverse_norm(q_squares, NORMALIZE), inverse_norm(k_squares, NORMALIZE)
     zeros = tl.zeros([C], tl.float32)
-    store_factors(factors_out, cell, (zeros, zeros, zeros, zeros), norm_q, norm_k, beta)
+    store_factors(factors_out, cell, (zeros, zeros, zeros, zeros), norm_q, norm_k, beta, scale)
     weights = (norm_k * beta)[None, :]
-    scores, overlaps = scores * weights * norm_q[:, None], overlaps * weights * norm_k[:, None]
+    scores, overlaps = scores * weights * (norm_q * scale)[:, None], overlaps * weights * norm_k[:, None]
     store_solved(scores_out, solve_out, cell, scores, overlaps, NORMALIZE, PRECISION, BLOCKED)

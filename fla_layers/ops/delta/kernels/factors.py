@@ -7,15 +7,14 @@ import triton.language as tl
 
 from fla_layers.ops.delta import records
 from fla_layers.ops.recurrence.access import C
-from fla_layers.ops.recurrence.masks import causal
 
 FACTORS = tl.constexpr(records.FACTORS)
 # The rows of `Prepared.factors`. G is the cumsum of a head's gates in base 2 and L its last value; for KDA both are 0.
-READ_Q = tl.constexpr(0)  # NORM_Q * 2^G
+READ_Q = tl.constexpr(0)  # NORM_Q * 2^G * scale
 READ_K = tl.constexpr(1)  # NORM_K * 2^G
 TO_END = tl.constexpr(2)  # NORM_K * 2^(L - G)
 WRITE = tl.constexpr(3)  # TO_END * beta
-NORM_Q = tl.constexpr(4)  # scale / |q|
+NORM_Q = tl.constexpr(4)  # 1 / |q|
 NORM_K = tl.constexpr(5)  # 1 / |k|
 HIGH = tl.constexpr(6)  # G, rounded
 LOW = tl.constexpr(7)  # the rest of G
@@ -39,7 +38,9 @@ def load_per_token(x: tl.tensor, place: tl.tuple, H: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def store_per_token(x: tl.tensor, values: tl.tensor, place: tl.tuple, part: tl.tensor, H: tl.constexpr, PARTS: tl.constexpr) -> None:
+def store_per_token(
+    x: tl.tensor, values: tl.tensor, place: tl.tuple, part: tl.tensor, H: tl.constexpr, PARTS: tl.constexpr
+) -> None:
     """Into x [tokens, H, PARTS]."""
     start, head, count = place
     tl.store(x + ((start * H + head) * PARTS + part) + tl.arange(0, C) * (H * PARTS), values, tl.arange(0, C) < count)
@@ -48,6 +49,12 @@ def store_per_token(x: tl.tensor, values: tl.tensor, place: tl.tuple, part: tl.t
 @triton.jit
 def factor(factors: tl.tensor, cell: tl.tensor, ROW: tl.constexpr) -> tl.tensor:
     return tl.load(factors + (cell * FACTORS + ROW) * C + tl.arange(0, C))
+
+
+@triton.jit
+def factor_row(factors: tl.tensor, cell: tl.tensor, ROW: tl.constexpr) -> tl.tensor:
+    """As [1, C], which takes 16 registers. The policy keeps Triton from merging this with an earlier `factor`."""
+    return tl.load(factors + (cell * FACTORS + ROW) * C + tl.arange(0, C), eviction_policy="evict_last")[None, :]
 
 
 @triton.jit
@@ -61,19 +68,21 @@ def gate_sums(gates: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def store_factors(
-    factors: tl.tensor, cell: tl.tensor, sums: tl.tuple, norm_q: tl.tensor, norm_k: tl.tensor, beta: tl.tensor
-) -> None:
+    factors: tl.tensor, cell: tl.tensor, sums: tl.tuple, norm_q: tl.tensor, norm_k: tl.tensor, beta: tl.tensor,
+    scale: tl.tensor,
+) -> None:  # fmt: skip
     high, low, after, total = sums
     from_start, to_end = tl.exp2(high), norm_k * tl.exp2(after)
-    rows = norm_q * from_start, norm_k * from_start, to_end, to_end * beta, norm_q, norm_k, high, low, tl.exp2(total), beta
+    read_q, read_k = norm_q * from_start * scale, norm_k * from_start
+    rows = read_q, read_k, to_end, to_end * beta, norm_q, norm_k, high, low, tl.exp2(total), beta
     for row in tl.static_range(FACTORS):
         tl.store(factors + (cell * FACTORS + row) * C + tl.arange(0, C), rows[row])
 
 
 @triton.jit
-def pair_decays(high: tl.tensor, low: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
-    """[i, j] is the decay from token j to token i, or 0 if i comes first."""
-    exponents = high[:, None] - high[None, :]
+def pair_decays(of_i: tl.tuple, of_j: tl.tuple, OPERAND: tl.constexpr) -> tl.tensor:
+    """From (HIGH, LOW) as [C, 1] and as [1, C]. Entry [i, j] is the decay from token j to i, or 0 if i comes first."""
+    exponents = of_i[0] - of_j[0]
     if OPERAND.is_fp32():
-        exponents += low[:, None] - low[None, :]
-    return causal(tl.exp2(exponents))
+        exponents += of_i[1] - of_j[1]
+    return tl.exp2(tl.where(tl.arange(0, C)[None, :] <= tl.arange(0, C)[:, None], exponents, float("-inf")))

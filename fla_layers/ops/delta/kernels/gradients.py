@@ -17,8 +17,6 @@ from fla_layers.ops.recurrence.records import Inputs
 from fla_layers.runtime.gpu import ceil_div
 from fla_layers.runtime.launch import allocator
 
-LAB: dict = {"PACK": False, "PART": 3, "STRIDED": False, "ROUND": 0, "ORDER": "two", "EW": False, "TDOT": False, "PREFETCH": False, "tma": range(9)}
-
 
 def bind_gradients(inputs: Inputs) -> Callable[[Inputs, Tensor, list[Tensor]], tuple[Any, ...]]:
     """The result takes the factors and [errors, d_output, dv, states, d_states], which it empties."""
@@ -27,14 +25,16 @@ def bind_gradients(inputs: Inputs) -> Callable[[Inputs, Tensor, list[Tensor]], t
     key_blocks = ceil_div(key_size, tile.keys)
     # The way back through the norm needs a token's whole row.
     has_rows = key_blocks == 1 and not per_channel
-    own = {"PART": LAB["PART"], "PACK": LAB["PACK"]} if per_channel else {"NORMALIZE": inputs.normalize and has_rows, "scale": inputs.output_scale, "STAGES": tile.stages, **{n: x for n, x in LAB.items() if n not in ("tma","PART","PACK")}}
+    own = {} if per_channel else {"NORMALIZE": inputs.normalize and has_rows, "STAGES": tile.stages}
     launch = chunk_launch(
         channel_gradients_kernel if per_channel else head_gradients_kernel,
         inputs.sequences.chunk_count(CHUNK_SIZE) * heads * key_blocks, inputs, tile, V=value_size,
-        QKV=head_layouts(inputs), BV=tile.values, OPERAND=operand_type(q.dtype), **own,
+        QKV=head_layouts(inputs), BV=tile.values, OPERAND=operand_type(q.dtype), scale=inputs.output_scale, **own,
     )  # fmt: skip
-    widths = [(tile.keys, q.shape[2])] * 2 + [(tile.values, heads)] * 3 + [(tile.keys, heads if LAB["STRIDED"] else 1, tile.values)] * 2 + [(tile.keys, heads)] * 2
-    run = with_tma(launch, {i: widths[i] for i in LAB["tma"]} if tile.use_tma else {})
+    of_keys, of_values, of_states = (tile.keys, q.shape[2]), (tile.values, heads), (tile.keys, 1, tile.values)
+    # KDA's kernel reads dq and dk back, and could not tell when the copy engine has written them.
+    shapes = [of_keys] * 2 + [of_values] * 3 + [of_states] * 2 + [(tile.keys, heads)] * (0 if per_channel else 2)
+    run = with_tma(launch, dict(enumerate(shapes)) if tile.use_tma else {})
     new_dx = allocator((batch, time, heads, key_size), q.dtype, q.device)
     new_parts = allocator((batch, time, heads, key_blocks), torch.float32, q.device)
     of_q, of_k = (bind_key_heads(x, inputs.group_size, inputs.normalize and not has_rows) for x in (q, k))
@@ -43,7 +43,7 @@ def bind_gradients(inputs: Inputs) -> Callable[[Inputs, Tensor, list[Tensor]], t
         q, k, _, g, beta = inputs[:5]
         dq, dk, dg = new_dx(), new_dx(), g.new_empty(g.shape) if per_channel or key_blocks == 1 else new_parts()
         d_beta = None if beta is None else beta.new_empty(beta.shape) if key_blocks == 1 else new_parts()
-        run(q, k, *swept, dq, dk, dg, d_beta, g, beta, factors, inputs.cu_seqlens, *([] if per_channel else [(q, k, *swept)]))
+        run(q, k, *swept, dq, dk, dg, d_beta, g, beta, factors, inputs.cu_seqlens)
         swept.clear()
         if key_blocks > 1:
             dg = dg if per_channel else dg.sum(3, keepdim=True).to(g.dtype)

@@ -1,196 +1,125 @@
 """Last stage of the backward pass for one gate a head, parallel over chunks and tiles of K.
 
 A gate weighs every path across it: from a write or the incoming state before it, to a read or the outgoing state after.
+Going back through a norm removes a gradient's part along its vector, and the same sums over paths give that part.
 """
 
 import triton
 import triton.language as tl
 
 from fla_layers.ops.delta.kernels import factors as rows
-from fla_layers.ops.delta.kernels.factors import FLOOR, factor, in_base_2, load_per_token, pair_decays, store_per_token
+from fla_layers.ops.delta.kernels.factors import (
+    FLOOR,
+    factor,
+    factor_row,
+    in_base_2,
+    load_per_token,
+    pair_decays,
+    store_per_token,
+)
 from fla_layers.ops.recurrence.access import C, load_heads, load_state, load_tokens, locate_cell, store_tokens
-from fla_layers.ops.recurrence.masks import causal, diagonal, diagonal_of, strictly_causal
-
-
-@triton.jit
-def _row_dots(a, b, EW: tl.constexpr, PRECISION: tl.constexpr):
-    if EW:
-        return tl.sum(a * b, 1)
-    else:
-        return diagonal_of(tl.dot(a.to(b.dtype), tl.trans(b), input_precision=PRECISION))
-
-
-@triton.jit
-def _less(dx, along, x, EW: tl.constexpr, PRECISION: tl.constexpr):
-    if EW:
-        return dx - along[:, None] * x
-    else:
-        return tl.dot(diagonal(-along[:, None] + tl.zeros([C, C], tl.float32)).to(x.dtype), x, dx, PRECISION)
-
-
-@triton.jit
-def _across(factors, cell, ROW: tl.constexpr):
-    return tl.load(factors + (cell * rows.FACTORS + ROW) * C + tl.arange(0, C), eviction_policy="evict_last")[None, :]
-
-
-@triton.jit
-def _pairs(d_pairs, readers, k, factors, cell, norm, high, low, DELTA: tl.constexpr, STRICT: tl.constexpr, OPERAND: tl.constexpr, PRECISION: tl.constexpr):
-    exponents = high[:, None] - _across(factors, cell, rows.HIGH)
-    if OPERAND.is_fp32():
-        exponents += low[:, None] - _across(factors, cell, rows.LOW)
-    d_pairs *= tl.exp2(exponents) * norm[:, None]
-    d_pairs = strictly_causal(d_pairs) if STRICT else causal(d_pairs)
-    beta = 1.0
-    if DELTA:
-        d_pairs *= _across(factors, cell, rows.NORM_K)
-        beta = _across(factors, cell, rows.BETA)
-    pairs = d_pairs * tl.dot(readers, tl.trans(k), input_precision=PRECISION)
-    later = tl.where(tl.arange(0, C)[None, :] < tl.arange(0, C)[:, None], 0.0 * pairs, 1.0).to(OPERAND)
-    along = tl.sum(pairs * beta, 1)
-    sums = tl.dot(later, pairs.to(OPERAND), input_precision=PRECISION)
-    return (d_pairs * beta).to(OPERAND), tl.sum(strictly_causal(sums * beta), 1), diagonal_of(sums), along
-
-
-@triton.jit
-def _joint(y, x, q, k, factors, cell, norm_q, norm_k, high, OPERAND: tl.constexpr):
-    decays = causal(tl.exp2(high[:, None] - _across(factors, cell, rows.HIGH))) * _across(factors, cell, rows.NORM_K)
-    x = strictly_causal(x * decays * -norm_k[:, None])
-    y *= decays * norm_q[:, None]
-    pairs = y * tl.dot(q, tl.trans(k))
-    beta = _across(factors, cell, rows.BETA)
-    along_q, y = tl.sum(pairs * beta, 1), (y * beta).to(OPERAND)
-    key_pairs = x * tl.dot(k, tl.trans(k))
-    pairs += key_pairs
-    along_k, x = tl.sum(key_pairs * beta, 1), (x * beta).to(OPERAND)
-    later = tl.where(tl.arange(0, C)[None, :] >= tl.arange(0, C)[:, None], 1.0, 0.0 * pairs).to(OPERAND)
-    sums = tl.dot(later, pairs.to(OPERAND))
-    return y, x, tl.sum(strictly_causal(sums * beta), 1), tl.sum(diagonal(sums), 1), along_q, along_k
-
-
-@triton.jit
-def _loop(src, cell, place, column, WANT: tl.constexpr, H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, E: tl.constexpr, STRIDED: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
-          TDOT: tl.constexpr, STAGES: tl.constexpr, OPERAND: tl.constexpr, PRECISION: tl.constexpr):
-    """WANT bits: 1 y, 2 x, 4 dq, 8 dk, 16 dw, 32 through"""
-    errors_in, d_output_in, dv_in, states_in, d_states_in = src
-    y, x = tl.zeros([C, C], tl.float32), tl.zeros([C, C], tl.float32)
-    through = tl.zeros([BV, BV], tl.float32) if TDOT else tl.zeros([BV], tl.float32)
-    dq, dk, dw = tl.zeros([C, BK], tl.float32), tl.zeros([C, BK], tl.float32), tl.zeros([C, BK], tl.float32)
-    for offset in tl.range(0, V, BV, num_stages=STAGES):
-        if WANT & 19:
-            e = load_heads(errors_in, place, offset, BV, E).to(OPERAND)
-        if WANT & 5:
-            do = load_tokens(d_output_in, place, offset, BV, H, V).to(OPERAND)
-        if WANT & 10:
-            dv = load_tokens(dv_in, place, offset, BV, H, V).to(OPERAND)
-        if WANT & 44:
-            s = load_state(states_in, cell, offset, column, BV, BK, H, K, V, STRIDED)
-        if WANT & 48:
-            ds = load_state(d_states_in, cell, offset, column, BV, BK, H, K, V, STRIDED)
-        if WANT & 1:
-            y = tl.dot(do, tl.trans(e), y, PRECISION)
-        if WANT & 2:
-            x = tl.dot(dv, tl.trans(e), x, PRECISION)
-        if WANT & 4:
-            dq = tl.dot(do, s, dq, PRECISION)
-        if WANT & 8:
-            dk = tl.dot(dv, s, dk, PRECISION)
-        if WANT & 16:
-            dw = tl.dot(e, ds, dw, PRECISION)
-        if WANT & 32:
-            through = tl.dot(s, tl.trans(ds), through, PRECISION) if TDOT else through + tl.sum(s.to(tl.float32) * ds.to(tl.float32), 1)
-    if TDOT:
-        through = diagonal_of(through)
-    return y, x, dq, dk, dw, through
-
-
-@triton.jit
-def _prefetch(x, start, rows_, STRIDE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr):
-    LINES: tl.constexpr = WIDTH // 64
-    i = tl.arange(0, ROWS * LINES)
-    p = x + start + (tl.minimum(i // LINES, rows_ - 1) * STRIDE + i % LINES * 64)
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [p], tl.int32, False, 1)
+from fla_layers.ops.recurrence.masks import diagonal, diagonal_of, strictly_causal
 
 
 @triton.jit(do_not_specialize=["sequences", "length"])
 def head_gradients_kernel(
     q_in: tl.tensor, k_in: tl.tensor, errors_in: tl.tensor, d_output_in: tl.tensor, dv_in: tl.tensor,
     states_in: tl.tensor, d_states_in: tl.tensor, dq_out: tl.tensor, dk_out: tl.tensor, dg_out: tl.tensor,
-    d_beta_out: tl.tensor, g_in: tl.tensor, beta_in: tl.tensor, factors: tl.tensor, boundaries: tl.tensor, raw,
-    sequences: tl.tensor, length: tl.tensor, scale, H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, QKV: tl.constexpr,
-    BK: tl.constexpr, BV: tl.constexpr, NORMALIZE: tl.constexpr, OPERAND: tl.constexpr, PRECISION: tl.constexpr,
-    ORDER: tl.constexpr, STRIDED: tl.constexpr, ROUND: tl.constexpr, EW: tl.constexpr, TDOT: tl.constexpr, PREFETCH: tl.constexpr, STAGES: tl.constexpr,
+    d_beta_out: tl.tensor, g_in: tl.tensor, beta_in: tl.tensor, factors: tl.tensor, boundaries: tl.tensor,
+    scale: tl.tensor, sequences: tl.tensor, length: tl.tensor, H: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
+    QKV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, NORMALIZE: tl.constexpr, OPERAND: tl.constexpr,
+    PRECISION: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Without a beta, the errors are v."""
     KEY_BLOCKS: tl.constexpr = (K + BK - 1) // BK
-    DELTA: tl.constexpr = beta_in is not None
-    E: tl.constexpr = (H * V, V, V, 1) if DELTA else QKV[2]
+    IS_DELTA: tl.constexpr = beta_in is not None
+    ERRORS: tl.constexpr = (H * V, V, V, 1) if IS_DELTA else QKV[2]
     cell, key_block = (tl.program_id(0) // KEY_BLOCKS).to(tl.int64), tl.program_id(0) % KEY_BLOCKS
     place, column = locate_cell(cell, boundaries, sequences, length, H), key_block * BK
     if place[2] == 0:
         return
-    if PREFETCH:
-        for i in tl.static_range(2):
-            _prefetch(raw[i], place[0] * QKV[i][0] + place[1] // QKV[i][3] * K, place[2], QKV[i][0], K, C)
-        for i in tl.static_range(2, 5 if DELTA else 4):
-            _prefetch(raw[i], (place[0] * H + place[1]) * V, place[2], H * V, V, C)
-        for i in tl.static_range(5, 7):
-            _prefetch(raw[i], cell * V * K, V, K, K, V)
-    src = errors_in, d_output_in, dv_in, states_in, d_states_in
-    M: tl.constexpr = 63 if DELTA else 53
-    read_q, read_k = factor(factors, cell, rows.READ_Q), -factor(factors, cell, rows.READ_K)
-    norm_q, norm_k = factor(factors, cell, rows.NORM_Q), factor(factors, cell, rows.NORM_K)
-    high, low = factor(factors, cell, rows.HIGH), factor(factors, cell, rows.LOW)
-    beta, to_end = factor(factors, cell, rows.BETA), factor(factors, cell, rows.TO_END)
-    decay, gates = tl.load(factors + (cell * rows.FACTORS + rows.DECAY) * C), load_per_token(g_in, place, H)
-    q, k = load_heads(q_in, place, column, BK, QKV[0]).to(OPERAND), load_heads(k_in, place, column, BK, QKV[1]).to(OPERAND)
-    y, x, dq, _, dw, through = _loop(src, cell, place, column, (5 if ORDER == "split" else 55 if ORDER == "one" else 7) & M, H, K, V, E, STRIDED, BK, BV, TDOT, STAGES, OPERAND, PRECISION)
-    if ORDER == "one":
-        leaving = _row_dots(dw, k, EW, PRECISION) * to_end
-        dw = (dw * (to_end * beta)[:, None]).to(OPERAND)
-    dq *= read_q[:, None]
-    reads = _row_dots(dq, q, EW, PRECISION)
-    if ORDER == "joint":
-        y, x, dg, d_beta, along_q, along_k = _joint(y, x, q, k, factors, cell, norm_q, norm_k, high, OPERAND)
-        more_dg, more_beta = 0.0, 0.0
-    else:
-        y, dg, d_beta, along_q = _pairs(y, q, k, factors, cell, norm_q, high, low, DELTA, False, OPERAND, PRECISION)
-    dq = tl.dot(y, k, dq, PRECISION)
-    if ROUND & 4:
-        along_q += 0.0 * (dg + d_beta)
-    if NORMALIZE:
-        dq = _less(dq, (reads + along_q) * norm_q * norm_q / (scale * scale), q, EW, PRECISION)
-    store_tokens(dq_out, dq.to(OPERAND), place, column, H, K)
-    if ORDER == "two" and DELTA:
-        x, more_dg, more_beta, along_k = _pairs(x, k, k, factors, cell, -norm_k, high, low, DELTA, True, OPERAND, PRECISION)
-    if ROUND & 2:
-        inner = tl.dot(tl.trans(y), q, input_precision=PRECISION)
-        if DELTA and ORDER == "two":
-            inner = tl.dot(tl.trans(x), k, tl.dot(x, k, inner, PRECISION), PRECISION)
-        inner = inner.to(OPERAND)
-    if ORDER != "one":
-        _, late, _, dk, dw, through = _loop(src, cell, place, column, (58 if ORDER == "split" else 56) & M, H, K, V, E, STRIDED, BK, BV, TDOT, STAGES, OPERAND, PRECISION)
-        leaving = _row_dots(dw, k, EW, PRECISION) * to_end
-        dw *= (to_end * beta)[:, None]
-    if DELTA:
-        recalled = _row_dots(dk, k, EW, PRECISION) * read_k
-        dw += dk * read_k[:, None]
-    if ROUND & 2:
-        dw += inner
-    else:
-        dw = tl.dot(tl.trans(y), q, dw.to(tl.float32), PRECISION)
-    d_beta += leaving
-    if DELTA:
-        if ORDER == "split":
-            x, more_dg, more_beta, along_k = _pairs(late, k, k, factors, cell, -norm_k, high, low, DELTA, True, OPERAND, PRECISION)
-        if ORDER == "split" or not ROUND & 2:
-            dw = tl.dot(tl.trans(x), k, tl.dot(x, k, dw, PRECISION), PRECISION)
-        reads, dg, d_beta = reads + recalled, dg + more_dg, d_beta + more_beta
-    if NORMALIZE:
-        dw = _less(dw, (along_k + recalled + beta * d_beta) * norm_k * norm_k, k, EW, PRECISION)
-    store_tokens(dk_out, dw.to(OPERAND), place, column, H, K)
 
-    if DELTA:
+    # Asked for together, so that the program waits for memory once.
+    read_q, read_k = factor(factors, cell, rows.READ_Q), factor(factors, cell, rows.READ_K)
+    norm_q, norm_k = factor(factors, cell, rows.NORM_Q), factor(factors, cell, rows.NORM_K)
+    sums = factor(factors, cell, rows.HIGH)[:, None], factor(factors, cell, rows.LOW)[:, None]
+    beta, to_end = factor(factors, cell, rows.BETA), factor(factors, cell, rows.TO_END)
+    decay, gates = factor(factors, cell, rows.DECAY), load_per_token(g_in, place, H)
+    q = load_heads(q_in, place, column, BK, QKV[0]).to(OPERAND)
+    k = load_heads(k_in, place, column, BK, QKV[1]).to(OPERAND)
+
+    # Two loops over the values, since all their sums at once would not fit the registers.
+    d_scores, d_overlaps, dq = tl.zeros([C, C], tl.float32), tl.zeros([C, C], tl.float32), tl.zeros([C, BK], tl.float32)
+    for offset in tl.range(0, V, BV, num_stages=STAGES):
+        errors = tl.trans(load_heads(errors_in, place, offset, BV, ERRORS).to(OPERAND))
+        d_output = load_tokens(d_output_in, place, offset, BV, H, V).to(OPERAND)
+        d_scores = tl.dot(d_output, errors, d_scores, PRECISION)
+        if IS_DELTA:
+            d_overlaps = tl.dot(load_tokens(dv_in, place, offset, BV, H, V).to(OPERAND), errors, d_overlaps, PRECISION)
+        dq = tl.dot(d_output, load_state(states_in, cell, offset, column, BV, BK, H, K, V), dq, PRECISION)
+    dq *= read_q[:, None]
+    reads = _row_dots(dq, q, PRECISION)
+
+    decays = pair_decays(sums, (factor_row(factors, cell, rows.HIGH), factor_row(factors, cell, rows.LOW)), OPERAND)
+    betas = 1.0
+    if IS_DELTA:
+        decays, betas = decays * factor_row(factors, cell, rows.NORM_K), factor_row(factors, cell, rows.BETA)
+        d_overlaps = strictly_causal(d_overlaps * decays * -norm_k[:, None])
+    d_scores *= decays * (norm_q * scale)[:, None]
+    paths = d_scores * tl.dot(q, tl.trans(k), input_precision=PRECISION)
+    along_q, d_scores = reads + tl.sum(paths * betas, 1), (d_scores * betas).to(OPERAND)
+    if IS_DELTA:
+        key_paths = d_overlaps * tl.dot(k, tl.trans(k), input_precision=PRECISION)
+        paths += key_paths
+        along_k, d_overlaps = tl.sum(key_paths * betas, 1), (d_overlaps * betas).to(OPERAND)
+    paths = _sums_from(paths, OPERAND, PRECISION)
+    dg, d_beta = tl.sum(strictly_causal(paths * betas), 1), diagonal_of(paths)
+
+    dq = tl.dot(d_scores, k, dq, PRECISION)
+    if NORMALIZE:
+        dq = _less(dq, along_q * norm_q * norm_q, q, PRECISION)
+    store_tokens(dq_out, dq.to(OPERAND), place, column, H, K)
+
+    dk, d_reader, through = tl.zeros([C, BK], tl.float32), tl.zeros([C, BK], tl.float32), tl.zeros([BV], tl.float32)
+    for offset in tl.range(0, V, BV, num_stages=STAGES):
+        state = load_state(states_in, cell, offset, column, BV, BK, H, K, V)
+        d_state = load_state(d_states_in, cell, offset, column, BV, BK, H, K, V)
+        if IS_DELTA:
+            d_reader = tl.dot(load_tokens(dv_in, place, offset, BV, H, V).to(OPERAND), state, d_reader, PRECISION)
+        dk = tl.dot(load_heads(errors_in, place, offset, BV, ERRORS).to(OPERAND), d_state, dk, PRECISION)
+        through += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 1)
+    writes = _row_dots(dk, k, PRECISION) * to_end
+    dk, d_beta = dk * (to_end * beta)[:, None], d_beta + writes
+    if IS_DELTA:
+        recalls = _row_dots(d_reader, k, PRECISION) * -read_k
+        dk, reads = dk - d_reader * read_k[:, None], reads + recalls
+        dk = tl.dot(tl.trans(d_overlaps), k, tl.dot(d_overlaps, k, dk, PRECISION), PRECISION)
         store_per_token(d_beta_out, d_beta, place, key_block, H, KEY_BLOCKS)
+    dk = tl.dot(tl.trans(d_scores), q, dk, PRECISION)
+    if NORMALIZE:
+        dk = _less(dk, (along_k + recalls + beta * d_beta) * norm_k * norm_k, k, PRECISION)
+    store_tokens(dk_out, dk.to(OPERAND), place, column, H, K)
+
     # The last token's write crosses no gate of this chunk, and would drown the small dg of steep ones.
-    leaving = tl.where(tl.arange(0, C) < place[2] - 1, beta * leaving, 0.0)
-    dg += tl.cumsum(reads - leaving, 0, reverse=True) + tl.sum(leaving, 0) + decay * tl.sum(through, 0)
+    writes = tl.where(tl.arange(0, C) < place[2] - 1, beta * writes, 0.0)
+    dg += tl.cumsum(reads - writes, 0, reverse=True) + tl.sum(writes) + decay * tl.sum(through)
     store_per_token(dg_out, tl.where(in_base_2(gates) <= FLOOR, 0.0, dg), place, key_block, H, KEY_BLOCKS)
+
+
+@triton.jit
+def _sums_from(x: tl.tensor, OPERAND: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
+    """Each row plus all below it. The zeros come from x, so that Triton builds the matrix in x's layout."""
+    upper = tl.where(tl.arange(0, C)[None, :] >= tl.arange(0, C)[:, None], 1.0, 0.0 * x)
+    return tl.dot(upper.to(OPERAND), x.to(OPERAND), input_precision=PRECISION)
+
+
+@triton.jit
+def _row_dots(dx: tl.tensor, x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """Through a matmul, like `_less`, so that x stays in shared memory."""
+    return diagonal_of(tl.dot(dx.to(x.dtype), tl.trans(x), input_precision=PRECISION))
+
+
+@triton.jit
+def _less(dx: tl.tensor, weights: tl.tensor, x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`dx - weights[:, None] * x`."""
+    return tl.dot(diagonal(-weights[:, None] + tl.zeros([C, C], tl.float32)).to(x.dtype), x, dx, PRECISION)

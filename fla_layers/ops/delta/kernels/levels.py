@@ -10,10 +10,18 @@ import triton
 import triton.language as tl
 
 from fla_layers.ops.cumsum.inline import weighted_sums, within
-from fla_layers.ops.recurrence.access import C
+from fla_layers.ops.delta.kernels.factors import in_base_2
+from fla_layers.ops.recurrence.access import C, load_tokens
 
 TOP_LEVEL = tl.constexpr(C.value.bit_length() - 2)
 _RANGE = tl.constexpr(60.0)  # of a factor's exponent, as in GLA's mild tiles
+
+
+@triton.jit
+def load_gates(
+    g_in: tl.tensor, place: tl.tuple, column: tl.tensor, BK: tl.constexpr, H: tl.constexpr, K: tl.constexpr
+) -> tl.tensor:
+    return in_base_2(tl.trans(load_tokens(g_in, place, column, BK, H, K)))
 
 
 @triton.jit
@@ -27,7 +35,7 @@ def split_gates(gates: tl.tensor, COARSE: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def level_factors(whole: tl.tensor, level: tl.tensor) -> tl.tuple:
-    """Returns (reads, writes, pairs, whether they are all that was left). Where pairs[i, j], j decays by reads[:, i] * writes[:, j]."""
+    """Returns (reads, writes, pairs, is the last level). Where pairs[i, j], j decays by reads[:, i] * writes[:, j]."""
     tokens = tl.arange(0, C)
     middle = (tokens >> level | 1) << level
     first, count = tl.minimum(middle, tokens + 1), tl.abs(tokens + 1 - middle)
@@ -40,20 +48,3 @@ def level_factors(whole: tl.tensor, level: tl.tensor) -> tl.tuple:
     limit = tl.where(is_last, _RANGE, 0.0)  # only tokens that `pairs` leaves out reach it
     reads, writes = tl.exp2(tl.minimum(exponents, limit)), tl.exp2(tl.minimum(-exponents, limit))
     return reads, writes, pairs, is_last
-
-
-@triton.jit
-def pack(a: tl.tensor, b: tl.tensor, PACK: tl.constexpr):
-    if PACK:
-        return a.to(tl.uint16, bitcast=True).to(tl.uint32) << 16 | b.to(tl.uint16, bitcast=True).to(tl.uint32)
-    else:
-        return a, b
-
-
-@triton.jit
-def unpack(x, zero, PACK: tl.constexpr):
-    if PACK:
-        zero = zero.to(tl.uint32)
-        return (x & (zero + 0xFFFF0000)).to(tl.float32, bitcast=True), (x << (zero + 16)).to(tl.float32, bitcast=True)
-    else:
-        return x

@@ -6,7 +6,7 @@ import triton.language as tl
 from fla_layers.ops.delta.kernels.factors import gate_sums, load_per_token, pair_decays, store_factors
 from fla_layers.ops.delta.kernels.solve import inverse_norm, store_solved
 from fla_layers.ops.recurrence.access import C, load_heads, locate_cell
-from fla_layers.ops.recurrence.masks import diagonal, diagonal_of
+from fla_layers.ops.recurrence.masks import diagonal_of
 
 
 @triton.jit(do_not_specialize=["sequences", "length"])
@@ -20,19 +20,20 @@ def head_prepare_kernel(
     place = locate_cell(cell, boundaries, sequences, length, H)
     gates = load_per_token(g_in, place, H)
     if beta_in is None:
-        store_factors(factors_out, cell, gate_sums(gates), scale, 1.0, 1.0)
+        store_factors(factors_out, cell, gate_sums(gates), 1.0, 1.0, 1.0, scale)
     else:
-        beta = load_per_token(beta_in, place, H)
-        scores, overlaps, squares = tl.zeros([C, C], tl.float32), tl.zeros([C, C], tl.float32), tl.zeros([C, C], tl.float32)
+        beta, zeros = load_per_token(beta_in, place, H), tl.zeros([C, C], tl.float32)
+        scores, overlaps, squares = zeros, zeros, zeros
         for column in range(0, K, BK):
             q, k = load_heads(q_in, place, column, BK, QKV[0]), load_heads(k_in, place, column, BK, QKV[1])
             if NORMALIZE:
                 squares = tl.dot(q, tl.trans(q), squares, PRECISION)
             scores, overlaps = tl.dot(q, tl.trans(k), scores, PRECISION), tl.dot(k, tl.trans(k), overlaps, PRECISION)
-        norm_q = inverse_norm(diagonal_of(squares), NORMALIZE) * scale
-        norm_k = inverse_norm(diagonal_of(overlaps), NORMALIZE)
+        norm_q, norm_k = inverse_norm(diagonal_of(squares), NORMALIZE), inverse_norm(diagonal_of(overlaps), NORMALIZE)
         sums = gate_sums(gates)
-        store_factors(factors_out, cell, sums, norm_q, norm_k, beta)
-        weights = pair_decays(sums[0], sums[1], solve_out.dtype.element_ty) * (norm_k * beta)[None, :]
-        scores, overlaps = scores * weights * norm_q[:, None], overlaps * weights * norm_k[:, None]
+        store_factors(factors_out, cell, sums, norm_q, norm_k, beta, scale)
+        high, low = sums[0], sums[1]
+        decays = pair_decays((high[:, None], low[:, None]), (high[None, :], low[None, :]), solve_out.dtype.element_ty)
+        decays *= (norm_k * beta)[None, :]
+        scores, overlaps = scores * decays * (norm_q * scale)[:, None], overlaps * decays * norm_k[:, None]
         store_solved(scores_out, solve_out, cell, scores, overlaps, NORMALIZE, PRECISION, BLOCKED)

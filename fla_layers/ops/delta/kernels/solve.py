@@ -44,10 +44,18 @@ def _invert(a: tl.tensor, INNER: tl.constexpr, PRECISION: tl.constexpr, BLOCKED:
         if BLOCKED == 1:
             inverse = _double(inverse, blocks.to(INNER), near, 1, 4, PRECISION)
         else:
-            flipped = tl.dot(tl.where(near == 0, 1.0, 0.0).broadcast_to(BLOCKS, _BLOCK, _BLOCK).to(INNER), inverse.to(INNER).permute(0, 2, 1), input_precision=PRECISION)
+            flipped = tl.dot(
+                tl.where(near == 0, 1.0, 0.0).broadcast_to(BLOCKS, _BLOCK, _BLOCK).to(INNER),
+                inverse.to(INNER).permute(0, 2, 1),
+                input_precision=PRECISION,
+            )
             for level in tl.static_range(1, 4):
                 t = inverse.to(INNER)
-                u = tl.dot(flipped.to(INNER), tl.where(near >> level == 1, blocks, 0.0).to(INNER).permute(0, 2, 1), input_precision=PRECISION).to(INNER)
+                u = tl.dot(
+                    flipped.to(INNER),
+                    tl.where(near >> level == 1, blocks, 0.0).to(INNER).permute(0, 2, 1),
+                    input_precision=PRECISION,
+                ).to(INNER)
                 inverse = tl.dot(t, u.permute(0, 2, 1), inverse, PRECISION)
                 flipped = tl.dot(u, t.permute(0, 2, 1), flipped, PRECISION)
         inverse = tl.where(on_diagonal, inverse[:, :, None, :], 0.0).reshape(C, C)

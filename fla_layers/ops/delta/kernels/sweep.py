@@ -58,7 +58,7 @@ def bind_pass(
         launch = chunk_launch(
             delta_sweep_kernel, segments * heads * blocks, inputs, tile, segment_size=segment_size, V=value_size,
             QKV=head_layouts(inputs), BLOCKS=blocks, OPERAND=operand_type(dtype), REVERSE=reverse, SUMMARISE=summarise,
-            STAGES=tile.stages, HEADS=heads if LAB["STRIDED"] else 1,
+            STAGES=tile.stages, scale=inputs.output_scale, HEADS=heads if LAB["STRIDED"] else 1,
         )  # fmt: skip
         of_keys, of_values, square = (tile.keys, 1 if per_channel else key_heads), (C.value, heads), (C.value, 1)
         widths = [of_keys, of_keys, square, square, of_values, of_values, (tile.keys, heads if LAB["STRIDED"] else 1)]
@@ -67,7 +67,9 @@ def bind_pass(
     if segment_size is not None:
         summarise = bind(tiles.summary, blocks + is_delta * ceil_div(key_size, C.value), True)
         new_cuts, fold = bind_fold(inputs, segment_size, reverse)
-    tile = tiles.reverse if reverse else tiles.states if keep_states else tiles.forward if keep_output else tiles.summary
+    tile = (
+        tiles.reverse if reverse else tiles.states if keep_states else tiles.forward if keep_output else tiles.summary
+    )
     launch, has_errors = bind(tile, blocks, False), keep_states and not reverse and is_delta
     new_out = allocator(inputs.v.shape, operand_dtype(dtype) if has_errors else dtype, device)
     new_states = allocator((sequences.chunk_count(C.value), value_size, heads, key_size), operand_dtype(dtype), device)
@@ -94,7 +96,7 @@ def delta_sweep_kernel(
     q_in: tl.tensor, k_in: tl.tensor, scores_in: tl.tensor, solve_in: tl.tensor, x_in: tl.tensor, out: tl.tensor,
     states_out: tl.tensor, final_out: tl.tensor, factors: tl.tensor, decay_in: tl.tensor, initial_in: tl.tensor,
     boundaries: tl.tensor, cut_states: tl.tensor, transitions: tl.tensor, segment_size: tl.tensor,
-    sequences: tl.tensor, length: tl.tensor, H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, QKV: tl.constexpr,
+    scale: tl.tensor, sequences: tl.tensor, length: tl.tensor, H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, QKV: tl.constexpr,
     BK: tl.constexpr, BLOCKS: tl.constexpr, OPERAND: tl.constexpr, PRECISION: tl.constexpr, REVERSE: tl.constexpr,
     SUMMARISE: tl.constexpr, STAGES: tl.constexpr, HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -116,7 +118,10 @@ def delta_sweep_kernel(
         tokens = tl.minimum(remaining, segment_size)
         ends, cuts = (segment == 0, remaining == tokens), (start, start + tokens)
         is_first, is_last = ends[1 if REVERSE else 0], ends[0 if REVERSE else 1]
-        entry, exit = cut_at(cuts[1 if REVERSE else 0], segment_size, head, H), cut_at(cuts[0 if REVERSE else 1], segment_size, head, H)
+        entry, exit = (
+            cut_at(cuts[1 if REVERSE else 0], segment_size, head, H),
+            cut_at(cuts[0 if REVERSE else 1], segment_size, head, H),
+        )
         if ((remaining == 0) & (segment > 0)) | (SUMMARISE & (is_last | (is_first & (block >= VALUE_BLOCKS)))):
             return
 
@@ -158,8 +163,9 @@ def delta_sweep_kernel(
                 q = _tile(operands, QUERIES, index * BK, BK, K, QKV, PER_CHANNEL).to(OPERAND)
                 k = _tile(operands, WRITE_KEYS, index * BK, BK, K, QKV, PER_CHANNEL).to(OPERAND)
                 scores = tl.dot(q, tl.trans(k), scores, PRECISION)
-            decays = pair_decays(factor(factors, cell, rows.HIGH), factor(factors, cell, rows.LOW), OPERAND)
-            scores = (scores * decays * factor(factors, cell, rows.NORM_Q)[:, None]).to(OPERAND)
+            high, low = factor(factors, cell, rows.HIGH), factor(factors, cell, rows.LOW)
+            decays = pair_decays((high[:, None], low[:, None]), (high[None, :], low[None, :]), OPERAND)
+            scores = (scores * decays * scale).to(OPERAND)
         write, read_q = factor(factors, cell, rows.WRITE)[None, :], factor(factors, cell, rows.READ_Q)[None, :]
 
         if REVERSE:

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from fla_layers.ops.gla.tiles import Tiles, choose_tiles
 from fla_layers.ops.recurrence.access import head_layouts
-from fla_layers.ops.recurrence.records import Inputs, operand_dtype
 from fla_layers.ops.recurrence.launches import chunk_launch
+from fla_layers.ops.recurrence.records import Inputs, operand_dtype
 from fla_layers.ops.recurrence.tiles import Tile
 from fla_layers.runtime.gpu import ceil_div, gpu_info
 from fla_layers.runtime.launch import Launch, allocator

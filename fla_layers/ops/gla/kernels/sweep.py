@@ -17,8 +17,6 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_layers.ops.gla.kernels.launches import tiles_for
-from fla_layers.ops.recurrence.launches import chunk_launch, operand_type
-from fla_layers.ops.recurrence.tiles import Tile
 from fla_layers.ops.recurrence.access import (
     C,
     head_layout,
@@ -30,8 +28,10 @@ from fla_layers.ops.recurrence.access import (
     visit,
     with_tma,
 )
+from fla_layers.ops.recurrence.launches import chunk_launch, operand_type
 from fla_layers.ops.recurrence.records import Inputs, operand_dtype
 from fla_layers.ops.recurrence.segments import choose_segment_size
+from fla_layers.ops.recurrence.tiles import Tile
 from fla_layers.runtime.gpu import ceil_div, gpu_info
 from fla_layers.runtime.launch import allocator
 from fla_layers.runtime.locate import chunk_number
