@@ -127,11 +127,15 @@ class Mamba2(SteppedMixer):
     def read_out(self, heads: Tensor, gate: Tensor | None) -> Tensor:
         """The gate and the norm, in either order, and `out_proj`."""
         parts: Any = self._modules
-        output = heads.flatten(2)
+        output, norm, out_proj = heads.flatten(2), parts.get("norm"), parts["out_proj"]
         if gate is not None and not self.norm_before_gate:
+            if output.dtype == torch.float16 and norm is not None:  # which lacks the range until after the norm
+                output, gate = output.float(), gate.float()
             output, gate = swiglu(gate, output, backend=self.backend), None
         groups = output.view(*output.shape[:2], self.n_groups, output.shape[2] // self.n_groups)
-        return gated_read_out(groups, gate, parts.get("norm"), parts["out_proj"], self.backend)
+        if heads.dtype == torch.float16 and output.dtype == torch.float32:
+            return out_proj(gated_read_out(groups, gate, norm, None, self.backend).half())
+        return gated_read_out(groups, gate, norm, out_proj, self.backend)
 
 
 def _heads(inner: int, num_heads: int | None, head_dim: int | None) -> tuple[int, int]:

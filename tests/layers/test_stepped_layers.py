@@ -259,3 +259,17 @@ def test_rates_start_uniform_and_steps_log_uniform(kind, options, rates, steps, 
 def test_bad_options_are_refused_by_name(name, options, error):
     with pytest.raises(error, match=next(iter(options))):
         make_stepped(name, **options)
+
+
+@pytest.mark.parametrize("n_groups", [1, 2])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_mamba2_in_float16_normalises_a_gated_output_beyond_its_range(n_groups, autocast):
+    layer = make_stepped("mamba2", torch.float32 if autocast else torch.float16, n_groups=n_groups)
+    heads, gate = ((300 * make_input(2, 5)).detach().half().requires_grad_() for _ in range(2))
+    with torch.autocast(heads.device.type, torch.float16, enabled=autocast):
+        output = layer.read_out(heads, gate)
+    expected = copy.deepcopy(layer).double().read_out(heads.double(), gate.double())
+    assert output.dtype == torch.float16
+    results = [(y, *torch.autograd.grad(y.sum(), (heads, gate))) for y in (output, expected)]
+    for result, truth in zip(*results, strict=True):
+        assert_close(result, truth.double(), TOLERANCE[torch.float16])
