@@ -11,6 +11,14 @@ from fla_layers.ops.recurrence.records import Inputs, Layouts, operand_dtype
 FACTORS = 10  # rows of `Prepared.factors`, which kernels/factors.py names
 
 
+def d_state_heads(inputs: Inputs) -> int:
+    """The chunks' state gradients are [cells / n, V, n, K] for this n.
+
+    For Mamba-2's values of 64, all heads make that the layout of dk, which can then take their memory.
+    """
+    return inputs.v.shape[2] if inputs.beta is None and inputs.v.shape[3] == CHUNK_SIZE else 1
+
+
 class Prepared(NamedTuple):
     """Each chunk, padded with zeros. One gate a head needs the first field, with a beta three, and KDA all."""
 

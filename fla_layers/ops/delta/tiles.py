@@ -22,21 +22,19 @@ class Tiles(NamedTuple):
 
 
 def choose_tiles(inputs: Inputs) -> Tiles:
-    key_size, gpu = inputs.q.shape[3], gpu_info(inputs.q.device)
     if operand_dtype(inputs.q.dtype) == torch.float32:
         return Tiles()
-    keys = 64 if key_size <= 64 else 128
-    per_channel = inputs.g.shape[3] > 1
-    parallel = Tile() if per_channel else Tile(keys)
-    if not is_hopper(gpu):
-        sweep = Tile(keys)
-        return Tiles(parallel, sweep, sweep, sweep, sweep, parallel)
-    sweep = Tile(keys, stages=3 if key_size <= 128 else 2 - per_channel, use_tma=True)
-    return Tiles(
-        parallel,
-        sweep,
-        sweep,
-        sweep,
-        sweep._replace(stages=2 if per_channel and key_size <= 128 else sweep.stages),
-        Tile(64 if per_channel else keys, 32, stages=3, use_tma=True),
-    )
+    key_size, per_channel = inputs.q.shape[3], inputs.g.shape[3] > 1
+    plain = Tile(64 if key_size <= 64 else 128)
+    if not is_hopper(gpu_info(inputs.q.device)):
+        parallel = Tile() if per_channel else plain
+        return Tiles(parallel, plain, plain, plain, plain, parallel)
+
+    # As many stages as fit. KDA's sweeps load three tiles of keys for each chunk.
+    sweep = plain._replace(stages=3 if key_size <= 128 else 1 if per_channel else 2, use_tma=True, store_tma=True)
+    if per_channel:
+        # Its gradients read dq and dk back, and could not tell when the copy engine has written them.
+        reverse = sweep._replace(stages=min(sweep.stages, 2))
+        return Tiles(Tile(), sweep, sweep, sweep, reverse, Tile(values=32, stages=3, use_tma=True))
+    prepare = Tile(warps=1) if inputs.beta is None else plain._replace(registers=168, use_tma=True)
+    return Tiles(prepare, sweep, sweep, sweep, sweep, sweep._replace(values=32, stages=3))

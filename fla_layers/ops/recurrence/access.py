@@ -4,7 +4,7 @@ Kernels call the chunk size C, the number of value heads H and the head sizes K 
 A cell is one value head of one chunk. Tokens come through a pointer, or a descriptor for Hopper's copy engine.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import triton
@@ -32,7 +32,7 @@ def head_layouts(inputs: Inputs) -> tuple[tl.constexpr, ...]:
     return tuple([tl.constexpr(head_layout(x, inputs.v.shape[2])) for x in inputs[:3]])
 
 
-def with_tma(launch: Callable[..., None], tiles: dict[int, tuple[int, ...]]) -> Callable[..., None]:
+def with_tma(launch: Callable[..., None], tiles: Mapping[int, tuple[int, ...]]) -> Callable[..., None]:
     """`launch`, with descriptors in place of the tensors that TMA can take.
 
     `tiles` has, by an argument's position, the width of its tiles, the `heads` that make it [tokens, heads, width],
@@ -120,12 +120,10 @@ def load_heads(
 @triton.jit
 def load_state(
     states: tl.tensor, cell: tl.tensor, value: tl.tensor, column: tl.tensor, BV: tl.constexpr, BK: tl.constexpr,
-    H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, STRIDED: tl.constexpr = False,
+    HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A [BV, BK] tile of a cell's state, from states [chunks, V, H, K]."""
-    HEADS: tl.constexpr = H if STRIDED else 1
-    place = cell // HEADS * V + value, (cell % HEADS).to(tl.int32), BV if V % BV == 0 else tl.minimum(V - value, BV)
-    return _load(states, place, column, BV, BK, HEADS * K, K, K)
+    """A [BV, BK] tile of a cell's state, from [cells / HEADS, V, HEADS, K]."""
+    return _load(states, in_states(cell, value, BV, HEADS, V), column, BV, BK, HEADS * K, K, K)
 
 
 @triton.jit
@@ -145,6 +143,12 @@ def store_tokens(
 def in_prepared(cell: tl.tensor) -> tl.tuple:
     """A cell's place in the tensors of `Prepared`, taken as [tokens, 1, WIDTH]."""
     return tl.cast(cell, tl.int64) * C, 0, C
+
+
+@triton.jit
+def in_states(cell: tl.tensor, value: tl.tensor, BV: tl.constexpr, HEADS: tl.constexpr, V: tl.constexpr) -> tl.tuple:
+    """The place of BV values of a cell's state, with values for tokens."""
+    return cell // HEADS * V + value, (cell % HEADS).to(tl.int32), tl.minimum(V - value, BV)
 
 
 @triton.jit

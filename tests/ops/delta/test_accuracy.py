@@ -227,3 +227,23 @@ def test_a_retained_graph_keeps_what_was_prepared(backend, kind):
         assert_close(
             torch.autograd.grad(results, problem.k, [problem.d_output, problem.d_state], retain)[0], expected, 1e-4
         )
+
+
+@each_kind
+def test_a_rising_gate_beside_a_cliff(backend, kind):
+    problem = no_decay(usual_problem(kind, 64))
+    problem.g[:, 10], problem.g[:, 40] = 0.4, -50
+    check(problem, backend=backend)
+
+
+def test_float16_gradients_do_not_pass_through_a_dv_that_underflows(backend):
+    problem = usual_problem("gated_delta", 9, torch.float16, states=False)
+    problem = replace(problem, v=problem.v * 1000, d_output=problem.d_output * 1e-6)
+    results, truth = problem.solve(backend=backend), problem.truth()
+    assert results["dv"].dtype == torch.float16
+    assert_close(results["dg"], truth["dg"], TOLERANCE[torch.float16])
+
+
+@pytest.mark.parametrize("group", [1, 2])
+def test_mamba2s_values_of_64_whose_dk_takes_the_memory_of_the_states(backend, group):
+    check(random_problem((1, 128, 2 // group, 72, 64), kind="mamba2", group=group), backend=backend)

@@ -18,15 +18,13 @@ from fla_layers.runtime.launch import allocator
 
 __all__ = ["bind_backward", "bind_forward", "bind_prepare", "bind_recurrent", "bind_sweep"]
 
-LAB: dict = {"BLOCKED": 1}
-
 
 def bind_prepare(inputs: Inputs) -> Callable[[Inputs], tuple[Tensor, ...]]:
     tile, layouts = choose_tiles(inputs).prepare, Prepared.layouts(inputs)
     buffers, (chunks, heads, *_) = [allocator(*layout, inputs.q.device) for layout in layouts], layouts[0][0]
     launch = chunk_launch(
         channel_prepare_kernel if inputs.g.shape[3] > 1 else head_prepare_kernel, chunks * heads, inputs, tile,
-        scale=inputs.output_scale, QKV=head_layouts(inputs), NORMALIZE=inputs.normalize, **LAB,
+        scale=inputs.output_scale, QKV=head_layouts(inputs), NORMALIZE=inputs.normalize,
     )  # fmt: skip
     tiles = [(tile.keys, x.shape[2]) for x in (inputs.q, inputs.k, inputs.g) if tile.use_tma]
     run, absent = with_tma(launch, dict(enumerate(tiles))), (None, None) if inputs.beta is None else ()
@@ -71,6 +69,6 @@ def bind_backward(task: Backward) -> Callable[[Backward], Gradients]:
         prepared.clear()
         del errors, states, d_states
         dq, dk, dg, d_beta = gradients(inputs, factors, swept)
-        return dq, dk, dv, dg, d_beta, d_initial
+        return dq, dk, dv.to(dq.dtype), dg, d_beta, d_initial
 
     return backward

@@ -99,8 +99,8 @@ def _through_states(
     dq, dk, d_writers = tl.zeros([BK, C], tl.float32), tl.zeros([BK, C], tl.float32), tl.zeros([BK, C], tl.float32)
     through = tl.zeros([BK, BK], tl.float32)
     for offset in range(0, V, BV):
-        state = tl.trans(load_state(states[0], cell, offset, column, BV, BK, H, K, V))
-        d_state = load_state(states[1], cell, offset, column, BV, BK, H, K, V)
+        state = tl.trans(load_state(states[0], cell, offset, column, BV, BK, 1, K, V))
+        d_state = load_state(states[1], cell, offset, column, BV, BK, 1, K, V)
         errors = tl.trans(load_tokens(errors_in, place, offset, BV, H, V))
         dq = tl.dot(state, tl.trans(load_tokens(d_output_in, place, offset, BV, H, V).to(OPERAND)), dq, PRECISION)
         dk = tl.dot(state, tl.trans(load_tokens(dv_in, place, offset, BV, H, V).to(OPERAND)), dk, PRECISION)

@@ -23,7 +23,7 @@ def channel_prepare_kernel(
     q_in: tl.tensor, k_in: tl.tensor, g_in: tl.tensor, beta_in: tl.tensor, boundaries: tl.tensor,
     factors_out: tl.tensor, scores_out: tl.tensor, solve_out: tl.tensor, decayed_out: tl.tensor, decay_out: tl.tensor,
     scale: tl.tensor, sequences: tl.tensor, length: tl.tensor, H: tl.constexpr, K: tl.constexpr, QKV: tl.constexpr,
-    BK: tl.constexpr, NORMALIZE: tl.constexpr, PRECISION: tl.constexpr, BLOCKED: tl.constexpr,
+    BK: tl.constexpr, NORMALIZE: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     OPERAND: tl.constexpr = solve_out.dtype.element_ty
     COARSE: tl.constexpr = OPERAND.is_bf16()
@@ -65,4 +65,4 @@ def channel_prepare_kernel(
     store_factors(factors_out, cell, (zeros, zeros, zeros, zeros), norm_q, norm_k, beta, scale)
     weights = (norm_k * beta)[None, :]
     scores, overlaps = scores * weights * (norm_q * scale)[:, None], overlaps * weights * norm_k[:, None]
-    store_solved(scores_out, solve_out, cell, scores, overlaps, NORMALIZE, PRECISION, BLOCKED)
+    store_solved(scores_out, solve_out, cell, scores, overlaps, NORMALIZE, PRECISION)

@@ -28,7 +28,7 @@ def head_gradients_kernel(
     d_beta_out: tl.tensor, g_in: tl.tensor, beta_in: tl.tensor, factors: tl.tensor, boundaries: tl.tensor,
     scale: tl.tensor, sequences: tl.tensor, length: tl.tensor, H: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     QKV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, NORMALIZE: tl.constexpr, OPERAND: tl.constexpr,
-    PRECISION: tl.constexpr, STAGES: tl.constexpr,
+    PRECISION: tl.constexpr, STAGES: tl.constexpr, D_STATE_HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Without a beta, the errors are v."""
     KEY_BLOCKS: tl.constexpr = (K + BK - 1) // BK
@@ -56,7 +56,7 @@ def head_gradients_kernel(
         d_scores = tl.dot(d_output, errors, d_scores, PRECISION)
         if IS_DELTA:
             d_overlaps = tl.dot(load_tokens(dv_in, place, offset, BV, H, V).to(OPERAND), errors, d_overlaps, PRECISION)
-        dq = tl.dot(d_output, load_state(states_in, cell, offset, column, BV, BK, H, K, V), dq, PRECISION)
+        dq = tl.dot(d_output, load_state(states_in, cell, offset, column, BV, BK, 1, K, V), dq, PRECISION)
     dq *= read_q[:, None]
     reads = _row_dots(dq, q, PRECISION)
 
@@ -82,8 +82,8 @@ def head_gradients_kernel(
 
     dk, d_reader, through = tl.zeros([C, BK], tl.float32), tl.zeros([C, BK], tl.float32), tl.zeros([BV], tl.float32)
     for offset in tl.range(0, V, BV, num_stages=STAGES):
-        state = load_state(states_in, cell, offset, column, BV, BK, H, K, V)
-        d_state = load_state(d_states_in, cell, offset, column, BV, BK, H, K, V)
+        state = load_state(states_in, cell, offset, column, BV, BK, 1, K, V)
+        d_state = load_state(d_states_in, cell, offset, column, BV, BK, D_STATE_HEADS, K, V)
         if IS_DELTA:
             d_reader = tl.dot(load_tokens(dv_in, place, offset, BV, H, V).to(OPERAND), state, d_reader, PRECISION)
         dk = tl.dot(load_heads(errors_in, place, offset, BV, ERRORS).to(OPERAND), d_state, dk, PRECISION)

@@ -45,6 +45,5 @@ def level_factors(whole: tl.tensor, level: tl.tensor) -> tl.tuple:
     start = middle - (1 << level)
     earlier = tl.where(is_last, tokens - start, tl.where(tokens < middle, 0, 1 << level))
     pairs = within(tokens[None, :], start[:, None], earlier[:, None])
-    limit = tl.where(is_last, _RANGE, 0.0)  # only tokens that `pairs` leaves out reach it
-    reads, writes = tl.exp2(tl.minimum(exponents, limit)), tl.exp2(tl.minimum(-exponents, limit))
+    reads, writes = tl.exp2(tl.minimum(exponents, _RANGE)), tl.exp2(tl.minimum(-exponents, _RANGE))
     return reads, writes, pairs, is_last

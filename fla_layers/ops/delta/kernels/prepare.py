@@ -14,7 +14,7 @@ def head_prepare_kernel(
     q_in: tl.tensor, k_in: tl.tensor, g_in: tl.tensor, beta_in: tl.tensor, boundaries: tl.tensor,
     factors_out: tl.tensor, scores_out: tl.tensor, solve_out: tl.tensor, scale: tl.tensor, sequences: tl.tensor,
     length: tl.tensor, H: tl.constexpr, K: tl.constexpr, QKV: tl.constexpr, BK: tl.constexpr, NORMALIZE: tl.constexpr,
-    PRECISION: tl.constexpr, BLOCKED: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     cell = tl.program_id(0).to(tl.int64)
     place = locate_cell(cell, boundaries, sequences, length, H)
@@ -36,4 +36,4 @@ def head_prepare_kernel(
         decays = pair_decays((high[:, None], low[:, None]), (high[None, :], low[None, :]), solve_out.dtype.element_ty)
         decays *= (norm_k * beta)[None, :]
         scores, overlaps = scores * decays * (norm_q * scale)[:, None], overlaps * decays * norm_k[:, None]
-        store_solved(scores_out, solve_out, cell, scores, overlaps, NORMALIZE, PRECISION, BLOCKED)
+        store_solved(scores_out, solve_out, cell, scores, overlaps, NORMALIZE, PRECISION)

@@ -19,56 +19,36 @@ def inverse_norm(squares: tl.tensor, NORMALIZE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def store_solved(
     scores_out: tl.tensor, solve_out: tl.tensor, cell: tl.tensor, scores: tl.tensor, overlaps: tl.tensor,
-    NORMALIZE: tl.constexpr, PRECISION: tl.constexpr, BLOCKED: tl.constexpr,
+    NORMALIZE: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """Takes the decayed products of q and of k with beta * k."""
     OPERAND: tl.constexpr = solve_out.dtype.element_ty
     # With unit keys no entry of the inverse exceeds 2, so float16 has the range as well as TF32's digits.
     INNER: tl.constexpr = tl.float16 if NORMALIZE and OPERAND.is_bf16() else tl.float32
     scores = scores.to(OPERAND)
-    solve = _invert(strictly_causal(-overlaps), INNER, PRECISION, BLOCKED).to(OPERAND)
+    solve = _invert(strictly_causal(-overlaps), INNER, PRECISION).to(OPERAND)
     store_tokens(solve_out, solve, in_prepared(cell), 0, 1, C)
     store_tokens(scores_out, tl.dot(scores, solve, input_precision=PRECISION).to(OPERAND), in_prepared(cell), 0, 1, C)
 
 
 @triton.jit
-def _invert(a: tl.tensor, INNER: tl.constexpr, PRECISION: tl.constexpr, BLOCKED: tl.constexpr) -> tl.tensor:
-    """(I - a)^-1 for a strictly lower a."""
-    apart = tl.arange(0, C)[:, None] ^ tl.arange(0, C)[None, :]
-    if BLOCKED:
-        BLOCKS: tl.constexpr = C // _BLOCK
-        on_diagonal = tl.arange(0, BLOCKS)[:, None, None, None] == tl.arange(0, BLOCKS)[None, None, :, None]
-        blocks = tl.sum(tl.where(on_diagonal, a.reshape(BLOCKS, _BLOCK, BLOCKS, _BLOCK), 0.0), 2)
-        near = tl.arange(0, _BLOCK)[None, :, None] ^ tl.arange(0, _BLOCK)[None, None, :]
-        inverse = tl.where(near == 0, 1.0, tl.where(near == 1, blocks, 0.0))
-        if BLOCKED == 1:
-            inverse = _double(inverse, blocks.to(INNER), near, 1, 4, PRECISION)
-        else:
-            flipped = tl.dot(
-                tl.where(near == 0, 1.0, 0.0).broadcast_to(BLOCKS, _BLOCK, _BLOCK).to(INNER),
-                inverse.to(INNER).permute(0, 2, 1),
-                input_precision=PRECISION,
-            )
-            for level in tl.static_range(1, 4):
-                t = inverse.to(INNER)
-                u = tl.dot(
-                    flipped.to(INNER),
-                    tl.where(near >> level == 1, blocks, 0.0).to(INNER).permute(0, 2, 1),
-                    input_precision=PRECISION,
-                ).to(INNER)
-                inverse = tl.dot(t, u.permute(0, 2, 1), inverse, PRECISION)
-                flipped = tl.dot(u, t.permute(0, 2, 1), flipped, PRECISION)
-        inverse = tl.where(on_diagonal, inverse[:, :, None, :], 0.0).reshape(C, C)
-        return _double(inverse, a.to(INNER), apart, 4, 6, PRECISION)
-    else:
-        return _double(tl.where(apart == 0, 1.0, tl.where(apart == 1, a, 0.0)), a.to(INNER), apart, 1, 6, PRECISION)
+def _invert(a: tl.tensor, INNER: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
+    """(I - a)^-1 for a strictly lower a. Each warp first inverts its own diagonal block."""
+    BLOCKS: tl.constexpr = C // _BLOCK
+    on_diagonal = tl.arange(0, BLOCKS)[:, None, None, None] == tl.arange(0, BLOCKS)[None, None, :, None]
+    blocks = tl.sum(tl.where(on_diagonal, a.reshape(BLOCKS, _BLOCK, BLOCKS, _BLOCK), 0.0), 2)
+    apart = tl.arange(0, _BLOCK)[None, :, None] ^ tl.arange(0, _BLOCK)[None, None, :]
+    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, blocks, 0.0))
+    inverse = _double(inverse, blocks.to(INNER), apart, 1, 4, PRECISION)
+    inverse = tl.where(on_diagonal, inverse[:, :, None, :], 0.0).reshape(C, C)
+    return _double(inverse, a.to(INNER), tl.arange(0, C)[:, None] ^ tl.arange(0, C)[None, :], 4, 6, PRECISION)
 
 
 @triton.jit
 def _double(
     inverse: tl.tensor, a: tl.tensor, apart: tl.tensor, FIRST: tl.constexpr, LAST: tl.constexpr, PRECISION: tl.constexpr
 ) -> tl.tensor:
-    """From the inverses of the diagonal blocks of 2^FIRST tokens to those of 2^LAST.
+    """From the inverses of the diagonal blocks of 2^FIRST tokens to those of 2^LAST. `apart` is row ^ column.
 
     Each step gives a true inverse. The powers of a Neumann series would overflow on near-identical keys.
     """

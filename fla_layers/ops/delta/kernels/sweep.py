@@ -16,12 +16,13 @@ from fla_layers.ops.delta.kernels import factors as rows
 from fla_layers.ops.delta.kernels.channel_prepare import QUERIES, READ_KEYS, WRITE_KEYS, in_decayed
 from fla_layers.ops.delta.kernels.factors import factor, pair_decays
 from fla_layers.ops.delta.kernels.segments import bind_fold, cut_at
-from fla_layers.ops.delta.records import Prepared
+from fla_layers.ops.delta.records import Prepared, d_state_heads
 from fla_layers.ops.delta.tiles import choose_tiles
 from fla_layers.ops.recurrence.access import (
     C,
     head_layouts,
     in_prepared,
+    in_states,
     load_heads,
     load_tokens,
     locate_segment,
@@ -37,14 +38,12 @@ from fla_layers.runtime.gpu import ceil_div, gpu_info
 from fla_layers.runtime.launch import allocator
 from fla_layers.runtime.locate import chunk_number
 
-LAB: dict = {"STRIDED": False, "DIRECT": True, "tma": (0, 1, 2, 3, 4, 5, 6)}
-
 
 def bind_pass(
     inputs: Inputs, reverse: bool = False, *, keep_output: bool = False, keep_states: bool = False,
     keep_final: bool = False,
 ) -> Callable[..., tuple[Any, Any, Any]]:  # fmt: skip
-    """The result returns `out`, the [chunks, V, HV, K] states on entry to each chunk and the final ones, or None.
+    """The result returns `out`, the states on entry to each chunk and the final ones, or None.
 
     `out` is dv in reverse. Forward it is the output, or if the states are kept, the values that the keys write.
     """
@@ -52,38 +51,40 @@ def bind_pass(
     (_, _, heads, value_size), (_, _, key_heads, key_size) = inputs.v.shape, inputs.q.shape
     is_delta, per_channel, blocks = inputs.beta is not None, inputs.g.shape[3] > 1, ceil_div(value_size, C.value)
     segment_size = choose_segment_size(sequences, heads * blocks, gpu_info(device))
+    state_heads = d_state_heads(inputs) if reverse and keep_states else 1
     segments = sequences.size if segment_size is None else sequences.chunk_count(segment_size)
 
     def bind(tile: Tile, blocks: int, summarise: bool) -> Callable[..., None]:
         launch = chunk_launch(
             delta_sweep_kernel, segments * heads * blocks, inputs, tile, segment_size=segment_size, V=value_size,
             QKV=head_layouts(inputs), BLOCKS=blocks, OPERAND=operand_type(dtype), REVERSE=reverse, SUMMARISE=summarise,
-            STAGES=tile.stages, scale=inputs.output_scale, HEADS=heads if LAB["STRIDED"] else 1,
+            STAGES=tile.stages, scale=inputs.output_scale, STATE_HEADS=1 if summarise else state_heads,
         )  # fmt: skip
         of_keys, of_values, square = (tile.keys, 1 if per_channel else key_heads), (C.value, heads), (C.value, 1)
-        widths = [of_keys, of_keys, square, square, of_values, of_values, (tile.keys, heads if LAB["STRIDED"] else 1)]
-        return with_tma(launch, {i: widths[i] for i in LAB["tma"]} if tile.use_tma else {})
+        shapes = [of_keys, of_keys, square, square, of_values] + [of_values, (tile.keys, state_heads)] * tile.store_tma
+        return with_tma(launch, dict(enumerate(shapes)) if tile.use_tma else {})
 
     if segment_size is not None:
         summarise = bind(tiles.summary, blocks + is_delta * ceil_div(key_size, C.value), True)
         new_cuts, fold = bind_fold(inputs, segment_size, reverse)
-    tile = (
-        tiles.reverse if reverse else tiles.states if keep_states else tiles.forward if keep_output else tiles.summary
-    )
-    launch, has_errors = bind(tile, blocks, False), keep_states and not reverse and is_delta
-    new_out = allocator(inputs.v.shape, operand_dtype(dtype) if has_errors else dtype, device)
-    new_states = allocator((sequences.chunk_count(C.value), value_size, heads, key_size), operand_dtype(dtype), device)
+    forward = tiles.states if keep_states else tiles.forward if keep_output else tiles.summary
+    launch = bind(tiles.reverse if reverse else forward, blocks, False)
+    # The delta rule's other gradients are made from its errors and dv, for which float16 may lack the range.
+    is_operand, cells = keep_states and is_delta, sequences.chunk_count(C.value) * heads
+    new_out = allocator(inputs.v.shape, operand_dtype(dtype) if is_operand else dtype, device)
+    new_states = allocator((cells // state_heads, value_size, state_heads, key_size), operand_dtype(dtype), device)
     new_final = allocator(inputs.states_shape(sequences.size), torch.float32, device)
 
     def sweep(inputs: Inputs, prepared: Sequence[Tensor], x: Tensor, initial: Tensor | None) -> tuple:
         factors, scores, solve, decayed, decay = Prepared(*prepared)
         operands = *((decayed, decayed) if per_channel else inputs[:2]), scores, solve, x
-        given, cuts = (factors, decay, initial, inputs.cu_seqlens), (None, None)
+        given = factors, decay, initial, inputs.cu_seqlens
+        cuts: tuple[Tensor | None, ...] = None, None
         if segment_size is not None:
             cuts = new_cuts()
             summarise(*operands, None, None, None, *given, *cuts)
             fold(*cuts, inputs.cu_seqlens)
-        out = new_out() if keep_output or has_errors else None
+        out = new_out() if keep_output or is_operand else None
         states, final = new_states() if keep_states else None, new_final() if keep_final else None
         launch(*operands, out, states, final, *given, *cuts)
         return x if out is None and keep_states else out, states, final
@@ -96,9 +97,9 @@ def delta_sweep_kernel(
     q_in: tl.tensor, k_in: tl.tensor, scores_in: tl.tensor, solve_in: tl.tensor, x_in: tl.tensor, out: tl.tensor,
     states_out: tl.tensor, final_out: tl.tensor, factors: tl.tensor, decay_in: tl.tensor, initial_in: tl.tensor,
     boundaries: tl.tensor, cut_states: tl.tensor, transitions: tl.tensor, segment_size: tl.tensor,
-    scale: tl.tensor, sequences: tl.tensor, length: tl.tensor, H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, QKV: tl.constexpr,
-    BK: tl.constexpr, BLOCKS: tl.constexpr, OPERAND: tl.constexpr, PRECISION: tl.constexpr, REVERSE: tl.constexpr,
-    SUMMARISE: tl.constexpr, STAGES: tl.constexpr, HEADS: tl.constexpr,
+    scale: tl.tensor, sequences: tl.tensor, length: tl.tensor, H: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
+    QKV: tl.constexpr, BK: tl.constexpr, BLOCKS: tl.constexpr, OPERAND: tl.constexpr, PRECISION: tl.constexpr,
+    REVERSE: tl.constexpr, SUMMARISE: tl.constexpr, STAGES: tl.constexpr, STATE_HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
     """In a summary, the blocks past the values start from the identity and get no x. They end as the transition."""
     VALUE_BLOCKS: tl.constexpr = (V + C - 1) // C
@@ -116,25 +117,21 @@ def delta_sweep_kernel(
         column = tl.where(is_values, block, block - VALUE_BLOCKS) * C
     if segment_size is not None:
         tokens = tl.minimum(remaining, segment_size)
-        ends, cuts = (segment == 0, remaining == tokens), (start, start + tokens)
-        is_first, is_last = ends[1 if REVERSE else 0], ends[0 if REVERSE else 1]
-        entry, exit = (
-            cut_at(cuts[1 if REVERSE else 0], segment_size, head, H),
-            cut_at(cuts[0 if REVERSE else 1], segment_size, head, H),
-        )
+        is_first, is_last = segment == 0, remaining == tokens
+        entry, exit = cut_at(start, segment_size, head, H), cut_at(start + tokens, segment_size, head, H)
+        if REVERSE:
+            is_first, is_last, entry, exit = is_last, is_first, exit, entry
         if ((remaining == 0) & (segment > 0)) | (SUMMARISE & (is_last | (is_first & (block >= VALUE_BLOCKS)))):
             return
 
-    state = ()
+    state: tuple = ()
     for first in tl.static_range(0, K, BK):
         places, inside = _in_state(column, first, BK, K, V)
         part = tl.zeros([C, BK], tl.float32)
-        if initial_in is not None:
-            if is_first:
-                part = tl.load(initial_in + own + places, inside, 0.0)
-        if segment_size is not None and not SUMMARISE:
-            if not is_first:
-                part = tl.load(cut_states + entry * K * V + places, inside, 0.0)
+        if initial_in is not None and is_first:
+            part = tl.load(initial_in + own + places, inside, 0.0)
+        if segment_size is not None and not SUMMARISE and not is_first:
+            part = tl.load(cut_states + entry * K * V + places, inside, 0.0)
         if BLOCKS > VALUE_BLOCKS:
             is_one = column + tl.arange(0, C)[:, None] == tl.arange(0, BK)[None, :] + first
             part = tl.where(is_values, part, is_one.to(tl.float32))
@@ -146,9 +143,9 @@ def delta_sweep_kernel(
     for step in tl.range(chunks, num_stages=STAGES):
         cell, place = visit(step, route, H, REVERSE)
         if states_out is not None:
-            in_states = cell // HEADS * V + column, head % HEADS, C if V % C.value == 0 else tl.minimum(V - column, C)
+            own_values = in_states(cell, column, C, STATE_HEADS, V)
             for index in tl.static_range(len(state)):
-                store_tokens(states_out, state[index].to(OPERAND), in_states, index * BK, HEADS, K)
+                store_tokens(states_out, state[index].to(OPERAND), own_values, index * BK, STATE_HEADS, K)
         of_x = place if BLOCKS == VALUE_BLOCKS else (place[0], head, tl.where(is_values, place[2], 0))
         x = load_tokens(x_in, of_x, column, C, H, V) if REVERSE else load_heads(x_in, of_x, column, C, QKV[2])
         x, operands = tl.trans(x.to(OPERAND)), (q_in, k_in, cell, place)
@@ -204,9 +201,8 @@ def delta_sweep_kernel(
             else:
                 square, in_square = _in_state(column, index * BK, BK, K, K)
                 tl.store(transitions + exit * K * K + square, state[index], in_square)
-        elif final_out is not None:
-            if is_last:
-                tl.store(final_out + own + places, state[index], inside)
+        elif final_out is not None and is_last:
+            tl.store(final_out + own + places, state[index], inside)
     if SUMMARISE and solve_in is None:
         tl.store(transitions + exit, tl.max(total_decay), block == 0)
 
@@ -252,7 +248,7 @@ def _write(
     PER_CHANNEL: tl.constexpr, PRECISION: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     BK: tl.constexpr = state[0].shape[1]
-    result = ()
+    result: tuple = ()
     for index in tl.static_range(len(state)):
         tile = _tile(operands, PART, index * BK, BK, K, QKV, PER_CHANNEL).to(x.dtype)
         result += (tl.dot(x, tile, state[index], PRECISION),)
@@ -263,7 +259,8 @@ def _write(
 def _decayed(state: tl.tuple, factors: tl.tensor, decay_in: tl.tensor, cell: tl.tensor, K: tl.constexpr) -> tl.tuple:
     """Also returns a head's decay. That is a vector, since Triton fetches no scalar ahead."""
     BK: tl.constexpr = state[0].shape[1]
-    result, decay = (), factor(factors, cell, rows.DECAY)
+    result: tuple = ()
+    decay = factor(factors, cell, rows.DECAY)
     for index in tl.static_range(len(state)):
         if decay_in is None:
             result += (state[index] * decay[:, None],)
