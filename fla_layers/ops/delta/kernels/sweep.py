@@ -124,7 +124,7 @@ def delta_sweep_kernel(
         if ((remaining == 0) & (segment > 0)) | (SUMMARISE & (is_last | (is_first & (block >= VALUE_BLOCKS)))):
             return
 
-    state: tuple = ()
+    state: tl.tuple = ()
     for first in tl.static_range(0, K, BK):
         places, inside = _in_state(column, first, BK, K, V)
         part = tl.zeros([C, BK], tl.float32)
@@ -248,7 +248,7 @@ def _write(
     PER_CHANNEL: tl.constexpr, PRECISION: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     BK: tl.constexpr = state[0].shape[1]
-    result: tuple = ()
+    result: tl.tuple = ()
     for index in tl.static_range(len(state)):
         tile = _tile(operands, PART, index * BK, BK, K, QKV, PER_CHANNEL).to(x.dtype)
         result += (tl.dot(x, tile, state[index], PRECISION),)
@@ -259,7 +259,7 @@ def _write(
 def _decayed(state: tl.tuple, factors: tl.tensor, decay_in: tl.tensor, cell: tl.tensor, K: tl.constexpr) -> tl.tuple:
     """Also returns a head's decay. That is a vector, since Triton fetches no scalar ahead."""
     BK: tl.constexpr = state[0].shape[1]
-    result: tuple = ()
+    result: tl.tuple = ()
     decay = factor(factors, cell, rows.DECAY)
     for index in tl.static_range(len(state)):
         if decay_in is None:
