@@ -59,16 +59,17 @@ def centred_cumsum(x: tl.tensor, COARSE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def cumsum_from_middle(x: tl.tensor, level: tl.tensor, COARSE: tl.constexpr) -> tl.tensor:
+def cumsum_from_middle(x: tl.tensor, level: tl.tensor, COARSE: tl.constexpr, SIGNED: tl.constexpr = False) -> tl.tensor:
     """In each block of 2^(level + 1) columns, the sum between a column and the block's middle.
 
     Columns after the middle include themselves and columns before it do not. So for j before the middle and i after
-    it, the two results add up to the sum of columns j + 1 to i.
+    it, the two results add up to the sum of columns j + 1 to i. SIGNED negates the results before the middle.
     """
     columns = tl.arange(0, x.shape[1])
     middle = (columns >> level | 1) << level
     first, count = tl.minimum(middle, columns + 1), tl.abs(columns + 1 - middle)
-    return weighted_sums(x, tl.where(within(columns[:, None], first[None, :], count[None, :]), 1.0, 0.0), COARSE)
+    signs = tl.where(columns < middle, -1.0, 1.0)[None, :] if SIGNED else 1.0
+    return weighted_sums(x, tl.where(within(columns[:, None], first[None, :], count[None, :]), signs, 0.0), COARSE)
 
 
 @triton.jit

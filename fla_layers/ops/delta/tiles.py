@@ -15,6 +15,7 @@ from fla_layers.runtime.gpu import gpu_info
 class Tiles(NamedTuple):
     prepare: Tile = Tile()
     summary: Tile = Tile()  # a sweep that keeps only its last state
+    reverse_summary: Tile = Tile()
     states: Tile = Tile()
     forward: Tile = Tile()
     reverse: Tile = Tile()
@@ -28,13 +29,13 @@ def choose_tiles(inputs: Inputs) -> Tiles:
     plain = Tile(64 if key_size <= 64 else 128)
     if not is_hopper(gpu_info(inputs.q.device)):
         parallel = Tile() if per_channel else plain
-        return Tiles(parallel, plain, plain, plain, plain, parallel)
+        return Tiles(parallel, plain, plain, plain, plain, plain, parallel)
 
-    # As many stages as fit. KDA's sweeps load three tiles of keys for each chunk.
-    sweep = plain._replace(stages=3 if key_size <= 128 else 1 if per_channel else 2, use_tma=True, store_tma=True)
-    if per_channel:
-        # Its gradients read dq and dk back, and could not tell when the copy engine has written them.
-        reverse = sweep._replace(stages=min(sweep.stages, 2))
-        return Tiles(Tile(), sweep, sweep, sweep, reverse, Tile(values=32, stages=3, use_tma=True))
-    prepare = Tile(warps=1) if inputs.beta is None else plain._replace(registers=168, use_tma=True)
-    return Tiles(prepare, sweep, sweep, sweep, sweep, sweep._replace(values=32, stages=3))
+    # As many stages as fit, but summaries are twice as many programs and so share a multiprocessor.
+    sweep = plain._replace(stages=3 if key_size <= 128 else 1 if per_channel else 2, use_tma=True)
+    shallow = sweep._replace(stages=min(sweep.stages, 2))
+    gradients = Tile(64 if per_channel else plain.keys, values=32, stages=3, use_tma=True)
+    if per_channel:  # whose sweeps load three tiles of keys for each chunk
+        return Tiles(Tile(), shallow, shallow, sweep, sweep, shallow, gradients._replace(store_tma=True))
+    prepare = Tile(warps=1) if inputs.beta is None else plain._replace(registers=168)
+    return Tiles(prepare, sweep, shallow, sweep, sweep, sweep, gradients)

@@ -10,7 +10,7 @@ from fla_layers.ops.delta.kernels.prepare import head_prepare_kernel
 from fla_layers.ops.delta.kernels.sweep import bind_pass
 from fla_layers.ops.delta.records import Prepared
 from fla_layers.ops.delta.tiles import choose_tiles
-from fla_layers.ops.recurrence.access import head_layouts, with_tma
+from fla_layers.ops.recurrence.access import head_layouts
 from fla_layers.ops.recurrence.launches import chunk_launch
 from fla_layers.ops.recurrence.records import Backward, Gradients, Inputs, Results, Sweep
 from fla_layers.ops.recurrence.recurrent import bind_recurrent
@@ -26,12 +26,11 @@ def bind_prepare(inputs: Inputs) -> Callable[[Inputs], tuple[Tensor, ...]]:
         channel_prepare_kernel if inputs.g.shape[3] > 1 else head_prepare_kernel, chunks * heads, inputs, tile,
         scale=inputs.output_scale, QKV=head_layouts(inputs), NORMALIZE=inputs.normalize,
     )  # fmt: skip
-    tiles = [(tile.keys, x.shape[2]) for x in (inputs.q, inputs.k, inputs.g) if tile.use_tma]
-    run, absent = with_tma(launch, dict(enumerate(tiles))), (None, None) if inputs.beta is None else ()
+    absent = (None, None) if inputs.beta is None else ()
 
     def prepare(inputs: Inputs) -> tuple[Tensor, ...]:
         prepared = tuple([new() for new in buffers])
-        run(inputs.q, inputs.k, inputs.g, inputs.beta, inputs.cu_seqlens, *prepared, *absent)
+        launch(inputs.q, inputs.k, inputs.g, inputs.beta, inputs.cu_seqlens, *prepared, *absent)
         return prepared
 
     return prepare

@@ -5,10 +5,10 @@ import triton.language as tl
 
 from fla_layers.ops.cumsum.inline import sums_after, tile_cumsum
 from fla_layers.ops.delta.kernels.factors import load_per_token, store_factors
-from fla_layers.ops.delta.kernels.levels import TOP_LEVEL, level_factors, load_gates, split_gates
+from fla_layers.ops.delta.kernels.levels import TOP_LEVEL, level_factors, load_tile
 from fla_layers.ops.delta.kernels.solve import inverse_norm, store_solved
-from fla_layers.ops.recurrence.access import C, in_prepared, load_heads, locate_cell, store_tokens
-from fla_layers.ops.recurrence.masks import diagonal
+from fla_layers.ops.recurrence.access import C, in_prepared, locate_cell, store_tokens
+from fla_layers.ops.recurrence.masks import diagonal, diagonal_of
 
 QUERIES, READ_KEYS, WRITE_KEYS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # the parts of `Prepared.decayed`
 
@@ -27,16 +27,15 @@ def channel_prepare_kernel(
 ) -> None:  # fmt: skip
     OPERAND: tl.constexpr = solve_out.dtype.element_ty
     COARSE: tl.constexpr = OPERAND.is_bf16()
-    cell = tl.program_id(0).to(tl.int64)
+    cell, sources, zeros = tl.program_id(0).to(tl.int64), (q_in, k_in, g_in), tl.zeros([C, C], tl.float32)
     place = locate_cell(cell, boundaries, sequences, length, H)
-    scores, overlaps = tl.zeros([C, C], tl.float32), tl.zeros([C, C], tl.float32)
-    q_squares, k_squares = tl.zeros([C], tl.float32), tl.zeros([C], tl.float32)
+    q_squares, k_squares, own = tl.zeros([C], tl.float32), tl.zeros([C], tl.float32), tl.zeros([C], tl.float32)
     for column in tl.range(0, K, BK, disable_licm=True):
-        gates = load_gates(g_in, place, column, BK, H, K)
-        q, k = load_heads(q_in, place, column, BK, QKV[0]), load_heads(k_in, place, column, BK, QKV[1])
-        q_squares += tl.sum(q.to(tl.float32) * q.to(tl.float32), 1)
-        k_squares += tl.sum(k.to(tl.float32) * k.to(tl.float32), 1)
-        q, k, channels = tl.trans(q), tl.trans(k), column + tl.arange(0, BK)
+        q, k, gates = load_tile(sources, place, column, BK, H, K, QKV)
+        q_squares += diagonal_of(tl.dot(tl.trans(q), q, input_precision=PRECISION))
+        k_squares += diagonal_of(tl.dot(tl.trans(k), k, input_precision=PRECISION))
+        own += diagonal_of(tl.dot(tl.trans(q), k, input_precision=PRECISION))
+        channels = column + tl.arange(0, BK)
         tl.store(decay_out + cell * K + channels, tl.exp2(tl.sum(gates, 1)), channels < K)
         from_start = tl.exp2(tile_cumsum(gates, COARSE))
         store_tokens(decayed_out, tl.trans((q * from_start).to(OPERAND)), in_decayed(cell, QUERIES), column, 1, K)
@@ -44,20 +43,17 @@ def channel_prepare_kernel(
         to_end = tl.exp2(sums_after(gates, COARSE))
         store_tokens(decayed_out, tl.trans((k * to_end).to(OPERAND)), in_decayed(cell, WRITE_KEYS), column, 1, K)
 
-        whole, fractions = split_gates(gates, COARSE)
-        scores += diagonal(tl.dot(tl.trans(q), k, input_precision=PRECISION))
-        writers, reads = (k * tl.exp2(-fractions)).to(OPERAND), tl.exp2(fractions)
-        q, k, is_done = (q * reads).to(OPERAND), (k * reads).to(OPERAND), False
+    scores, overlaps = diagonal(own[:, None] + zeros), zeros
+    for column in tl.range(0, K, BK, disable_licm=True):
+        is_done = False
         for level in tl.range(TOP_LEVEL, -1, -1, disable_licm=True):
             if not is_done:
-                reads, writes, pairs, is_done = level_factors(whole, level)
-                decayed = (writers * writes).to(OPERAND)
-                scores += tl.where(
-                    pairs, tl.dot(tl.trans((q * reads).to(OPERAND)), decayed, input_precision=PRECISION), 0.0
-                )
-                overlaps += tl.where(
-                    pairs, tl.dot(tl.trans((k * reads).to(OPERAND)), decayed, input_precision=PRECISION), 0.0
-                )
+                q, k, gates = load_tile(sources, place, column, BK, H, K, QKV)
+                reads, writes, pairs, is_done = level_factors(gates, level, COARSE)
+                queries, readers = tl.trans((q * reads).to(OPERAND)), tl.trans((k * reads).to(OPERAND))
+                writers = (k * writes).to(OPERAND)
+                scores = tl.where(pairs, tl.dot(queries, writers, scores, PRECISION), scores)
+                overlaps = tl.where(pairs, tl.dot(readers, writers, overlaps, PRECISION), overlaps)
 
     beta = load_per_token(beta_in, place, H)
     norm_q, norm_k = inverse_norm(q_squares, NORMALIZE), inverse_norm(k_squares, NORMALIZE)

@@ -23,6 +23,8 @@ BETA = tl.constexpr(9)
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 FLOOR = tl.constexpr(-256.0)  # of a gate in base 2. It decays any float32 to 0, and whole numbers to it fit bfloat16
+# From this beta on, its gradient is dv . errors / beta. Summing over paths adds up the rounding errors of a chunk's dv.
+MIN_DIVISOR = tl.constexpr(2.0**-6)
 
 
 @triton.jit

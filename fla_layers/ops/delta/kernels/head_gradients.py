@@ -10,6 +10,7 @@ import triton.language as tl
 from fla_layers.ops.delta.kernels import factors as rows
 from fla_layers.ops.delta.kernels.factors import (
     FLOOR,
+    MIN_DIVISOR,
     factor,
     factor_row,
     in_base_2,
@@ -25,14 +26,14 @@ from fla_layers.ops.recurrence.masks import diagonal, diagonal_of, strictly_caus
 def head_gradients_kernel(
     q_in: tl.tensor, k_in: tl.tensor, errors_in: tl.tensor, d_output_in: tl.tensor, dv_in: tl.tensor,
     states_in: tl.tensor, d_states_in: tl.tensor, dq_out: tl.tensor, dk_out: tl.tensor, dg_out: tl.tensor,
-    d_beta_out: tl.tensor, g_in: tl.tensor, beta_in: tl.tensor, factors: tl.tensor, boundaries: tl.tensor,
+    d_beta_out: tl.tensor, g_in: tl.tensor, factors: tl.tensor, boundaries: tl.tensor,
     scale: tl.tensor, sequences: tl.tensor, length: tl.tensor, H: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     QKV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, NORMALIZE: tl.constexpr, OPERAND: tl.constexpr,
     PRECISION: tl.constexpr, STAGES: tl.constexpr, D_STATE_HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Without a beta, the errors are v."""
     KEY_BLOCKS: tl.constexpr = (K + BK - 1) // BK
-    IS_DELTA: tl.constexpr = beta_in is not None
+    IS_DELTA: tl.constexpr = d_beta_out is not None
     ERRORS: tl.constexpr = (H * V, V, V, 1) if IS_DELTA else QKV[2]
     cell, key_block = (tl.program_id(0) // KEY_BLOCKS).to(tl.int64), tl.program_id(0) % KEY_BLOCKS
     place, column = locate_cell(cell, boundaries, sequences, length, H), key_block * BK
@@ -63,6 +64,7 @@ def head_gradients_kernel(
     decays = pair_decays(sums, (factor_row(factors, cell, rows.HIGH), factor_row(factors, cell, rows.LOW)), OPERAND)
     betas = 1.0
     if IS_DELTA:
+        quotient = tl.where(key_block == 0, diagonal_of(d_overlaps), 0.0) / tl.maximum(beta, MIN_DIVISOR)
         decays, betas = decays * factor_row(factors, cell, rows.NORM_K), factor_row(factors, cell, rows.BETA)
         d_overlaps = strictly_causal(d_overlaps * decays * -norm_k[:, None])
     d_scores *= decays * (norm_q * scale)[:, None]
@@ -94,7 +96,7 @@ def head_gradients_kernel(
         recalls = _row_dots(d_reader, k, PRECISION) * -read_k
         dk, reads = dk - d_reader * read_k[:, None], reads + recalls
         dk = tl.dot(tl.trans(d_overlaps), k, tl.dot(d_overlaps, k, dk, PRECISION), PRECISION)
-        store_per_token(d_beta_out, d_beta, place, key_block, H, KEY_BLOCKS)
+        store_per_token(d_beta_out, tl.where(beta >= MIN_DIVISOR, quotient, d_beta), place, key_block, H, KEY_BLOCKS)
     dk = tl.dot(tl.trans(d_scores), q, dk, PRECISION)
     if NORMALIZE:
         dk = _less(dk, (along_k + recalls + beta * d_beta) * norm_k * norm_k, k, PRECISION)

@@ -61,11 +61,12 @@ def bind_pass(
             STAGES=tile.stages, scale=inputs.output_scale, STATE_HEADS=1 if summarise else state_heads,
         )  # fmt: skip
         of_keys, of_values, square = (tile.keys, 1 if per_channel else key_heads), (C.value, heads), (C.value, 1)
-        shapes = [of_keys, of_keys, square, square, of_values] + [of_values, (tile.keys, state_heads)] * tile.store_tma
+        shapes = [of_keys, of_keys, square, square, of_values]
         return with_tma(launch, dict(enumerate(shapes)) if tile.use_tma else {})
 
     if segment_size is not None:
-        summarise = bind(tiles.summary, blocks + is_delta * ceil_div(key_size, C.value), True)
+        identity_blocks = ceil_div(key_size, C.value) if is_delta else 0
+        summarise = bind(tiles.reverse_summary if reverse else tiles.summary, blocks + identity_blocks, True)
         new_cuts, fold = bind_fold(inputs, segment_size, reverse)
     forward = tiles.states if keep_states else tiles.forward if keep_output else tiles.summary
     launch = bind(tiles.reverse if reverse else forward, blocks, False)
