@@ -140,6 +140,15 @@ def store_tokens(
 
 
 @triton.jit
+def add_tokens(
+    x: tl.tensor, tile: tl.tensor, place: tl.tuple, column: tl.tensor, H: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
+    """Without waiting for what is there. If no other program adds to the same tile, repeats give the same bits."""
+    pointers, inside = _pointers(x, place, C, tl.arange(0, tile.shape[1]) + column, H * WIDTH, WIDTH, WIDTH)
+    tl.atomic_add(pointers, tile.to(x.dtype.element_ty), inside, sem="relaxed")
+
+
+@triton.jit
 def in_prepared(cell: tl.tensor) -> tl.tuple:
     """A cell's place in the tensors of `Prepared`, taken as [tokens, 1, WIDTH]."""
     return tl.cast(cell, tl.int64) * C, 0, C

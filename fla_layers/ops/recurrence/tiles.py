@@ -12,7 +12,6 @@ class Tile(NamedTuple):
     stages: int = 1
     registers: int | None = None  # a limit, so that more programs share a multiprocessor
     use_tma: bool = False  # loaded by Hopper's copy engine, where the tensors allow
-    store_tma: bool = False  # and stored by it
     fetch_ahead: bool = False  # a sweep's smaller operands wait in registers, which leaves room for another stage
 
 

@@ -22,7 +22,8 @@ def zero_keys(problem):
 
 
 def beta_of_0_and_2(problem):
-    return replace(problem, beta=2 * problem.beta.round())
+    """A beta of 2 reflects the state, so no rounding error ever fades."""
+    return replace(problem, beta=2 * problem.beta.round(), ill_conditioned=True)
 
 
 def no_decay(problem):

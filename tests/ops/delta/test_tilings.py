@@ -26,11 +26,24 @@ def lasting(problem):
     return replace(problem, g=problem.g / 8, beta=None if problem.beta is None else problem.beta / 4)
 
 
+def with_squared_loss(problem):
+    """Random output gradients make a chunk's dg little more than one random number, which may fall near zero."""
+    results = problem.map(torch.Tensor.double).infer(backend="torch")
+    d_state = results["state"].float() if "state" in results else None
+    return replace(problem, d_output=results["output"].to(problem.v.dtype), d_state=d_state)
+
+
 def check_tiling(problem):
-    results = problem.solve(backend="triton")
-    assert_every_chunk_matches(results, problem.truth(), problem.v.dtype, problem.tolerances)
-    for _ in range(3 if DEVICE == "cuda" else 0):
-        assert_same_bits(results, problem.solve(backend="triton"))
+    """The sums over channels, dg and dbeta, are judged under the squared loss, and all else under a random one."""
+    for posed, of_sums in ((problem, False), (with_squared_loss(problem), True)):
+        results = posed.solve(backend="triton")
+        judged = [
+            {name: x for name, x in side.items() if (name in ("dg", "dbeta")) == of_sums}
+            for side in (results, posed.truth())
+        ]
+        assert_every_chunk_matches(*judged, posed.v.dtype, posed.tolerances)
+        for _ in range(2 if DEVICE == "cuda" else 0):
+            assert_same_bits(results, posed.solve(backend="triton"))
 
 
 @pytest.mark.gpu

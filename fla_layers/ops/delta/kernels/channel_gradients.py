@@ -21,6 +21,7 @@ from fla_layers.ops.delta.kernels.factors import (
 from fla_layers.ops.delta.kernels.levels import TOP_LEVEL, level_factors, load_tile
 from fla_layers.ops.recurrence.access import (
     C,
+    add_tokens,
     in_prepared,
     load_heads,
     load_state,
@@ -94,7 +95,7 @@ def channel_levels_kernel(
     q_in: tl.tensor, k_in: tl.tensor, dq: tl.tensor, dk: tl.tensor, dg: tl.tensor, d_beta: tl.tensor, g_in: tl.tensor,
     factors: tl.tensor, boundaries: tl.tensor, d_pairs_in: tl.tensor, sequences: tl.tensor,
     length: tl.tensor, H: tl.constexpr, K: tl.constexpr, QKV: tl.constexpr, BK: tl.constexpr, OPERAND: tl.constexpr,
-    PRECISION: tl.constexpr, ATOMIC: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """As in GLA, dg steps by what a token writes less what it reads, so both come from the same rounded operands."""
     KEY_BLOCKS: tl.constexpr = (K + BK - 1) // BK
@@ -120,15 +121,15 @@ def channel_levels_kernel(
             writes *= factor_row(factors, cell, rows.BETA)
             writers = rounded(k * writes, OPERAND, PRECISION)
             d_readers = tl.dot(writers, tl.trans(d_overlaps), input_precision=PRECISION)
-            _add(dk, tl.trans(d_writers * writes + d_readers * reads), place, column, H, K, ATOMIC)
+            add_tokens(dk, tl.trans(d_writers * writes + d_readers * reads), place, column, H, K)
             steps = writers * d_writers - readers * d_readers
             d_queries = tl.dot(writers, tl.trans(d_scores), input_precision=PRECISION)
-            _add(dq, tl.trans(d_queries * reads), place, column, H, K, ATOMIC)
+            add_tokens(dq, tl.trans(d_queries * reads), place, column, H, K)
             steps = tl.trans(sums_before(steps - queries * d_queries, OPERAND.is_bf16()))
             if (level < TOP_LEVEL) | ~is_done:  # the steps cancel at a cliff, but not to the last bit
                 steps = tl.where(in_base_2(load_tokens(g_in, place, column, BK, H, K)) <= FLOOR, 0.0, steps)
-            _add(dg, steps, place, column, H, K, ATOMIC)
-            tl.debug_barrier()  # the next level reads these sums
+            add_tokens(dg, steps, place, column, H, K)
+            tl.debug_barrier()  # the next level adds to the same entries
 
 
 @triton.jit
@@ -136,25 +137,3 @@ def _sums(weights: tl.tensor, x: tl.tensor) -> tl.tensor:
     """`weighted_sums` for tiles of [tokens, channels]."""
     high = leading_bits(x, 16 if weights.dtype.is_bf16() else 13)
     return tl.dot(weights, high.to(weights.dtype), tl.dot(weights, (x - high).to(weights.dtype)))
-
-
-@triton.jit
-def _add(
-    total: tl.tensor,
-    x: tl.tensor,
-    place: tl.tuple,
-    column: tl.tensor,
-    H: tl.constexpr,
-    K: tl.constexpr,
-    ATOMIC: tl.constexpr,
-) -> None:
-    if ATOMIC:
-        rows_, columns = tl.arange(0, C)[:, None], column + tl.arange(0, x.shape[1])[None, :]
-        tl.atomic_add(
-            total + (place[0] * H + place[1]) * K + (rows_ * H * K + columns),
-            x.to(total.dtype.element_ty),
-            (rows_ < place[2]) & (columns < K),
-            sem="relaxed",
-        )
-    else:
-        store_tokens(total, x + load_tokens(total, place, column, x.shape[1], H, K), place, column, H, K)

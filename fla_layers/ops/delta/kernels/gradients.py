@@ -19,8 +19,6 @@ from fla_layers.ops.recurrence.tiles import Tile
 from fla_layers.runtime.gpu import ceil_div
 from fla_layers.runtime.launch import Launch, allocator
 
-LAB = {"ATOMIC": False, "QK": True}
-
 
 def bind_gradients(inputs: Inputs) -> Callable[[Inputs, Tensor, list[Tensor]], tuple[Any, ...]]:
     """The result takes the factors and [errors, d_output, dv, states, d_states], which it empties."""
@@ -59,7 +57,7 @@ def _bind_heads(inputs: Inputs, tile: Tile, normalizes: bool) -> Callable[..., N
 
 def _bind_channels(inputs: Inputs, tile: Tile) -> Callable[..., None]:
     states = _on_values(channel_states_kernel, inputs, tile)
-    levels = _on_tiles(channel_levels_kernel, inputs, Tile(tile.keys), ATOMIC=LAB["ATOMIC"])
+    levels = _on_tiles(channel_levels_kernel, inputs, Tile(tile.keys))
     shape = inputs.sequences.chunk_count(CHUNK_SIZE), inputs.v.shape[2], 2, CHUNK_SIZE, CHUNK_SIZE
     new_pairs = allocator(shape, operand_dtype(inputs.q.dtype), inputs.q.device)
 
@@ -82,5 +80,4 @@ def _on_values(kernel: Any, inputs: Inputs, tile: Tile, **bound: Any) -> Callabl
     launch = _on_tiles(kernel, inputs, tile, V=value_size, BV=tile.values, scale=inputs.output_scale, **bound)
     of_states = [(tile.keys, count, tile.values) for count in (1, d_state_heads(inputs))]
     shapes = [(tile.keys, inputs.q.shape[2])] * 2 + [(tile.values, heads)] * 3 + of_states
-    shapes += [(tile.keys, heads)] * 2 * tile.store_tma
-    return with_tma(launch, {i: s for i, s in enumerate(shapes) if LAB["QK"] or i > 1} if tile.use_tma else {})
+    return with_tma(launch, dict(enumerate(shapes)) if tile.use_tma else {})
