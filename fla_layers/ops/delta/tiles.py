@@ -36,6 +36,6 @@ def choose_tiles(inputs: Inputs) -> Tiles:
     shallow = sweep._replace(stages=min(sweep.stages, 2))
     gradients = Tile(64 if per_channel else plain.keys, values=32, stages=3, use_tma=True)
     if per_channel:  # whose sweeps load three tiles of keys for each chunk
-        return Tiles(Tile(), shallow, shallow, sweep, sweep, shallow, gradients)
+        return Tiles(Tile(stages=3), shallow, shallow, sweep, sweep, shallow, gradients)
     prepare = Tile(warps=1) if inputs.beta is None else plain._replace(registers=168)
     return Tiles(prepare, sweep, shallow, sweep, sweep, sweep, gradients)
