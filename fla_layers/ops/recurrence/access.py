@@ -118,6 +118,18 @@ def load_heads(
 
 
 @triton.jit
+def load_tile(
+    sources: tl.tuple, place: tl.tuple, column: tl.tensor,
+    BK: tl.constexpr, H: tl.constexpr, K: tl.constexpr, QKV: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """q, k and a gate for each channel, as [BK, C]."""
+    q_in, k_in, g_in = sources
+    gates = load_tokens(g_in, place, column, BK, H, K)
+    q, k = load_heads(q_in, place, column, BK, QKV[0]), load_heads(k_in, place, column, BK, QKV[1])
+    return tl.trans(q), tl.trans(k), tl.trans(gates)
+
+
+@triton.jit
 def load_state(
     states: tl.tensor, cell: tl.tensor, value: tl.tensor, column: tl.tensor, BV: tl.constexpr, BK: tl.constexpr,
     HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,

@@ -17,7 +17,7 @@ from fla_layers.runtime.locate import locate_sequence
 NORM_EPS = tl.constexpr(records.NORM_EPS)
 
 
-def choose_tile(key_size: int, value_size: int, is_delta: bool) -> tuple[int, int, int]:
+def choose_tile(key_size: int, value_size: int) -> tuple[int, int, int]:
     """The rows and columns of the state in one program, and its warps."""
     keys = next_power_of_2(key_size)
     # From 64 columns on, Triton gives the state a layout that costs a sixth of the bandwidth.
@@ -27,7 +27,7 @@ def choose_tile(key_size: int, value_size: int, is_delta: bool) -> tuple[int, in
 
 def bind_recurrent(inputs: Inputs, in_place: bool) -> Callable[[Inputs], tuple[Tensor, Tensor | None]]:
     (_, length, heads, value_size), key_size, count = inputs.v.shape, inputs.q.shape[3], inputs.sequences.size
-    device, (keys, values, warps) = inputs.q.device, choose_tile(key_size, value_size, inputs.beta is not None)
+    device, (keys, values, warps) = inputs.q.device, choose_tile(key_size, value_size)
     new_output = allocator(inputs.v.shape, inputs.v.dtype, device)
     new_state = allocator(inputs.states_shape(count), torch.float32, device)
     # The last token of a longer tensor has that one's length in its stride, so these are no constants.

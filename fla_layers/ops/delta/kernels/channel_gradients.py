@@ -18,13 +18,14 @@ from fla_layers.ops.delta.kernels.factors import (
     load_per_token,
     store_per_token,
 )
-from fla_layers.ops.delta.kernels.levels import TOP_LEVEL, level_factors, load_tile
+from fla_layers.ops.delta.kernels.levels import TOP_LEVEL, level_factors
 from fla_layers.ops.recurrence.access import (
     C,
     add_tokens,
     in_prepared,
     load_heads,
     load_state,
+    load_tile,
     load_tokens,
     locate_cell,
     store_tokens,
@@ -107,6 +108,7 @@ def channel_levels_kernel(
     for level in tl.range(TOP_LEVEL, -1, -1, disable_licm=True):
         if not is_done:
             q, k, gates = load_tile((q_in, k_in, g_in), place, column, BK, H, K, QKV)
+            gates = in_base_2(gates)
             d_scores = load_tokens(d_pairs_in, in_prepared(2 * cell), 0, C, 1, C)
             d_overlaps = load_tokens(d_pairs_in, in_prepared(2 * cell + 1), 0, C, 1, C)
             reads, writes, pairs, is_done = level_factors(gates, level, OPERAND.is_bf16())

@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 
 from fla_layers.ops.cumsum.inline import sums_after, tile_cumsum
-from fla_layers.ops.delta.kernels.factors import load_per_token, store_factors
-from fla_layers.ops.delta.kernels.levels import TOP_LEVEL, level_factors, load_tile
+from fla_layers.ops.delta.kernels.factors import in_base_2, load_per_token, store_factors
+from fla_layers.ops.delta.kernels.levels import TOP_LEVEL, level_factors
 from fla_layers.ops.delta.kernels.solve import inverse_norm, store_solved
-from fla_layers.ops.recurrence.access import C, in_prepared, locate_cell, store_tokens
+from fla_layers.ops.recurrence.access import C, in_prepared, load_tile, locate_cell, store_tokens
 from fla_layers.ops.recurrence.masks import diagonal, diagonal_of
 
 QUERIES, READ_KEYS, WRITE_KEYS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # the parts of `Prepared.decayed`
@@ -32,6 +32,7 @@ def channel_prepare_kernel(
     q_squares, k_squares, own = tl.zeros([C], tl.float32), tl.zeros([C], tl.float32), tl.zeros([C], tl.float32)
     for column in tl.range(0, K, BK, disable_licm=True):
         q, k, gates = load_tile(sources, place, column, BK, H, K, QKV)
+        gates = in_base_2(gates)
         q_squares += diagonal_of(tl.dot(tl.trans(q), q, input_precision=PRECISION))
         k_squares += diagonal_of(tl.dot(tl.trans(k), k, input_precision=PRECISION))
         own += diagonal_of(tl.dot(tl.trans(q), k, input_precision=PRECISION))
@@ -49,7 +50,7 @@ def channel_prepare_kernel(
         for level in tl.range(TOP_LEVEL, -1, -1, disable_licm=True):
             if not is_done:
                 q, k, gates = load_tile(sources, place, column, BK, H, K, QKV)
-                reads, writes, pairs, is_done = level_factors(gates, level, COARSE)
+                reads, writes, pairs, is_done = level_factors(in_base_2(gates), level, COARSE)
                 queries, readers = tl.trans((q * reads).to(OPERAND)), tl.trans((k * reads).to(OPERAND))
                 writers = (k * writes).to(OPERAND)
                 scores = tl.where(pairs, tl.dot(queries, writers, scores, PRECISION), scores)

@@ -22,7 +22,7 @@ DECAY = tl.constexpr(8)  # 2^L, for every token
 BETA = tl.constexpr(9)
 
 LOG2_E = tl.constexpr(math.log2(math.e))
-FLOOR = tl.constexpr(-256.0)  # of a gate in base 2. It decays any float32 to 0, and whole numbers to it fit bfloat16
+FLOOR = tl.constexpr(-256.0)  # of a gate in base 2. It decays any float32 to 0
 # From this beta on, its gradient is dv . errors / beta. Summing over paths adds up the rounding errors of a chunk's dv.
 MIN_DIVISOR = tl.constexpr(2.0**-6)
 

@@ -9,23 +9,10 @@ import triton
 import triton.language as tl
 
 from fla_layers.ops.cumsum.inline import cumsum_from_middle, within
-from fla_layers.ops.delta.kernels.factors import in_base_2
-from fla_layers.ops.recurrence.access import C, load_heads, load_tokens
+from fla_layers.ops.recurrence.access import C
 
 TOP_LEVEL = tl.constexpr(C.value.bit_length() - 2)
 _RANGE = tl.constexpr(60.0)  # of a factor's exponent in base 2, as in GLA's mild tiles
-
-
-@triton.jit
-def load_tile(
-    sources: tl.tuple, place: tl.tuple, column: tl.tensor, BK: tl.constexpr, H: tl.constexpr, K: tl.constexpr,
-    QKV: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """q, k and the gates in base 2."""
-    q_in, k_in, g_in = sources
-    gates = load_tokens(g_in, place, column, BK, H, K)
-    q, k = load_heads(q_in, place, column, BK, QKV[0]), load_heads(k_in, place, column, BK, QKV[1])
-    return tl.trans(q), tl.trans(k), in_base_2(tl.trans(gates))
 
 
 @triton.jit

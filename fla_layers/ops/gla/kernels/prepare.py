@@ -12,8 +12,7 @@ from fla_layers.ops.gla.records import Prepared
 from fla_layers.ops.recurrence.access import (
     C,
     in_prepared,
-    load_heads,
-    load_tokens,
+    load_tile,
     locate_cell,
     store_tokens,
     with_tma,
@@ -83,18 +82,6 @@ def _prepare_cell(
         tl.store(decay_out + tl.cast(cell, tl.int64) * K + channels, decay, channels < K)
     store_tokens(scores_out, causal(scores * scale), in_prepared(cell), 0, 1, C)
     return is_mild(lowest, C)
-
-
-@triton.jit
-def load_tile(
-    sources: tl.tuple, place: tl.tuple, column: tl.tensor,
-    BK: tl.constexpr, H: tl.constexpr, K: tl.constexpr, QKV: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """q, k and the gates, as [BK, C]."""
-    q_in, k_in, g_in = sources
-    gates = load_tokens(g_in, place, column, BK, H, K)
-    q, k = load_heads(q_in, place, column, BK, QKV[0]), load_heads(k_in, place, column, BK, QKV[1])
-    return tl.trans(q), tl.trans(k), tl.trans(gates)
 
 
 @triton.jit

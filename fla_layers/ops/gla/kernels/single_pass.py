@@ -13,8 +13,8 @@ import triton.language as tl
 from fla_layers.ops.cumsum.inline import centred_cumsum
 from fla_layers.ops.gla.kernels.gates import is_mild
 from fla_layers.ops.gla.kernels.launches import mark
-from fla_layers.ops.gla.kernels.prepare import load_tile, mild_tile, steep_tile
-from fla_layers.ops.recurrence.access import C, head_layouts, load_heads, load_tokens, store_tokens, with_tma
+from fla_layers.ops.gla.kernels.prepare import mild_tile, steep_tile
+from fla_layers.ops.recurrence.access import C, head_layouts, load_heads, load_tile, load_tokens, store_tokens, with_tma
 from fla_layers.ops.recurrence.launches import chunk_launch, operand_type
 from fla_layers.ops.recurrence.masks import causal
 from fla_layers.ops.recurrence.records import Inputs, Results
