@@ -1,3 +1,4 @@
+import math
 from functools import partial
 
 import torch
@@ -92,11 +93,21 @@ def assert_matches_oracle(layer, x, output, options, tolerance, places=slice(Non
     expected = mix_batch(weights, exact_x[:, places], **{name: value.cpu() for name, value in call.items()}, **options)
     assert_close(output, expected, tolerance, "output")
 
-    cotangent = torch.randn_like(output)
-    gradients = torch.autograd.grad(output, [x, *layer.parameters()], cotangent)
-    expected_gradients = torch.autograd.grad(expected, [exact_x, *weights.values()], cotangent.double().cpu())
+    # Each entry of a gradient is a sum of random signs. The norm of a head's few may be far below its rounding scale,
+    # so half precision is judged over enough cotangents to give every parameter 32 entries.
+    smallest = min(weight.numel() for weight in weights.values())
+    cotangents = [torch.randn_like(output) for _ in range(math.ceil(32 / smallest) if output.itemsize == 2 else 1)]
+    gradients = stacked_gradients(output, [x, *layer.parameters()], cotangents)
+    expected_gradients = stacked_gradients(expected, [exact_x, *weights.values()], cotangents)
     for name, gradient, expected_gradient in zip(["x", *weights], gradients, expected_gradients, strict=True):
         assert_close(gradient, expected_gradient, tolerance, f"gradient of {name}")
+
+
+def stacked_gradients(output, leaves, cotangents):
+    passes = [
+        torch.autograd.grad(output, leaves, y.to(output), retain_graph=y is not cotangents[-1]) for y in cotangents
+    ]
+    return map(torch.stack, zip(*passes, strict=True))
 
 
 def bytes_held(cache):
