@@ -41,7 +41,7 @@ def bind_forward(inputs: Inputs) -> Callable[[Inputs], Results]:
 
     def forward(inputs: Inputs) -> Results:
         prepared = prepare(inputs)
-        output, _, state = sweep(inputs, prepared, inputs.v, inputs.initial_state)
+        output, _, state, _ = sweep(inputs, prepared, inputs.v, inputs.initial_state)
         return output, state, *(prepared if inputs.keep_prepared else ())
 
     return forward
@@ -62,11 +62,11 @@ def bind_backward(task: Backward) -> Callable[[Backward], Gradients]:
     def backward(task: Backward) -> Gradients:
         inputs, saved, d_output, d_state = task
         prepared = saved or list(prepare(inputs))
-        errors, states, _ = sweep(inputs, prepared, inputs.v, inputs.initial_state)
-        dv, d_states, d_initial = sweep_back(inputs, prepared, d_output, d_state)
+        errors, states, _, transitions = sweep(inputs, prepared, inputs.v, inputs.initial_state)
+        dv, d_states, d_initial = sweep_back(inputs, prepared, d_output, d_state, transitions)[:3]
         factors, swept = prepared[0], [errors, d_output, dv, states, d_states]
         prepared.clear()
-        del errors, states, d_states
+        del errors, states, d_states, transitions
         dq, dk, dg, d_beta = gradients(inputs, factors, swept)
         return dq, dk, dv.to(dq.dtype), dg, d_beta, d_initial
 

@@ -19,8 +19,13 @@ from fla_layers.runtime.launch import Launch, allocator
 from fla_layers.runtime.locate import locate_sequence
 
 
-def bind_fold(inputs: Inputs, segment_size: int, reverse: bool) -> tuple[Callable[[], tuple[Tensor, Tensor]], Launch]:
-    """The allocator of the cuts' states and transitions, and the launch."""
+def bind_fold(
+    inputs: Inputs, segment_size: int, reverse: bool, transpose: bool
+) -> tuple[Callable[[], Tensor], Callable[[], Tensor], Launch]:
+    """The allocators of the cuts' states and transitions, and the launch.
+
+    With `transpose`, a fold in reverse takes the transitions that a forward sweep left.
+    """
     (batch, time, heads, value_size), key_size, device = inputs.v.shape, inputs.q.shape[3], inputs.q.device
     tile, is_delta, cuts = Tile(), inputs.beta is not None, batch * time // segment_size
     new_states = allocator(inputs.states_shape(cuts), torch.float32, device)
@@ -28,8 +33,9 @@ def bind_fold(inputs: Inputs, segment_size: int, reverse: bool) -> tuple[Callabl
     launch = chunk_launch(
         fold_kernel, inputs.sequences.size * heads * ceil_div(value_size, tile.values), inputs, tile,
         segment_size=segment_size, V=value_size, BV=tile.values, IS_DELTA=is_delta, REVERSE=reverse,
+        TRANSPOSE=transpose,
     )  # fmt: skip
-    return lambda: (new_states(), new_transitions()), launch
+    return new_states, new_transitions, launch
 
 
 @triton.jit
@@ -42,7 +48,7 @@ def cut_at(token: tl.tensor, segment_size: tl.tensor, head: tl.tensor, H: tl.con
 def fold_kernel(
     states: tl.tensor, transitions: tl.tensor, boundaries: tl.tensor, segment_size: tl.tensor, sequences: tl.tensor,
     length: tl.tensor, H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
-    IS_DELTA: tl.constexpr, REVERSE: tl.constexpr, PRECISION: tl.constexpr,
+    IS_DELTA: tl.constexpr, REVERSE: tl.constexpr, TRANSPOSE: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     VALUE_BLOCKS: tl.constexpr = (V + BV - 1) // BV
     program = tl.program_id(0)
@@ -60,7 +66,9 @@ def fold_kernel(
                 for inner in tl.static_range(0, K, BK):
                     keys = inner + tl.arange(0, BK)
                     part = tl.load(before + (keys[:, None] * V + values), (keys[:, None] < K) & (values < V), 0.0)
-                    places, is_held = rows * K + keys[None, :], (rows < K) & (keys[None, :] < K)
+                    # A forward sweep leaves a transition at the other end of the segment.
+                    places = (H * K + keys[None, :]) * K + rows if TRANSPOSE else rows * K + keys[None, :]
+                    is_held = (rows < K) & (keys[None, :] < K)
                     state = tl.dot(tl.load(transitions + cut * K * K + places, is_held, 0.0), part, state, PRECISION)
             else:
                 state += tl.load(transitions + cut) * tl.load(before + (rows * V + values), inside, 0.0)

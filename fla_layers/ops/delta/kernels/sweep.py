@@ -42,10 +42,11 @@ from fla_layers.runtime.locate import chunk_number
 def bind_pass(
     inputs: Inputs, reverse: bool = False, *, keep_output: bool = False, keep_states: bool = False,
     keep_final: bool = False,
-) -> Callable[..., tuple[Any, Any, Any]]:  # fmt: skip
-    """The result returns `out`, the states on entry to each chunk and the final ones, or None.
+) -> Callable[..., tuple[Any, Any, Any, Any]]:  # fmt: skip
+    """The result returns `out`, the states on entry to each chunk, the final ones and the transitions, or None.
 
     `out` is dv in reverse. Forward it is the output, or if the states are kept, the values that the keys write.
+    A reverse pass that keeps its states comes after a forward one, and takes that one's transitions.
     """
     sequences, tiles, device, dtype = inputs.sequences, choose_tiles(inputs), inputs.q.device, inputs.q.dtype
     (_, _, heads, value_size), (_, _, key_heads, key_size) = inputs.v.shape, inputs.q.shape
@@ -64,10 +65,12 @@ def bind_pass(
         shapes = [of_keys, of_keys, square, square, of_values]
         return with_tma(launch, dict(enumerate(shapes)) if tile.use_tma else {})
 
+    transposes = is_delta and reverse and keep_states
     if segment_size is not None:
-        identity_blocks = ceil_div(key_size, C.value) if is_delta else 0
-        summarise = bind(tiles.reverse_summary if reverse else tiles.summary, blocks + identity_blocks, True)
-        new_cuts, fold = bind_fold(inputs, segment_size, reverse)
+        identity_blocks = ceil_div(key_size, C.value) if is_delta and not transposes else 0
+        summary = tiles.reverse if transposes else tiles.reverse_summary if reverse else tiles.summary
+        summarise = bind(summary, blocks + identity_blocks, True)
+        new_cut_states, new_transitions, fold = bind_fold(inputs, segment_size, reverse, transposes)
     forward = tiles.states if keep_states else tiles.forward if keep_output else tiles.summary
     launch = bind(tiles.reverse if reverse else forward, blocks, False)
     # The delta rule's other gradients are made from its errors and dv, for which float16 may lack the range.
@@ -76,19 +79,21 @@ def bind_pass(
     new_states = allocator((cells // state_heads, value_size, state_heads, key_size), operand_dtype(dtype), device)
     new_final = allocator(inputs.states_shape(sequences.size), torch.float32, device)
 
-    def sweep(inputs: Inputs, prepared: Sequence[Tensor], x: Tensor, initial: Tensor | None) -> tuple:
+    def sweep(
+        inputs: Inputs, prepared: Sequence[Tensor], x: Tensor, initial: Tensor | None, transitions: Tensor | None = None
+    ) -> tuple:
         factors, scores, solve, decayed, decay = Prepared(*prepared)
         operands = *((decayed, decayed) if per_channel else inputs[:2]), scores, solve, x
         given = factors, decay, initial, inputs.cu_seqlens
         cuts: tuple[Tensor | None, ...] = None, None
         if segment_size is not None:
-            cuts = new_cuts()
+            cuts = new_cut_states(), transitions if transposes else new_transitions()
             summarise(*operands, None, None, None, *given, *cuts)
             fold(*cuts, inputs.cu_seqlens)
         out = new_out() if keep_output or is_operand else None
         states, final = new_states() if keep_states else None, new_final() if keep_final else None
         launch(*operands, out, states, final, *given, *cuts)
-        return x if out is None and keep_states else out, states, final
+        return x if out is None and keep_states else out, states, final, cuts[1]
 
     return sweep
 
