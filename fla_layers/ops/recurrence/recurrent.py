@@ -22,7 +22,8 @@ def choose_tile(key_size: int, value_size: int) -> tuple[int, int, int]:
     keys = next_power_of_2(key_size)
     # From 64 columns on, Triton gives the state a layout that costs a sixth of the bandwidth.
     values = min(next_power_of_2(value_size), 32, 8192 // keys)
-    return keys, values, 8 if keys * values >= 4096 else 4
+    # With more warps for the same tile, the sums across them keep the delta rule from an H200's bandwidth.
+    return keys, values, 8 if keys * values > 4096 else 2
 
 
 def bind_recurrent(inputs: Inputs, in_place: bool) -> Callable[[Inputs], tuple[Tensor, Tensor | None]]:
