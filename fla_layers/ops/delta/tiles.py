@@ -20,6 +20,7 @@ class Tiles(NamedTuple):
     forward: Tile = Tile()
     reverse: Tile = Tile()
     gradients: Tile = Tile()
+    fold: Tile = Tile()
 
 
 def choose_tiles(inputs: Inputs) -> Tiles:
@@ -35,7 +36,9 @@ def choose_tiles(inputs: Inputs) -> Tiles:
     sweep = plain._replace(stages=3 if key_size <= 128 else 1 if per_channel else 2, use_tma=True)
     shallow = sweep._replace(stages=min(sweep.stages, 2))
     gradients = Tile(64 if per_channel else plain.keys, values=32, stages=3, use_tma=True)
+    fold = Tile() if inputs.beta is None else plain._replace(values=16, warps=8)
     if per_channel:  # whose sweeps load three tiles of keys for each chunk
-        return Tiles(Tile(stages=3), shallow, shallow, sweep, sweep, shallow, gradients)
-    prepare = Tile(warps=1) if inputs.beta is None else plain._replace(registers=168)
-    return Tiles(prepare, sweep, shallow, sweep, sweep, sweep, gradients)
+        return Tiles(Tile(stages=2, use_tma=True), shallow, shallow, sweep, sweep, shallow, gradients, fold)
+    prepare = Tile(warps=1) if inputs.beta is None else plain._replace(registers=168, use_tma=True)
+    states = sweep._replace(stages=4) if key_size <= 128 and inputs.beta is not None else sweep
+    return Tiles(prepare, sweep, shallow, states, sweep, sweep, gradients, fold)

@@ -64,6 +64,13 @@ def test_a_beta_of_zero_writes_nothing_and_has_a_gradient(backend, kind):
     assert torch.equal(results["state"], problem.initial_state) and results["dbeta"].all()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, BFLOAT16])
+def test_a_steep_channel_in_either_tile_of_keys_beside_a_mild_tile(backend, dtype):
+    problem = random_problem((1, 64, 2, 72, 40), dtype, "mild", kind="kda")
+    problem.g[:, :, 0, 3] = problem.g[:, :, 1, 70] = -4
+    check(problem, backend=backend)
+
+
 @pytest.mark.parametrize("gate", [None, "constant"])
 @pytest.mark.parametrize("kind", ["gated_delta", "mamba2"])
 def test_no_gate_and_a_constant_one(backend, kind, gate):

@@ -10,7 +10,7 @@ from fla_layers.ops.delta.kernels.prepare import head_prepare_kernel
 from fla_layers.ops.delta.kernels.sweep import bind_pass
 from fla_layers.ops.delta.records import Prepared
 from fla_layers.ops.delta.tiles import choose_tiles
-from fla_layers.ops.recurrence.access import head_layouts
+from fla_layers.ops.recurrence.access import head_layouts, with_tma
 from fla_layers.ops.recurrence.launches import chunk_launch
 from fla_layers.ops.recurrence.records import Backward, Gradients, Inputs, Results, Sweep
 from fla_layers.ops.recurrence.recurrent import bind_recurrent
@@ -20,17 +20,19 @@ __all__ = ["bind_backward", "bind_forward", "bind_prepare", "bind_recurrent", "b
 
 
 def bind_prepare(inputs: Inputs) -> Callable[[Inputs], tuple[Tensor, ...]]:
-    tile, layouts = choose_tiles(inputs).prepare, Prepared.layouts(inputs)
+    tile, layouts, per_channel = choose_tiles(inputs).prepare, Prepared.layouts(inputs), inputs.g.shape[3] > 1
     buffers, (chunks, heads, *_) = [allocator(*layout, inputs.q.device) for layout in layouts], layouts[0][0]
     launch = chunk_launch(
-        channel_prepare_kernel if inputs.g.shape[3] > 1 else head_prepare_kernel, chunks * heads, inputs, tile,
+        channel_prepare_kernel if per_channel else head_prepare_kernel, chunks * heads, inputs, tile,
         scale=inputs.output_scale, QKV=head_layouts(inputs), NORMALIZE=inputs.normalize,
     )  # fmt: skip
+    shapes = [(tile.keys, x.shape[2]) for x in (inputs.q, inputs.k, inputs.g)[: 3 if per_channel else 2]]
+    run = with_tma(launch, dict(enumerate(shapes)) if tile.use_tma else {})
     absent = (None, None) if inputs.beta is None else ()
 
     def prepare(inputs: Inputs) -> tuple[Tensor, ...]:
         prepared = tuple([new() for new in buffers])
-        launch(inputs.q, inputs.k, inputs.g, inputs.beta, inputs.cu_seqlens, *prepared, *absent)
+        run(inputs.q, inputs.k, inputs.g, inputs.beta, inputs.cu_seqlens, *prepared, *absent)
         return prepared
 
     return prepare

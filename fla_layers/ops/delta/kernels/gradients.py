@@ -57,7 +57,8 @@ def _bind_heads(inputs: Inputs, tile: Tile, normalizes: bool) -> Callable[..., N
 
 def _bind_channels(inputs: Inputs, tile: Tile) -> Callable[..., None]:
     states = _on_values(channel_states_kernel, inputs, tile)
-    levels = _on_tiles(channel_levels_kernel, inputs, Tile(tile.keys))
+    tiles = {place: (tile.keys, x.shape[2]) for place, x in ((0, inputs.q), (1, inputs.k), (6, inputs.g))}
+    levels = with_tma(_on_tiles(channel_levels_kernel, inputs, Tile(tile.keys)), tiles if tile.use_tma else {})
     shape = inputs.sequences.chunk_count(CHUNK_SIZE), inputs.v.shape[2], 2, CHUNK_SIZE, CHUNK_SIZE
     new_pairs = allocator(shape, operand_dtype(inputs.q.dtype), inputs.q.device)
 
