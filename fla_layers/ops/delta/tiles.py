@@ -39,6 +39,6 @@ def choose_tiles(inputs: Inputs) -> Tiles:
     fold = Tile() if inputs.beta is None else plain._replace(values=16, warps=8)
     if per_channel:  # whose sweeps load three tiles of keys for each chunk
         return Tiles(Tile(stages=2, use_tma=True), shallow, shallow, sweep, sweep, shallow, gradients, fold)
-    prepare = Tile(warps=1) if inputs.beta is None else plain._replace(registers=168, use_tma=True)
+    prepare = Tile(warps=1) if inputs.beta is None else plain._replace(registers=168)
     states = sweep._replace(stages=4) if key_size <= 128 and inputs.beta is not None else sweep
     return Tiles(prepare, sweep, shallow, states, sweep, sweep, gradients, fold)

@@ -20,13 +20,13 @@ __all__ = ["bind_backward", "bind_forward", "bind_prepare", "bind_recurrent", "b
 
 
 def bind_prepare(inputs: Inputs) -> Callable[[Inputs], tuple[Tensor, ...]]:
-    tile, layouts, per_channel = choose_tiles(inputs).prepare, Prepared.layouts(inputs), inputs.g.shape[3] > 1
+    tile, layouts = choose_tiles(inputs).prepare, Prepared.layouts(inputs)
     buffers, (chunks, heads, *_) = [allocator(*layout, inputs.q.device) for layout in layouts], layouts[0][0]
     launch = chunk_launch(
-        channel_prepare_kernel if per_channel else head_prepare_kernel, chunks * heads, inputs, tile,
+        channel_prepare_kernel if inputs.g.shape[3] > 1 else head_prepare_kernel, chunks * heads, inputs, tile,
         scale=inputs.output_scale, QKV=head_layouts(inputs), NORMALIZE=inputs.normalize,
     )  # fmt: skip
-    shapes = [(tile.keys, x.shape[2]) for x in (inputs.q, inputs.k, inputs.g)[: 3 if per_channel else 2]]
+    shapes = [(tile.keys, x.shape[2]) for x in (inputs.q, inputs.k, inputs.g)]
     run = with_tma(launch, dict(enumerate(shapes)) if tile.use_tma else {})
     absent = (None, None) if inputs.beta is None else ()
 
