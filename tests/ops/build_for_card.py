@@ -5,9 +5,9 @@ A case such as gla:bfloat16:128:256/sweep_kernel/2 builds only the second launch
 It runs in its own process because Triton cannot both interpret and compile in one.
 """
 
+import argparse
 import json
 import os
-import sys
 from collections import Counter
 from functools import partial
 from types import SimpleNamespace
@@ -17,6 +17,7 @@ os.environ.pop("TRITON_INTERPRET", None)
 
 import torch
 import triton
+from triton._C.libtriton import llvm
 from triton.backends.compiler import GPUTarget
 
 from fla_layers import ops
@@ -168,10 +169,18 @@ LAUNCHES = {
 }
 
 
-def build(card_name, launch, only=None, report=lambda name, kernel: None):
+class Lowered(Exception):
+    """Carries a kernel out of the compiler after Triton's own passes, which settle its memory."""
+
+
+def _stop_before_llvm(module, _context):
+    raise Lowered(module.get_int_attr("ttg.shared"), module.get_int_attr("ttg.tensor_memory_size"))
+
+
+def build(card_name, launch, only, report):
     """Compiles what `launch()` would have run, by names such as "sweep_kernel/2" for that kernel's second launch."""
     target, facts = CARDS[card_name]
-    built, launches, run = {}, Counter(), triton.JITFunction.run
+    launches, run = Counter(), triton.JITFunction.run
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     )
@@ -180,8 +189,11 @@ def build(card_name, launch, only=None, report=lambda name, kernel: None):
         launches[kernel.__name__] += 1
         name = f"{kernel.__name__}/{launches[kernel.__name__]}"
         if only in (None, name):
-            built[name] = run(kernel, *args, warmup=True, **kwargs)
-            report(name, built[name])
+            try:
+                metadata = run(kernel, *args, warmup=True, **kwargs).metadata
+                report(name, metadata.shared, getattr(metadata, "tmem_size", None))
+            except Lowered as lowered:
+                report(name, *lowered.args)
 
     forget_plans()
     with (
@@ -190,23 +202,29 @@ def build(card_name, launch, only=None, report=lambda name, kernel: None):
         mock.patch.object(backend, "obstacle_to_kernels", lambda _: None),
     ):
         launch()
-    return built
 
 
-def _print_use(case, name, kernel):
-    use = {"shared_memory": kernel.metadata.shared, "tensor_memory": getattr(kernel.metadata, "tmem_size", None) or 0}
+def _print_use(case, name, shared_memory, tensor_memory):
+    use = {"shared_memory": shared_memory, "tensor_memory": tensor_memory or 0}
     print(json.dumps({"build": f"{case}/{name}", **use}), flush=True)
 
 
-def main(card_name, *requests):
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("card", choices=CARDS)
+    parser.add_argument("requests", nargs="+")
+    parser.add_argument("--no-binary", action="store_true", help="stop before LLVM and ptxas, which take most time")
+    options = parser.parse_args()
+    if options.no_binary:
+        llvm.to_module = _stop_before_llvm
     # Nothing here reads line numbers or the stages on the way to the binary, and both take time.
     triton.knobs.compilation.disable_line_info = triton.knobs.compilation.store_binary_only = True
-    for request in requests:
+    for request in options.requests:
         case, _, only = request.partition("/")
         family, dtype, *sizes = case.split(":")
         launch = partial(LAUNCHES[family], getattr(torch, dtype), *map(int, sizes))
-        build(card_name, launch, only or None, partial(_print_use, case))
+        build(options.card, launch, only or None, partial(_print_use, case))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -164,7 +164,8 @@ def test_plans_keep_no_tensor_and_serve_new_values(name, backend):
 
     with torch.autograd.set_multithreading_enabled(False):  # a GPU's thread lets go of its last task only later
         first, references = run()
-    gc.collect()
+    if any(reference() is not None for reference in references):
+        gc.collect()
     assert not any(reference() is not None for reference in references)
     torch.testing.assert_close(run()[0], first, equal_nan=True)
 

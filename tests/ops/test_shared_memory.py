@@ -1,4 +1,4 @@
-"""The largest tiling of each kernel, compiled for a small card and a large one. `make compile-all` has the rest."""
+"""The largest tiling of each kernel, lowered for a small card and a large one. `make compile-all` has the rest."""
 
 import pytest
 
@@ -15,7 +15,7 @@ def test_the_largest_tiles_fit_shared_memory(card_name):
     if card_name == "sm_90":  # so that each kernel is still compiled once
         slow = [build for build in LARGEST[card_name] if build.startswith(SLOW)]
         builds += [build.replace("float32", "bfloat16") for build in slow]
-    built = memory_use(card_name, *builds)
+    built = memory_use(card_name, "--no-binary", *builds)
     assert list(built) == builds
     assert too_large(card_name, built) == {}
 
