@@ -13,7 +13,7 @@ NEWEST_ONLY := triton or the_initialisation_holds_on_a_new_model_after_meta or c
 	or (several_packed_rows and True) or (test_export.py and not gla+cascade) \
 	or (test_several_ranks.py and (slices_have or own_prefix_tree)) or three_slices or (slices_of_the_batch and alone)
 
-.PHONY: setup demo test test-newest test-oldest compile-all lint docs benchmark benchmark-page
+.PHONY: setup demo test test-newest test-oldest test-slow compile-all lint docs benchmark benchmark-page
 
 setup: $(VENV)/.installed
 
@@ -38,6 +38,9 @@ test-newest: setup
 # The environment's huggingface_hub announces a pytest plugin that the older one lacks.
 test-oldest: $(OLDEST)/.installed
 	PYTHONPATH=$(OLDEST) $(PYTEST) -p no:huggingface_hub -m 'not hub' -k 'not ($(NEWEST_ONLY))' $(OLDEST_TESTS)
+
+test-slow: setup
+	$(PYTEST) --slow -m slow
 
 compile-all: setup
 	$(BIN)/python -m tests.ops.compile_all $(ONLY)

@@ -18,6 +18,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow, as on a GPU")
+
+
 def pytest_collection():
     gc.disable()
 
@@ -37,6 +41,16 @@ def pytest_sessionfinish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("slow") and not (item.config.getoption("slow") or torch.cuda.is_available()):
+        pytest.skip("slow: `make test-slow` runs it")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Trainer collects garbage at each run, and would walk all that the compiler's tests left in its caches."""
+    if not torch.cuda.is_available():
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,13 @@ import torch
 from examples import grpo
 
 
+def test_it_runs_and_reports_its_rewards(capsys):
+    grpo.main(["--steps", "2", "--seed", "0"])
+    rewards = re.findall(r"^  (?:before|after) +([\d.]+)$", capsys.readouterr().out, re.MULTILINE)
+    assert [0.05 < float(reward) < 0.3 for reward in rewards] == [True, True]  # random tokens earn 1/9
+
+
+@pytest.mark.slow
 def test_the_reward_rises_above_what_ignoring_the_prompt_can_earn(capsys):
     grpo.main(["--steps", "70", "--seed", "0"])
     output = capsys.readouterr().out

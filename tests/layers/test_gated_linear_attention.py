@@ -168,7 +168,8 @@ def test_autocast_with_backward_outside(case, dtype):
 @pytest.mark.parametrize(
     ("case", "compiler"),
     [
-        *((case, "aot_eager") for case in CASES[:3]),
+        ("masked", "aot_eager"),  # the model's tests compile the next two
+        *(pytest.param(case, "aot_eager", marks=pytest.mark.slow) for case in ("dense", "packed")),
         *(pytest.param(case, "inductor", marks=pytest.mark.gpu) for case in ("dense", "masked and packed")),
     ],
 )

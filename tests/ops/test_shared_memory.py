@@ -9,7 +9,7 @@ from tests.ops.shared_memory import LARGEST, all_kernels, kernel_of, memory_use,
 SLOW = ("gated-delta:float32:", "kda:float32:")
 
 
-@pytest.mark.parametrize("card_name", LARGEST)
+@pytest.mark.parametrize("card_name", ["sm_86", pytest.param("sm_90", marks=pytest.mark.slow)])
 def test_the_largest_tiles_fit_shared_memory(card_name):
     builds = [build for build in LARGEST[card_name] if not build.startswith(SLOW)]
     if card_name == "sm_90":  # so that each kernel is still compiled once

@@ -35,6 +35,7 @@ def test_the_command_takes_its_hub_id(tmp_path, capsys):
     assert year == " 1871" and name.startswith(" Dunn")
 
 
+@pytest.mark.slow
 def test_logprobs_and_gradients_equal_those_of_the_plain_batch():
     tokenizer = AutoTokenizer.from_pretrained(NAME, padding_side="right")
     model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).to(DEVICE).train()

@@ -178,10 +178,11 @@ def truth_in_blocks(problem, size=256):
 
 
 @pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.gpu)])
-def test_error_does_not_grow_with_length(backend):
+@pytest.mark.parametrize("time", [4000, pytest.param(43884, marks=pytest.mark.slow)])
+def test_error_does_not_grow_with_length(backend, time):
     """Four problems of one head each, which the oracle takes as four heads."""
     size = 64 if DEVICE == "cuda" else 16
-    problem = random_problem((1, 43884, 4, size, size), states=False)
+    problem = random_problem((1, time, 4, size, size), states=False)
     problem.g[:] = torch.tensor([0, -1e-4, -5, -50])[:, None]
     problem = replace(problem, d_output=problem.d_output / 64).map(lambda x: x.bfloat16().half())  # exact in both
     truth = truth_in_blocks(problem)

@@ -218,9 +218,10 @@ def test_bad_arguments_are_named(call, error, message):
 
 
 @both_forms
-def test_compiled(backend, merge):
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_compiled(backend, merge, compiler):
     torch.compiler.reset()
-    compiled = torch.compile(merge, fullgraph=True)
+    compiled = torch.compile(merge, fullgraph=True, backend=compiler)
     for tokens in (4, 5):
         check(compiled, random_states(tokens, 2, 3, 24), backend, base=2)
 
