@@ -5,18 +5,11 @@ import pytest
 from tests.ops import compile_all
 from tests.ops.shared_memory import LARGEST, all_kernels, kernel_of, memory_use, too_large
 
-# These take over a minute together and use at most two thirds of the limit, so they are left to `make compile-all`.
-SLOW = ("gated-delta:float32:", "kda:float32:")
-
 
 @pytest.mark.parametrize("card_name", ["sm_86", pytest.param("sm_90", marks=pytest.mark.slow)])
 def test_the_largest_tiles_fit_shared_memory(card_name):
-    builds = [build for build in LARGEST[card_name] if not build.startswith(SLOW)]
-    if card_name == "sm_90":  # so that each kernel is still compiled once
-        slow = [build for build in LARGEST[card_name] if build.startswith(SLOW)]
-        builds += [build.replace("float32", "bfloat16") for build in slow]
-    built = memory_use(card_name, "--no-binary", *builds)
-    assert list(built) == builds
+    built = memory_use(card_name, "--no-binary", *LARGEST[card_name])
+    assert list(built) == LARGEST[card_name]
     assert too_large(card_name, built) == {}
 
 
