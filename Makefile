@@ -8,7 +8,7 @@ OLDEST := $(abspath $(VENV))/oldest
 OLDEST_TESTS := tests/oldest/versions.py tests/models tests/test_docs.py tests/cli/test_loading.py \
 	tests/cli/training/test_resume.py tests/cli/training/test_processes.py
 # Slow cases that use no more of transformers than those which stay: kernels, and all but one compiled model, one exported
-# model and one kind of slices.
+# model, one initialisation after the meta device and one kind of slices.
 NEWEST_ONLY := triton or the_initialisation_holds_on_a_new_model_after_meta or compiled_steps or the_compiler or (compiled_graph and not gla-dense) \
 	or (several_packed_rows and True) or (test_export.py and not gla+cascade) \
 	or (test_several_ranks.py and (slices_have or own_prefix_tree)) or three_slices or (slices_of_the_batch and alone)
