@@ -91,7 +91,8 @@ def measure(suites: dict[str, Suite], options: argparse.Namespace) -> None:
 
     for name, suite in suites.items():
         run = runs[name] = describe_machine(suite.device) | {"with_peer": with_peer, "results": []}
-        runner, setup = Runner(with_peer, tuning, options.data, save, run), {"case": name, "work": "setup"}
+        runner = Runner(with_peer, tuning, options.data, save, run, options.winners)
+        setup = {"case": name, "work": "setup"}
         with runner.amending(setup):
             suite.measure(runner, suite.cases)
         run["results"] += [setup] * ("failed" in setup)

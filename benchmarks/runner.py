@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,16 @@ import torch
 from benchmarks.case import Case
 from benchmarks.tuning import PeerTuning
 
-PACKAGES = "torch", "triton", "transformers", "fla-core", "flashinfer-python"
+PACKAGES = (
+    "torch",
+    "triton",
+    "transformers",
+    "fla-core",
+    "flashinfer-python",
+    "liger-kernel",
+    "causal-conv1d",
+    "mamba-ssm",
+)
 
 
 @dataclass
@@ -23,6 +33,7 @@ class Runner:
     data: Sequence[str] = ()  # the text of the parity suite
     save: Callable[[], None] = lambda: None
     run: dict[str, Any] = field(default_factory=lambda: {"results": []})
+    winners: Path | None = None  # for a suite whose peers tune in processes of their own
 
     @contextmanager
     def case(self, case: Case) -> Iterator[dict[str, Any]]:
@@ -34,7 +45,7 @@ class Runner:
         torch.manual_seed(0)
         with self.amending(result), self.tuned(case):
             yield result
-            result["tuning"] = dict(self.tuning.sources) if self.tuning else {}
+            result.setdefault("tuning", dict(self.tuning.sources) if self.tuning else {})
             del result["failed"]
 
     @contextmanager

@@ -36,8 +36,7 @@ class PeerTuning:
 
         if name != self._name:
             # An autotuner's key omits some sizes, so a peer would otherwise run one shape on another's tiles.
-            for tuner in self._tuners:
-                tuner.cache.clear()
+            self.forget()
             self._name, self.sources = name, {}
         prune, bench = Autotuner.prune_configs, Autotuner._bench
 
@@ -49,6 +48,11 @@ class PeerTuning:
 
         with mock.patch.multiple(Autotuner, prune_configs=only_the_winner, _bench=lambda *_, **__: [0.0]):
             yield
+
+    def forget(self) -> None:
+        """Makes the autotuners choose again."""
+        for tuner in self._tuners:
+            tuner.cache.clear()
 
     def _choose(self, name: str, related: Sequence[str], kernel: str, candidates: list[Any], trial: Any) -> Any:
         cases = self._winners["cases"]

@@ -22,6 +22,7 @@ SUITES = OP_SUITES | {
     "generation": "generation",
     "training": "training",
     "context-parallel": "training",
+    "patch": "patch",
     "parity": "parity",
     "llama-1b": "shared_prefix",
     "smollm2": "shared_prefix",

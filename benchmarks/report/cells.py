@@ -9,7 +9,7 @@ from typing import Any
 Run = dict[str, Any]  # the device, versions and results of one suite
 Result = dict[str, Any]
 
-PACKAGE_NAMES = {"triton": "Triton", "fla-core": "fla", "flashinfer-python": "FlashInfer"}
+PACKAGE_NAMES = {"triton": "Triton", "fla-core": "fla", "flashinfer-python": "FlashInfer", "liger-kernel": "Liger"}
 
 
 def measured(run: Run) -> list[Result]:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from benchmarks.report import delta_tables, model_tables, op_tables
+from benchmarks.report import delta_tables, model_tables, op_tables, patch_tables
 from benchmarks.report.cells import Run, ceilings, failures, machine, measured, paragraphs, table, tuning
 
 TABLES: dict[str, Callable[[Run], list[str]]] = {
@@ -13,6 +13,7 @@ TABLES: dict[str, Callable[[Run], list[str]]] = {
     "training": model_tables.training,
     "generation": model_tables.generation,
     "context-parallel": model_tables.context_parallel,
+    "patch": patch_tables.patch,
     "parity": model_tables.parity,
     "llama-1b": model_tables.shared_prefix,
     "smollm2": model_tables.shared_prefix,
