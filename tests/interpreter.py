@@ -12,6 +12,7 @@ from triton.runtime import interpreter
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fla_layers.runtime.launch import Launch
+from tests.interpreter_shortcuts import take_shortcuts
 
 
 def speed_up(monkeypatch):
@@ -23,6 +24,7 @@ def speed_up(monkeypatch):
     derive_each_type_once(monkeypatch)
     match_operands_once(monkeypatch)
     find_builtins_once(monkeypatch)
+    take_shortcuts(monkeypatch)
 
 
 def check_bound_launches(monkeypatch):
@@ -66,7 +68,8 @@ def patch_once_in_each_launch(monkeypatch):
 
     def fresh_launch(executor, *args, **kwargs):
         modules.clear()
-        return launch(executor, *args, **kwargs)
+        with np.errstate(all="ignore"):  # as on a GPU; pytest's filter covers only Triton's own NumPy calls
+            return launch(executor, *args, **kwargs)
 
     def patch_if_new(function):
         if (module := function.__globals__["__name__"]) in modules:
