@@ -1,11 +1,14 @@
 import gc
+import inspect
 import os
 from contextlib import closing
+from functools import partial
 
 import pytest
 import torch
 
 from fla_layers.runtime.op import forget_plans
+from tests.overhead import quick_compiler, with_stack_room
 from tests.ranks import RankPool
 
 # Triton reads this when it is first imported.
@@ -22,8 +25,20 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow, as on a GPU")
 
 
-def pytest_collection():
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow_if(condition): marks as slow the cases whose parameters meet it")
+
+
+def pytest_collection(session):
     gc.disable()
+    session.perform_collect = partial(with_stack_room, session.perform_collect)
+
+
+def pytest_itemcollected(item):
+    for mark in list(item.iter_markers("slow_if")):
+        (condition,) = mark.args
+        if condition(*(item.callspec.params[name] for name in inspect.signature(condition).parameters)):
+            item.add_marker("slow")
 
 
 def pytest_collection_finish():
@@ -43,6 +58,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("slow") and not (item.config.getoption("slow") or torch.cuda.is_available()):
         pytest.skip("slow: `make test-slow` runs it")
+    item.runtest = partial(with_stack_room, item.runtest)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def compiler_without_statistics():
+    quick_compiler()
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -55,7 +76,8 @@ def quick_collections():
 
 @pytest.fixture(autouse=True)
 def seed():
-    torch.manual_seed(0)
+    # torch.manual_seed formats a traceback for each kind of device that has not started.
+    (torch.manual_seed if torch.cuda.is_available() else torch.default_generator.manual_seed)(0)
 
 
 @pytest.fixture(autouse=True)

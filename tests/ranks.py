@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from tests.forks import PATIENCE, fork_context
+from tests.overhead import quick_compiler, with_stack_room
 
 RANKS = 4
 _groups = {}
@@ -51,6 +52,7 @@ class RankPool:
 def _join(rank, store):
     gc.freeze()
     torch.set_num_threads(1)
+    quick_compiler()
     if not torch.cuda.is_available():
         from tests.interpreter import speed_up
 
@@ -61,7 +63,7 @@ def _join(rank, store):
 
 
 def _call(ranks, work, arguments):
-    return _dump(work(_groups[ranks], *_load(arguments)))
+    return _dump(with_stack_room(work, _groups[ranks], *_load(arguments)))
 
 
 def _dump(value):

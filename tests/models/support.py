@@ -85,6 +85,8 @@ def gradients(model, loss):
 
 def run_python(source, *arguments, **environment):
     """Runs `source` in a fresh process and fails with its output if it does."""
+    if DEVICE == "cpu":  # collecting garbage among torch's modules and taking them apart is a third of the time
+        source = f"import gc; gc.disable()\n{source}\nimport os; os._exit(0)"
     result = subprocess.run(
         [sys.executable, "-c", source, *map(str, arguments)],
         cwd=Path(__file__).parents[2],
