@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fla_layers._import_hook import import_alongside
 
 if TYPE_CHECKING:
+    from fla_layers.integrations import patch, unpatch
     from fla_layers.layers import (
         CascadeAttention,
         CompressedSparseAttention,
@@ -58,9 +59,11 @@ __all__ = [
     "RecurrentMixer",
     "ShortConvolution",
     "load_fla_checkpoint",
+    "patch",
     "register_mixer",
     "shared_prefix_generate",
     "shared_prefix_logprobs",
+    "unpatch",
 ]
 
 
@@ -68,8 +71,8 @@ def __getattr__(name: str) -> Any:
     if name in ("ops", "layers", "models"):
         return import_module(f"{__name__}.{name}")
     if name in __all__:
-        layers = import_module(f"{__name__}.layers")
-        return getattr(layers if name in layers.__all__ else import_module(f"{__name__}.models"), name)
+        packages = (import_module(f"{__name__}.{package}") for package in ("layers", "models", "integrations"))
+        return getattr(next(package for package in packages if name in package.__all__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

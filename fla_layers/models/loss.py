@@ -37,25 +37,28 @@ def within_documents(labels: Tensor, starts: Tensor, count: Tensor | int | None)
     return kept, torch.where(is_changed, count.clamp_max(scored), count)
 
 
-def summed_loss(logits: Tensor, targets: Tensor, backend: Backend) -> Tensor:
-    return cross_entropy(logits, targets.to(logits.device), backend=backend).sum()
+def summed_loss(logits: Tensor, targets: Tensor, backend: Backend, scale: float = 1) -> Tensor:
+    return cross_entropy(logits if scale == 1 else logits * scale, targets.to(logits.device), backend=backend).sum()
 
 
-def summed_loss_in_chunks(head: Any, hidden: Tensor, targets: Tensor, vocab_size: int, backend: Backend) -> Tensor:
-    """A head that is more than a matrix runs again in the backward pass."""
+def summed_loss_in_chunks(
+    head: Any, hidden: Tensor, targets: Tensor, vocab_size: int, backend: Backend, scale: float = 1
+) -> Tensor:
+    """`scale` multiplies the logits. A head that is more than a matrix runs again in the backward pass."""
     weight = plain_matrix(head)
     if weight is not None:
+        hidden = hidden if scale == 1 else hidden * scale
         return linear_cross_entropy(hidden, weight, targets.to(hidden.device), backend=backend)
     # FSDP2's hooks must run once. Other hooks, or parts that are units too, cannot be run without them.
     is_sharded = hasattr(head, "unshard")
     if has_sharded_parts(head) or (is_sharded and len(head._forward_pre_hooks) + len(head._forward_hooks) > 2):
-        return summed_loss(head(hidden), targets, backend)
+        return summed_loss(head(hidden), targets, backend, scale)
     if is_sharded:
         head(hidden[:, :0])
     project = head_for_chunks(head)
 
     def score(hidden: Tensor, targets: Tensor) -> Tensor:
-        return summed_loss(project(hidden), targets, backend)
+        return summed_loss(project(hidden), targets, backend, scale)
 
     # A chunk's logits are about as large as an MLP's activations. All ranks and all lengths get as many chunks.
     count = max(vocab_size // (4 * hidden.shape[2]) + 1, 2)

@@ -37,6 +37,18 @@ def convolution_layout(
     return ConvolutionLayout(cu_seqlens, with_histories, lengths, orders)
 
 
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, layout: ConvolutionLayout, backend: Backend
+) -> tuple[Tensor, Tensor | None]:
+    """`short_convolution` over the real tokens alone."""
+    cu_seqlens, with_histories, lengths, orders = layout
+    x = x if orders is None else reorder(x, orders[0])
+    output, history = short_convolution(
+        x, weight, bias, history, with_histories, cu_seqlens=cu_seqlens, lengths=lengths, backend=backend
+    )
+    return output if orders is None else reorder(output, orders[1]), history
+
+
 class ShortConvolution(nn.Module):
     """Filters each channel of [B, T, C] along time, then applies SiLU.
 
@@ -86,9 +98,4 @@ class ShortConvolution(nn.Module):
         if layout is None:
             mask = None if mask is None else boolean_mask(mask, x, "mask")
             x, layout = zero_masked(x, mask), convolution_layout(x, mask, cu_seqlens, with_histories=True)
-        cu_seqlens, with_histories, lengths, orders = layout
-        x = x if orders is None else reorder(x, orders[0])
-        output, history = short_convolution(
-            x, self.weight, self.bias, history, with_histories, cu_seqlens=cu_seqlens, lengths=lengths, backend=backend
-        )
-        return output if orders is None else reorder(output, orders[1]), history
+        return convolve(x, self.weight, self.bias, history, layout, backend)

@@ -100,9 +100,13 @@ def project_low_rank(x: Tensor, norm: Any, maps: Sequence[Any], backend: Backend
 def project_in_parts(x: Tensor, norm: Any, linear: Any, sizes: Sequence[int], backend: Backend) -> Sequence[Tensor]:
     """`linear(norm(x)).split(sizes, -1)`. Fused, each part is contiguous, which spares later ops a copy."""
     of_norm, of_linear = plain_parameters(norm, linear)
-    if of_norm and type(norm) is RMSNorm and of_linear and type(linear) is nn.Linear and of_linear[1] is None:
-        return rms_norm_linears(x, of_norm[0], of_linear[0].split(sizes), eps=norm.eps, backend=backend)
-    return linear(x if norm is None else norm(x)).split(sizes, -1)
+    if not (of_linear and type(linear) is nn.Linear and of_linear[1] is None):
+        return linear(x if norm is None else norm(x)).split(sizes, -1)
+    matrices = of_linear[0].split(sizes)
+    if of_norm and type(norm) is RMSNorm:
+        return rms_norm_linears(x, of_norm[0], matrices, eps=norm.eps, backend=backend)
+    x = follow_autocast(x if norm is None else norm(x))
+    return [F.linear(x, matrix) for matrix in matrices]
 
 
 def gated_read_out(heads: Tensor, gate: Tensor | None, norm: Any, linear: Any, backend: Backend) -> Tensor:

@@ -40,8 +40,11 @@ def wants_replay(cuda_graph: bool | None, find_obstacle: Callable[[], str | None
     return not obstacle
 
 
-def obstacle_in_model(model: Any) -> str | None:
-    """What is known beforehand. A replay runs no Python, so nothing may depend on any but the model's own."""
+def obstacle_in_model(model: Any, is_inside_forward: bool = False) -> str | None:
+    """What is known beforehand. A replay runs no Python, so nothing may depend on any but the model's own.
+
+    A replay that `is_inside_forward` of the model leaves the wrappers of that method to run at each step.
+    """
     device, elsewhere = model.device, "the model is not on one GPU"
     if device.type != DEVICE_TYPE:
         return elsewhere
@@ -52,13 +55,21 @@ def obstacle_in_model(model: Any) -> str | None:
     for name, module in model.named_modules():
         if any(weight is not None and weight.device != device for weight in module._parameters.values()):
             return elsewhere
-        if _has_hooks(module) or "forward" in vars(module) or module._compiled_call_impl is not None:
+        is_replaced = _has_replaced_forward(module) and not (is_inside_forward and module is model)
+        if _has_hooks(module) or is_replaced or module._compiled_call_impl is not None:
             return f"{name or 'the model'} has a hook or a replaced forward"
         if isinstance(module, FLAPreTrainedModel) and _has_foreign_forward(module):
             return f"{type(module).__name__} overrides forward"
         if isinstance(module, FLABlock) and not getattr(module.mixer, "static_step", False):
             return f"{type(module.mixer).__name__} has no static_step"
     return obstacle_in_allocator(device)
+
+
+def _has_replaced_forward(module: nn.Module) -> bool:
+    """Other than by `patch`, which tells whether it calls someone else's."""
+    forward: Any = vars(module).get("forward")
+    is_patched = isinstance(forward, partial) and is_shipped(forward.func) and getattr(forward, "static_step", False)
+    return forward is not None and not is_patched
 
 
 def _has_foreign_forward(model: nn.Module) -> bool:

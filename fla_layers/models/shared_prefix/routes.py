@@ -50,6 +50,7 @@ class LlamaRoute:
 
     @contextmanager
     def installed(self, replay: StepReplay | None = None) -> Iterator[None]:
+        patched = vars(self._model).get("forward")
         with cascade_attention_in(self._model):
             if replay is not None:
                 vars(self._model)["forward"] = self._replaying(self._model.forward, replay)
@@ -57,7 +58,9 @@ class LlamaRoute:
                 yield
             finally:
                 self._cache.is_open = False
-                if replay is not None:
+                if replay is not None and patched is not None:
+                    vars(self._model)["forward"] = patched
+                elif replay is not None:
                     del vars(self._model)["forward"]
 
     def _replaying(self, forward: Callable[..., Any], replay: StepReplay) -> Callable[..., Any]:

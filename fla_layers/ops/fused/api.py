@@ -79,6 +79,7 @@ def gated_rms_norm(
     head_size: int | None = None,
     eps: float = 1e-5,
     activation: str = "silu",
+    zero_centered: bool = False,
     backend: Backend = "auto",
 ) -> Tensor:
     """The RMS norm of each head of `x`, times `weight` and `activation(gate)`.
@@ -89,9 +90,11 @@ def gated_rms_norm(
         out_weight: [out, C]. The result goes through this linear map, and is not kept for the backward pass.
         head_size: A divisor of C. None means C.
         activation: "silu" or "sigmoid".
+        zero_centered: The gain is one plus `weight`, a sum that is not rounded to half precision.
     """
     matrices = [] if out_weight is None else [out_weight]
-    return plan.gated_rms_norm(Activation(x, gate, weight, matrices, head_size, float(eps), backend, activation))[0]
+    inputs = Activation(x, gate, weight, matrices, head_size, float(eps), backend, activation, bool(zero_centered))
+    return plan.gated_rms_norm(inputs)[0]
 
 
 def rms_norm_linears(
@@ -163,7 +166,8 @@ def linear_cross_entropy(
 
     Args:
         hidden, weight: [..., D] and [vocabulary, D], in one dtype; autocast gives them its own.
-        chunk_size: None means as many tokens as make 2^27 logits on a GPU and 2^24 elsewhere, but at least 256.
+        chunk_size: None means as many tokens as make 2^27 logits on a GPU and 2^24 elsewhere, but at least 256,
+            and on a GPU at least 1,024.
     """
     wanted = needs_gradient(hidden), needs_gradient(weight)
     return plan.linear_cross_entropy(LinearCrossEntropy(hidden, weight, labels, chunk_size, *wanted, backend))[0]

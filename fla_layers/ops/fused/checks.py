@@ -59,7 +59,7 @@ def check_gate_activation(activation: str) -> None:
 
 
 def check_activation(inputs: Activation) -> None:
-    x, gate, weight, matrices, size, eps, _, activation = inputs
+    x, gate, weight, matrices, size, eps, _, activation, _ = inputs
     check_gate_activation(activation)
     # The first gives the shape.
     named: dict[str, Any] = {"gate": gate, "up": x} if eps is None else {"x": x, "gate": gate}

@@ -87,6 +87,15 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     return torch.mm(a, b, out_dtype=torch.float32) if a.is_cuda and not torch.version.hip else a.float() @ b.float()
 
 
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    if a.dtype == total.dtype:
+        total.addmm_(a, b)
+    elif a.is_cuda and not torch.version.hip:
+        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+    else:
+        total += _product(a, b)
+
+
 def _new_sums(inputs: LinearCrossEntropy) -> tuple[Tensor, Tensor, Tensor]:
     """For the summed loss, and those of its gradients that are asked for, times `_gradient_scale`."""
     hidden, weight, dtype = inputs.hidden, inputs.weight, accumulator_dtype(inputs.hidden.dtype)
@@ -99,8 +108,9 @@ def _new_sums(inputs: LinearCrossEntropy) -> tuple[Tensor, Tensor, Tensor]:
 
 def _plan_in_chunks(inputs: LinearCrossEntropy) -> Callable[[LinearCrossEntropy], tuple[Tensor, Tensor, Tensor]]:
     path = backend_module(__package__, inputs.backend, inputs.hidden, inputs.weight)
-    most_logits = 2**27 if inputs.hidden.is_cuda else 2**24
-    size = inputs.chunk_size or 256 * max(most_logits // max(256 * len(inputs.weight), 1), 1)
+    # With fewer tokens, a GPU would spend longer on reading and writing the weight's gradient than on the product.
+    most_logits, fewest_tokens = (2**27, 1024) if inputs.hidden.is_cuda else (2**24, 256)
+    size = inputs.chunk_size or max(256 * (most_logits // max(256 * len(inputs.weight), 1)), fewest_tokens)
     scale = _gradient_scale(inputs.hidden.dtype) if inputs.for_hidden or inputs.for_weight else None
 
     def run(inputs: LinearCrossEntropy) -> tuple[Tensor, Tensor, Tensor]:
@@ -114,7 +124,7 @@ def _plan_in_chunks(inputs: LinearCrossEntropy) -> Callable[[LinearCrossEntropy]
             if inputs.for_hidden:
                 d_hidden[start : start + size] = _product(logits, weight)
             if inputs.for_weight:
-                d_weight += _product(logits.T, chunk)
+                _add_product(d_weight, logits.T, chunk)
         return total, d_hidden, d_weight
 
     return run

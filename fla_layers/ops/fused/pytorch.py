@@ -62,28 +62,31 @@ def _is_compiled() -> bool:
 
 
 def activation(inputs: Activation) -> tuple[Tensor, ...]:
-    (x, gate, weight, matrices, size, eps, _, kind), dtype = inputs, inputs.dtype
+    (x, gate, weight, matrices, size, eps, _, kind, zero_centered), dtype = inputs, inputs.dtype
+    options = size, eps, kind, zero_centered
     if not (_is_compiled() and needs_gradient(*matrices)):
-        y = _activate(x, gate, weight, size, eps, kind).to(dtype)
+        y = _activate(x, gate, weight, *options).to(dtype)
         return tuple([F.linear(y, matrix) for matrix in matrices]) if matrices else (y,)
     # Left alone, the compiler keeps whatever a matrix product reads, and so any view made outside the checkpoint.
     rows = checkpoint(
-        lambda x, gate, weight: _activate(x, gate, weight, size, eps, kind).to(dtype).reshape(-1, x.shape[-1]),
+        lambda x, gate, weight: _activate(x, gate, weight, *options).to(dtype).reshape(-1, x.shape[-1]),
         x, gate, weight, use_reentrant=False,
     )  # fmt: skip
     return tuple([F.linear(rows, matrix).view(*x.shape[:-1], matrix.shape[0]) for matrix in matrices])
 
 
 def _activate(
-    x: Tensor, gate: Tensor | None, weight: Tensor | None, size: int | None, eps: float | None, kind: str
-) -> Tensor:
+    x: Tensor, gate: Tensor | None, weight: Tensor | None, size: int | None, eps: float | None, kind: str,
+    zero_centered: bool,
+) -> Tensor:  # fmt: skip
     if eps is not None:
         # `x` comes first: a compiled checkpoint saves its inputs in the order of use, with dynamic shapes or without.
         heads = x.unflatten(-1, (-1, x.shape[-1] if size is None else size))
         weight = None if weight is None else weight.to(x.dtype)
         # The norm accumulates in float32 anyway; autocast would add a float32 copy of x.
         with torch.autocast(x.device.type, enabled=False) if autocast_is_on(x) else nullcontext():
-            x = F.rms_norm(heads, (heads.shape[-1],), weight, eps).flatten(-2)
+            heads = F.rms_norm(heads, (heads.shape[-1],), None if zero_centered else weight, eps)
+            x = (torch.addcmul(heads, heads, weight) if zero_centered and weight is not None else heads).flatten(-2)
     return x if gate is None else x * (gate.sigmoid() if kind == "sigmoid" else F.silu(gate))
 
 

@@ -43,6 +43,7 @@ class Activation(NamedTuple):
     eps: float | None  # None leaves the norm out, which gives SwiGLU
     backend: Backend
     activation: str = "silu"
+    zero_centered: bool = False  # the gain is one plus `weight`
 
     @property
     def dtype(self) -> torch.dtype:

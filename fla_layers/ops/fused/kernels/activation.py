@@ -33,7 +33,7 @@ def _tiling(inputs: Activation) -> tuple[int, dict[str, Any]]:
     rows, width = inputs.x.numel() // size, next_power_of_2(size)
     height, warps = max(2048 // width, 1), min(max(width // 512, 4), 16)
     bound = dict(rows=rows, eps=inputs.eps, D=size, BR=height, BD=width, SIGMOID=inputs.activation == "sigmoid")
-    return ceil_div(rows, height), bound | {"num_warps": warps}
+    return ceil_div(rows, height), bound | {"ZERO_CENTERED": inputs.zero_centered, "num_warps": warps}
 
 
 @triton.jit
@@ -43,11 +43,13 @@ def _tile(number: tl.tensor, rows: tl.tensor, D: tl.constexpr, BR: tl.constexpr,
 
 
 @triton.jit
-def _gains(weight: tl.tensor, D: tl.constexpr, BD: tl.constexpr) -> tl.tensor:
+def _gains(weight: tl.tensor, D: tl.constexpr, BD: tl.constexpr, ZERO_CENTERED: tl.constexpr) -> tl.tensor:
     gains = tl.full([1, BD], 1.0, tl.float32)
     if weight is not None:
         channel = tl.arange(0, BD)[None, :]
         gains = tl.load(weight + channel, channel < D, 0.0).to(tl.float32)
+        if ZERO_CENTERED:
+            gains += 1
     return gains
 
 
@@ -69,10 +71,10 @@ def _gate_and_slope(x: tl.tensor, SIGMOID: tl.constexpr) -> tl.tuple:
 @triton.jit(do_not_specialize=["rows"])
 def rms_norm_kernel(
     x: tl.tensor, gate: tl.tensor, weight: tl.tensor, y: tl.tensor, rows: tl.tensor, eps: tl.tensor,
-    D: tl.constexpr, BR: tl.constexpr, BD: tl.constexpr, SIGMOID: tl.constexpr,
+    D: tl.constexpr, BR: tl.constexpr, BD: tl.constexpr, SIGMOID: tl.constexpr, ZERO_CENTERED: tl.constexpr,
 ) -> None:  # fmt: skip
     element, inside = _tile(tl.program_id(0), rows, D, BR, BD)
-    values, gains = tl.load(x + element, inside, 0.0).to(tl.float32), _gains(weight, D, BD)
+    values, gains = tl.load(x + element, inside, 0.0).to(tl.float32), _gains(weight, D, BD, ZERO_CENTERED)
     if gate is not None:
         factor, _ = _gate_and_slope(tl.load(gate + element, inside, 0.0).to(tl.float32), SIGMOID)
         gains *= factor
@@ -107,10 +109,10 @@ def bind_activation(inputs: Activation) -> Callable[[Activation], tuple[Tensor, 
 def rms_norm_backward_kernel(
     dy: tl.tensor, y: tl.tensor, x: tl.tensor, gate: tl.tensor, weight: tl.tensor,
     dx: tl.tensor, d_gate: tl.tensor, d_weights: tl.tensor, rows: tl.tensor, eps: tl.tensor,
-    D: tl.constexpr, BR: tl.constexpr, BD: tl.constexpr, SIGMOID: tl.constexpr,
+    D: tl.constexpr, BR: tl.constexpr, BD: tl.constexpr, SIGMOID: tl.constexpr, ZERO_CENTERED: tl.constexpr,
 ) -> None:  # fmt: skip
     """The programs take the tiles in turn, and each writes its own share of the weight's gradient."""
-    gains, d_gains = _gains(weight, D, BD), tl.zeros([BR, BD], tl.float32)
+    gains, d_gains = _gains(weight, D, BD, ZERO_CENTERED), tl.zeros([BR, BD], tl.float32)
     for number in range(tl.program_id(0), (rows - 1) // BR + 1, tl.num_programs(0)):
         element, inside = _tile(number, rows, D, BR, BD)
         values = tl.load(x + element, inside, 0.0).to(tl.float32)

@@ -1,0 +1,1 @@
+"""`patch`: runs a model of transformers on this package's ops."""

@@ -1,0 +1,134 @@
+"""Chooses what to replace in a model, and replaces all of it or nothing."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from torch import nn
+from transformers import GenerationMixin, PreTrainedModel
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from fla_layers.integrations.patching import attention, decoder, generation, head, mixers, parts
+from fla_layers.integrations.patching.comparisons import compare_head, compare_mixer, compare_part
+from fla_layers.integrations.patching.families import FAMILIES, Family
+from fla_layers.integrations.patching.swaps import Swap, foreign_method, remove_swaps
+from fla_layers.integrations.patching.twins import likeness
+from fla_layers.runtime.checks import check_flags
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def patch(model: _Model, *, return_logits: bool = True) -> _Model:
+    """Makes a model of transformers run on this package's ops, in place, and returns it.
+
+    It replaces the recurrence, the convolution, the norms, SwiGLU and the loss, keeps packed documents apart, and lets
+    `generate` replay its steps as a CUDA graph. The weights and the config stay as they are. A second call replaces
+    the first.
+
+    Args:
+        model: A hybrid or Llama-style model, with any head, possibly wrapped by PEFT.
+        return_logits: False makes a call with labels compute its loss in chunks, and return no logits.
+
+    Raises:
+        ValueError: It names the model, the option or the layer that cannot be patched. The model is then unchanged.
+    """
+    check_flags(return_logits=return_logits)
+    inner = _pretrained_model(model)
+    family, stack = _family_of(inner), inner.get_decoder()
+    swaps = [*_swaps_of_layers(inner, stack, family), Swap(stack, decoder.forward, family.recurrence is not None)]
+    is_language_model = isinstance(inner, GenerationMixin) and "lm_head" in inner._modules
+    if is_language_model:
+        swaps += _swaps_of_language_model(inner, family, return_logits)
+    elif not return_logits:
+        raise _refusal(inner, "return_logits is False, expected True for a model without a language-model head")
+
+    unpatch(model)
+    for swap in swaps:
+        swap.install()
+    if is_language_model and inner.loss_function is ForCausalLMLoss:
+        inner.loss_function = head.causal_lm_loss
+    return model
+
+
+def unpatch(model: _Model) -> _Model:
+    """Undoes `patch`, in place, and returns the model. A model that is not patched stays as it is."""
+    _pretrained_model(model)
+    for module in model.modules():
+        remove_swaps(module)
+        if vars(module).get("_loss_function") is head.causal_lm_loss:
+            del vars(module)["_loss_function"]
+    return model
+
+
+def _pretrained_model(model: Any) -> Any:
+    """`model` itself, or the one inside a wrapper."""
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise TypeError(f"model is a {type(model).__name__}, expected a model of transformers")
+
+
+def _refusal(model: nn.Module, reason: str) -> ValueError:
+    return ValueError(f"cannot patch {type(model).__name__}: {reason}")
+
+
+def _family_of(model: Any) -> Family:
+    kind = model.config.model_type
+    if kind not in FAMILIES:
+        raise _refusal(model, f"its model_type is {kind!r}, expected one of {', '.join(sorted(FAMILIES))}")
+    if not _is_from_transformers(model.get_decoder()):
+        raise _refusal(model, "its code does not come with transformers. Load it without trust_remote_code")
+    if getattr(model, "use_kernels", False):
+        raise _refusal(model, "use_kernels is True, expected False: the Hub's kernels replace the same layers")
+    if (getattr(model, "tp_size", None) or 1) > 1:
+        raise _refusal(model, f"its tp_size is {model.tp_size}, expected no tensor parallelism")
+    return FAMILIES[kind]
+
+
+def _is_from_transformers(module: nn.Module) -> bool:
+    """Or derived from a class that is."""
+    return any(cls.__module__.startswith("transformers.models.") for cls in type(module).__mro__)
+
+
+def _swaps_of_layers(model: nn.Module, stack: nn.Module, family: Family) -> list[Swap]:
+    swaps, verdicts = [], dict[Hashable, Any]()
+
+    def difference(compare: Callable[[Swap], str | None], swap: Swap) -> str | None:
+        key = swap.function, swap.settings, likeness(swap.module)
+        if key not in verdicts:
+            verdicts[key] = compare(swap)
+        return verdicts[key]
+
+    for name, module in stack.named_modules():
+        is_mixer = "conv1d" in module._modules
+        if is_mixer or (type(module).__name__.endswith("Attention") and "config" in vars(module)):
+            swap = Swap(module, mixers.forward, family.recurrence) if is_mixer else Swap(module, attention.forward)
+            reason = _obstacle_in_layer(module, family, is_mixer) or (is_mixer and difference(compare_mixer, swap))
+            if reason:
+                raise _refusal(model, f"{name} ({type(module).__name__}) differs from the layer known here: {reason}")
+            swaps.append(swap)
+        elif _is_from_transformers(module) and foreign_method(module) is None:
+            # A norm or an MLP that computes something else stays as it is.
+            swaps += [swap for swap in parts.candidates(module) if not difference(compare_part, swap)][:1]
+    return swaps
+
+
+def _obstacle_in_layer(module: Any, family: Family, is_mixer: bool) -> str | None:
+    if foreign_method(module) is not None:
+        return "its forward has been replaced"
+    if not _is_from_transformers(module) or (is_mixer and family.recurrence is None):
+        return "it is no part of this model in transformers"
+    if is_mixer and getattr(module, "activation", "silu") not in ("silu", "swish"):
+        return f"its hidden_act is {module.activation!r}, expected 'silu'"
+    return None
+
+
+def _swaps_of_language_model(model: Any, family: Family, return_logits: bool) -> list[Swap]:
+    obstacle = compare_head(model, family.logits_scale(model.config))
+    if not return_logits and (reason := obstacle or head.obstacle_in_loss(model, {})):
+        raise _refusal(model, f"return_logits is False, but {reason}")
+    forward = Swap(model, head.forward, head.HeadSettings(family, return_logits, obstacle), keywords=head.KEYWORDS)
+    return [
+        forward,
+        Swap(model, generation.generate, forward, "generate", keywords=["cuda_graph"]),
+        Swap(model, generation.prefill, name="_prefill"),
+    ]

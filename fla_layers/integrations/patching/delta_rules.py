@@ -1,0 +1,80 @@
+"""transformers' layers of gated DeltaNet and of Kimi delta attention."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fla_layers.integrations.patching.mixers import Recurrence
+from fla_layers.integrations.patching.parts import norm_and_project, plain_weight
+from fla_layers.layers.caches.recurrent import Tensors
+from fla_layers.layers.parts.positions import zero_masked
+from fla_layers.layers.recurrent_mixer import choose_form
+from fla_layers.ops import chunk_gated_delta_rule, chunk_kda, fused_recurrent_gated_delta_rule, fused_recurrent_kda
+from fla_layers.ops.fused import step_gates
+from fla_layers.runtime.backend import accumulator_dtype
+
+_GATE_ACTIVATIONS = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
+
+
+def _project_joined(mixer: Any, x: Tensor) -> tuple[Tensor, Tensors, Tensor]:
+    return mixer.in_proj_qkv(x), (mixer.in_proj_a(x), mixer.in_proj_b(x)), mixer.in_proj_z(x)
+
+
+def _project_interleaved(mixer: Any, x: Tensor) -> tuple[Tensor, Tensors, Tensor]:
+    q, k, v, gate, beta_logits, logits = mixer.fix_query_key_value_ordering(mixer.in_proj_qkvz(x), mixer.in_proj_ba(x))
+    return torch.cat([q.flatten(2), k.flatten(2), v.flatten(2)], 2), (logits, beta_logits), gate.flatten(2)
+
+
+def _project_apart(mixer: Any, x: Tensor) -> tuple[Tensor, Tensors, Tensor]:
+    return _queries_keys_and_values(mixer, x), (mixer.a_proj(x), mixer.b_proj(x)), mixer.g_proj(x)
+
+
+def _project_for_kda(mixer: Any, x: Tensor) -> tuple[Tensor, Tensors, Tensor]:
+    gate = mixer.g_proj(x) if "g_proj" in mixer._modules else mixer.g_b_proj(mixer.g_a_proj(x))
+    return _queries_keys_and_values(mixer, x), (mixer.forget_gate(x), mixer.b_proj(x)), gate
+
+
+def _queries_keys_and_values(mixer: Any, x: Tensor) -> Tensor:
+    return torch.cat([mixer.q_proj(x), mixer.k_proj(x), mixer.v_proj(x)], 2)
+
+
+def _gated_delta_rule(
+    mixer: Any, tokens: Tensors, mask: Tensor | None, cu_seqlens: Tensor | None, state: Tensor | None,
+    keep_state: bool, in_place: bool,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    joined, logits, beta_logits = tokens
+    beta_max = 2.0 if vars(mixer).get("allow_neg_eigval") else 1.0
+    g, beta = step_gates(logits, mixer.A_log, mixer.dt_bias, beta_logits, mask, beta_max=beta_max)
+    q, k, v = joined.split([mixer.key_dim, mixer.key_dim, mixer.value_dim], 2)
+    of_keys, v = (mixer.num_k_heads, mixer.head_k_dim), v.unflatten(2, (mixer.num_v_heads, mixer.head_v_dim))
+    op = choose_form(chunk_gated_delta_rule, fused_recurrent_gated_delta_rule, v, state, in_place)
+    q, k = q.unflatten(2, of_keys), k.unflatten(2, of_keys)
+    return op(q, k, v, g, beta, None, state, keep_state, True, cu_seqlens=cu_seqlens)
+
+
+def _kda(
+    mixer: Any, tokens: Tensors, mask: Tensor | None, cu_seqlens: Tensor | None, state: Tensor | None,
+    keep_state: bool, in_place: bool,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    joined, g, beta_logits = tokens
+    beta = zero_masked(beta_logits.to(accumulator_dtype(joined.dtype)).sigmoid(), mask)
+    g = zero_masked(g.flatten(2), mask).view(g.shape)
+    q, k, v = joined.unflatten(2, (3 * mixer.num_heads, mixer.head_dim)).chunk(3, 2)
+    op = choose_form(chunk_kda, fused_recurrent_kda, v, state, in_place)
+    return op(q, k, v, g, beta, None, state, keep_state, True, cu_seqlens=cu_seqlens)
+
+
+def _read_out(mixer: Any, heads: Tensor, gate: Tensor) -> Tensor:
+    norm, linear = (mixer.norm, mixer.out_proj) if "norm" in mixer._modules else (mixer.o_norm, mixer.o_proj)
+    size = mixer.head_v_dim if "head_v_dim" in vars(mixer) else mixer.head_dim
+    weight, activation = plain_weight(norm), _GATE_ACTIVATIONS.get(vars(norm).get("activation", "silu"))
+    if weight is None or activation is None:
+        return linear(norm(heads.reshape(-1, size), gate.reshape(-1, size)).view(heads.shape))
+    return norm_and_project(heads, gate, weight, linear, size, norm.variance_epsilon, activation)
+
+
+JOINED_GATED_DELTA = Recurrence(_project_joined, _gated_delta_rule, _read_out)
+INTERLEAVED_GATED_DELTA = Recurrence(_project_interleaved, _gated_delta_rule, _read_out)
+GATED_DELTA = Recurrence(_project_apart, _gated_delta_rule, _read_out)
+KDA = Recurrence(_project_for_kda, _kda, _read_out)
