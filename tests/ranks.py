@@ -51,6 +51,7 @@ class RankPool:
 
 def _join(rank, store):
     gc.freeze()
+    gc.set_threshold(700 if torch.cuda.is_available() else 20_000)  # as in conftest.py
     torch.set_num_threads(1)
     quick_compiler()
     if not torch.cuda.is_available():

@@ -169,9 +169,10 @@ def test_a_tokenizer_from_the_hub(train):
     assert read_log(folder)["held_out_loss"] < losses(folder)[0]
 
 
-def test_a_tokenizer_without_an_end_token_is_refused(refusal, tmp_path):
+def test_a_tokenizer_without_an_end_token_is_refused(refusal, text_file, tmp_path):
     tokenizer = save_tokenizer(tmp_path / "tokenizer", {"bos_token": "<s>"})
-    assert "no end-of-text token" in refusal("train", "--tokenizer", tokenizer, "--output-dir", tmp_path / "out")
+    flags = ["--data", text_file, "--tokenizer", tokenizer, "--output-dir", tmp_path / "out"]
+    assert "no end-of-text token" in refusal("train", *flags)
 
 
 def test_presets_grow_and_the_largest_have_the_published_sizes():

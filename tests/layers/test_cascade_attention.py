@@ -131,6 +131,7 @@ def test_angles_are_accurate_far_into_a_sequence(dtype):
         *(pytest.param(case, "inductor", marks=pytest.mark.gpu) for case in CASES),
     ],
 )
+@pytest.mark.slow_if(lambda case: case == "masked")  # the model's tests compile it
 def test_trains_as_one_compiled_graph(case, compiler):
     torch.compiler.reset()
     layer = make_cascade(torch.float32, **GROUPED)

@@ -68,6 +68,7 @@ def run_slice_of_bare_group(*arguments):
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("lengths", [[23, 7], [3, 9, 1, 17]], ids=["2 ranks", "4 ranks"])
+@pytest.mark.slow_if(lambda case, lengths: (case in ("dense", "masked and packed")) == (len(lengths) == 2))
 def test_uneven_slices_equal_the_whole(pool, name, case, lengths):
     assert_slices_match_oracle(pool, name, lengths, *make_case(case, 30), work=run_slice_of_bare_group)
 
@@ -94,6 +95,7 @@ def test_random_slices_documents_and_masks(pool, name):
 )
 @pytest.mark.parametrize("case", ["dense", "masked and packed"])
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
+@pytest.mark.slow_if(lambda name, case: (name == "softmax") != (case == "dense"))
 def test_the_kernels_give_the_same(pool, name, case, dtype):
     assert_slices_match_oracle(pool, name, [70, 3, 67], *make_case(case, 140), dtype, backend="triton")
 

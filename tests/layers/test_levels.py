@@ -89,6 +89,7 @@ class Mirror:
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.slow_if(lambda seed: seed >= 12)
 def test_any_history_equals_recomputing_each_row(seed, monkeypatch):
     torch.manual_seed(seed)
     choose = random.Random(seed)

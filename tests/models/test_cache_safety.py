@@ -160,6 +160,7 @@ def test_reentrant_wrappers_work_in_evaluation_mode_and_refuse_a_carried_cache()
 
 
 @pytest.mark.parametrize("compiled", ["model", "blocks"])
+@pytest.mark.slow_if(lambda compiled: compiled == "blocks")
 def test_wrappers_and_the_compiler_together_carry_a_cache(compiled):
     plain, text, results = make_model(num_hidden_layers=1), make_tokens(2, 9), []
     model = deepcopy(plain)

@@ -60,6 +60,8 @@ def test_boundaries_count_through_several_rows(mixers):
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("mixer", ["gla", "cascade"])
+# test_forward.py compiles a packed GLA model
+@pytest.mark.slow_if(lambda mixer, compiled: compiled and mixer == "gla")
 def test_several_packed_rows_with_padding_and_positions_from_two(mixer, compiled):
     torch.compiler.reset()
     model, tokens = make_model(num_hidden_layers=1, mixers=[mixer]).train(), make_tokens(2, 7)

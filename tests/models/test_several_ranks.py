@@ -47,6 +47,7 @@ def loss_of_slice(group, model, lengths, input_ids, mask, cu_seqlens, checkpoint
 @pytest.mark.parametrize("lengths", [[81, 59], [2, 71, 0, 67]], ids=["2 ranks", "4 ranks"])
 @pytest.mark.parametrize("case", ["dense", "masked", "packed"])
 @pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.slow_if(lambda lengths, case, checkpointing: ((case == "masked") == checkpointing) == (len(lengths) == 2))
 def test_slices_have_the_loss_and_gradients_of_one_process(pool, lengths, case, checkpointing):
     model, input_ids = make_model(torch.float32, mixers=HYBRID).train(), make_tokens(1 if case == "packed" else 2, 140)
     mask = (torch.rand(2, 140) < 0.7).to(DEVICE) if case == "masked" else None
@@ -126,6 +127,7 @@ def weights_after_training(group, name, wrap):
 
 @both_kinds
 @pytest.mark.parametrize("wrap", [wrap_in_ddp, shard, shard_the_head_alone, shard_as_accelerate_does])
+@pytest.mark.slow_if(lambda name, wrap: name == "llama" and wrap in (wrap_in_ddp, shard_the_head_alone))
 def test_each_rank_may_have_its_own_prefix_tree(pool, name, wrap):
     for found, expected in pool.run(2, weights_after_training, name, wrap):
         for weight, change in found.items():

@@ -78,6 +78,7 @@ def test_shared_prefixes(monkeypatch, min_saved):
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+@pytest.mark.slow  # the layers' tests compile each of these mixers, and test_forward.py the blocks
 def test_the_compiler_gets_the_blocks_as_one_graph(compiler):
     torch.compiler.reset()
     model, tokens = make(torch.float32, mixers=STEPPED_MIXERS[1:], num_hidden_layers=2).train(), make_tokens(2, 9)

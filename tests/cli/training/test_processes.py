@@ -105,6 +105,7 @@ def test_two_processes_have_the_gradients_of_the_joint_batch(tmp_path, start, fl
     [(2, ["--gradient-accumulation", 4]), (4, ["--gradient-accumulation", 2, "--fsdp", "--gradient-checkpointing"])],
     ids=["alone", "with data parallelism"],
 )
+@pytest.mark.slow_if(lambda processes: processes == 2)  # the next test has slices without data parallelism
 def test_slices_of_the_batch_have_its_gradients(tmp_path, start, processes, flags):
     err = forked_run(tmp_path, *start, *ONE_JOINT_STEP, "--context-parallel", 2, *flags, processes=processes)
     assert f"over {processes} processes, each batch in 2 slices" in err

@@ -280,5 +280,6 @@ def try_random_operations(layer, rng, steps):
 
 @pytest.mark.parametrize("number", range(3))
 @every_kind
+@pytest.mark.slow_if(lambda number: number > 1)
 def test_random_operations_equal_one_pass(kind, number):
     try_random_operations(make(kind), random.Random(number), 70)

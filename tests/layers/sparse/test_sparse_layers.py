@@ -189,6 +189,7 @@ def test_autocast_with_the_backward_pass_outside(kind, dtype):
 
 @pytest.mark.parametrize("case", ["masked", "packed"])
 @every_kind
+@pytest.mark.slow_if(lambda kind, case: (kind in ("na", "csa")) == (case == "masked"))
 def test_compiles_into_one_graph(kind, case):
     torch.compiler.reset()
     layer, (x, call) = make(kind), input_for(case, 30)

@@ -1,5 +1,6 @@
 """Each of the first blocks states a key's value. Questions follow, each naming a key."""
 
+import pytest
 import torch
 from torch.nn import functional as F
 
@@ -55,6 +56,7 @@ def rates_trained_and_with_the_untrained_indexer(kind):
 
 
 @indexed_kinds
+@pytest.mark.slow_if(lambda kind: kind == "csa")  # its gradients are checked against the definition anyway
 def test_a_trained_indexer_finds_the_block_with_the_answer(kind):
     (found, answered), (found_by_chance, answered_by_chance) = rates_trained_and_with_the_untrained_indexer(kind)
     assert found > 0.8 and answered > 0.8

@@ -16,6 +16,7 @@ DOCUMENT = (
 QUESTIONS = ["When was the lighthouse built?", "What was the dog called?", "What was the lamp's fuel?"]
 
 
+@pytest.mark.slow  # test_generate.py compares small models, and the next test runs this one
 def test_greedy_answers_equal_those_of_generate():
     tokenizer = AutoTokenizer.from_pretrained(NAME, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).to(DEVICE)

@@ -55,6 +55,7 @@ def test_autocast_sets_the_dtype_but_not_the_accumulators(dtype):
 
 
 @pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.slow_if(lambda backend, packed: packed != (backend == "triton"))
 def test_compiled_equals_eager_at_changing_lengths(backend, packed):
     torch.compiler.reset()
     compiled = torch.compile(attention, fullgraph=True)

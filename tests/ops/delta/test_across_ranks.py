@@ -71,6 +71,7 @@ def test_traffic_is_one_state_each_way_and_a_transition(pool, kind):
 
 @pytest.mark.parametrize("dtype", [torch.float32, BFLOAT16])
 @pytest.mark.parametrize(("kind", "boundaries"), [*((kind, None) for kind in KINDS), ("gated_delta", [0, 2, 78, 80])])
+@pytest.mark.slow_if(lambda kind, boundaries: kind == "gated_delta" and boundaries is None)
 def test_the_kernels_give_the_same(pool, kind, boundaries, dtype):
     check_slices(pool, usual_problem(kind, 80, dtype, states=False, boundaries=boundaries), [5, 70, 5], "triton")
 

@@ -100,6 +100,7 @@ def test_autocast_sets_the_dtype_but_not_the_accumulators(dtype):
 
 @both_forms
 @pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.slow_if(lambda backend, op, packed: ((op is chunk_gla) == packed) != (backend == "triton"))
 def test_compiled_equals_eager_at_changing_lengths(backend, op, packed):
     torch.compiler.reset()
     compiled = torch.compile(op, fullgraph=True)
@@ -122,6 +123,7 @@ def test_results_may_be_changed_in_place(backend, op, time):
 
 @pytest.mark.parametrize("op", ["chunk_gla", "recurrent_gla"])
 @pytest.mark.parametrize("states", [False, True])
+@pytest.mark.slow_if(lambda backend, op, states: ((op == "chunk_gla") == states) != (backend == "triton"))
 def test_registration(backend, op, states):
     problem = random_problem((1, 5, 2, 24, 40), torch.float16, states=states).map(torch.Tensor.requires_grad_)
     tensors = problem.q, problem.k, problem.v, problem.g, None, problem.initial_state

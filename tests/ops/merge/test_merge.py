@@ -219,6 +219,7 @@ def test_bad_arguments_are_named(call, error, message):
 
 @both_forms
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow_if(lambda backend, merge: (merge is in_pairs) != (backend == "triton"))
 def test_compiled(backend, merge, compiler):
     torch.compiler.reset()
     compiled = torch.compile(merge, fullgraph=True, backend=compiler)
