@@ -1,6 +1,7 @@
 """Chooses what to replace in a model, and replaces all of it or nothing."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from torch import nn
@@ -10,11 +11,12 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from fla_layers.integrations.patching import attention, decoder, generation, head, mixers, parts
 from fla_layers.integrations.patching.comparisons import compare_head, compare_mixer, compare_part
 from fla_layers.integrations.patching.families import FAMILIES, Family
-from fla_layers.integrations.patching.swaps import Swap, foreign_method, remove_swaps
+from fla_layers.integrations.patching.swaps import HUB_KERNEL, Swap, foreign_method, remove_swaps
 from fla_layers.integrations.patching.twins import likeness
 from fla_layers.runtime.checks import check_flags
 
 _Model = TypeVar("_Model", bound=nn.Module)
+_HAD_KERNELS = "_fla_layers_had_kernels"
 
 
 def patch(model: _Model, *, return_logits: bool = True) -> _Model:
@@ -22,7 +24,7 @@ def patch(model: _Model, *, return_logits: bool = True) -> _Model:
 
     It replaces the recurrence, the convolution, the norms, SwiGLU and the loss, keeps packed documents apart, and lets
     `generate` replay its steps as a CUDA graph. The weights and the config stay as they are. A second call replaces
-    the first.
+    the first. The Hub's kernels, which newer releases of transformers load by default, are off until `unpatch`.
 
     Args:
         model: A hybrid or Llama-style model, with any head, possibly wrapped by PEFT.
@@ -34,14 +36,16 @@ def patch(model: _Model, *, return_logits: bool = True) -> _Model:
     check_flags(return_logits=return_logits)
     inner = _pretrained_model(model)
     family, stack = _family_of(inner), inner.get_decoder()
-    swaps = [*_swaps_of_layers(inner, stack, family), Swap(stack, decoder.forward, family.recurrence is not None)]
     is_language_model = isinstance(inner, GenerationMixin) and "lm_head" in inner._modules
-    if is_language_model:
-        swaps += _swaps_of_language_model(inner, family, return_logits)
-    elif not return_logits:
+    if not (is_language_model or return_logits):
         raise _refusal(inner, "return_logits is False, expected True for a model without a language-model head")
+    with _turning_kernels_off(inner):
+        swaps = _swaps_of_layers(inner, stack, family)
+        swaps.append(Swap(stack, decoder.forward, [swap for swap in swaps if swap.function is mixers.forward]))
+        if is_language_model:
+            swaps += _swaps_of_language_model(inner, family, return_logits)
 
-    unpatch(model)
+    _remove_patch(model)
     for swap in swaps:
         swap.install()
     if is_language_model and inner.loss_function is ForCausalLMLoss:
@@ -51,12 +55,40 @@ def patch(model: _Model, *, return_logits: bool = True) -> _Model:
 
 def unpatch(model: _Model) -> _Model:
     """Undoes `patch`, in place, and returns the model. A model that is not patched stays as it is."""
-    _pretrained_model(model)
+    inner = _pretrained_model(model)
+    _remove_patch(model)
+    if vars(inner).pop(_HAD_KERNELS, False):
+        inner.use_kernels = True
+    return model
+
+
+def _remove_patch(model: nn.Module) -> None:
     for module in model.modules():
         remove_swaps(module)
         if vars(module).get("_loss_function") is head.causal_lm_loss:
             del vars(module)["_loss_function"]
-    return model
+
+
+@contextmanager
+def _turning_kernels_off(model: Any) -> Iterator[None]:
+    """While they are on, `train` and `eval` replace the same forwards as `patch`. An error takes the change back."""
+    if not model.use_kernels:
+        yield
+        return
+    hosts = [x for module in model.modules() for x in (module, *vars(module).get("_kernel_funcs", {}).values())]
+    before = [(vars(host), dict(vars(host))) for host in hosts]
+    try:
+        model.reset_kernels()
+        for attributes, old in before[1:]:
+            if HUB_KERNEL not in old:  # the reset also drops forwards that are the user's
+                attributes.update(old)
+        yield
+    except BaseException:
+        for attributes, old in before:
+            attributes.clear()
+            attributes.update(old)
+        raise
+    vars(model)[_HAD_KERNELS] = True
 
 
 def _pretrained_model(model: Any) -> Any:
@@ -77,7 +109,8 @@ def _family_of(model: Any) -> Family:
         raise _refusal(model, f"its model_type is {kind!r}, expected one of {', '.join(sorted(FAMILIES))}")
     if not _is_from_transformers(model.get_decoder()):
         raise _refusal(model, "its code does not come with transformers. Load it without trust_remote_code")
-    if getattr(model, "use_kernels", False):
+    # Older releases, which have no `kernels_mode`, cannot take kernels back. None can undo a config's fusions.
+    if model.use_kernels and (getattr(model, "kernels_mode", None) is None or vars(model).get("kernel_config")):
         raise _refusal(model, "use_kernels is True, expected False: the Hub's kernels replace the same layers")
     if (getattr(model, "tp_size", None) or 1) > 1:
         raise _refusal(model, f"its tp_size is {model.tp_size}, expected no tensor parallelism")

@@ -38,7 +38,13 @@ class Keywords:
 
 
 def forward(swap: Swap, /, *args: Any, **kwargs: Any) -> Any:
-    """The settings say whether the model has recurrent layers."""
+    """The settings are the swaps of the recurrent layers."""
+    for mixer in swap.settings:
+        if mixer.is_lost():
+            raise RuntimeError(
+                f"{type(mixer.module).__name__} has lost its patch, as happens when use_kernels is set. Call "
+                "fla_layers.patch(model) again, on the whole model"
+            )
     inputs = swap.by_name(args, kwargs)
     if isinstance(inputs.get("attention_mask"), Keywords):
         inputs.update(inputs["attention_mask"].values)

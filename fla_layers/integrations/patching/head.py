@@ -4,13 +4,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.modules import module as all_modules
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from fla_layers.integrations.patching.decoder import LAST_HIDDEN, Keywords, LastHidden
 from fla_layers.integrations.patching.families import Family
 from fla_layers.integrations.patching.generation import current_decoding
 from fla_layers.integrations.patching.layout import MARKS, document_starts, tokens_among
-from fla_layers.integrations.patching.swaps import Swap
+from fla_layers.integrations.patching.swaps import Swap, foreign_method
 from fla_layers.models.loss import averaged, shifted, summed_loss, summed_loss_in_chunks, within_documents
 from fla_layers.ops.fused import IGNORED
 from fla_layers.runtime.checks import check_flags, check_shape
@@ -43,9 +44,10 @@ def forward(swap: Swap, /, *args: Any, **kwargs: Any) -> Any:
     if in_chunks:
         if obstacle := settings.obstacle_to_chunks or obstacle_in_loss(model, inputs):
             raise ValueError(f"return_logits is False, but {obstacle}")
-        inputs[LAST_HIDDEN] = LastHidden(kept, model.lm_head, settings.family.logits_scale(model.config))
-        return_dict = inputs.get("return_dict")
-        inputs.update(logits_to_keep=1, return_dict=True)
+        if not _may_change_hidden_states(model):
+            inputs[LAST_HIDDEN] = LastHidden(kept, model.lm_head, settings.family.logits_scale(model.config))
+            inputs["logits_to_keep"] = 1
+        return_dict, inputs["return_dict"] = inputs.get("return_dict"), True
     if settings.family.drops_keywords:
         inputs["attention_mask"] = Keywords({x: inputs.get(x) for x in ("attention_mask", LAST_HIDDEN, *MARKS)})
     output = swap.original(**inputs)
@@ -53,6 +55,15 @@ def forward(swap: Swap, /, *args: Any, **kwargs: Any) -> Any:
         return output
     output = type(output)(**{name: value for name, value in output.items() if name != "logits"})
     return output if (model.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
+
+
+def _may_change_hidden_states(model: Any) -> bool:
+    """On their way from the decoder to the head. The loss in chunks would miss that, so it takes all logits then."""
+    for module in (model.base_model, model.get_decoder()):
+        from_fsdp = 1 if hasattr(module, "unshard") else 0
+        if len(module._forward_hooks) > from_fsdp or foreign_method(module) is not None:
+            return True
+    return bool(all_modules._global_forward_hooks)
 
 
 def _leave_out_first_tokens(inputs: dict[str, Any], tokens: Tensor, kept: slice | Tensor) -> None:

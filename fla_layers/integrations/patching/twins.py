@@ -16,6 +16,7 @@ from fla_layers.integrations.patching.swaps import HOOKED_FORWARD, SWAPS
 
 _RANK = 16
 _LEFT_OUT = frozenset({*vars(nn.Module()), "forward", HOOKED_FORWARD, "_hf_hook", "_ran_plain", SWAPS})
+_OWN_IN_EACH_LAYER = ("layer_idx", "_kernel_funcs")
 _unbinding = RLock()
 
 
@@ -68,7 +69,7 @@ def likeness(module: Any) -> Hashable:
     if module is None or hasattr(module := base_of(module), "in_features"):
         return None
     plain = (bool, int, float, str, tuple, list, type(None))
-    options = [(x, y) for x, y in vars(module).items() if x not in _LEFT_OUT and x != "layer_idx"]
+    options = [(x, y) for x, y in vars(module).items() if x not in _LEFT_OUT and x not in _OWN_IN_EACH_LAYER]
     shapes = [(name, x.shape) for name, x in module._parameters.items() if x is not None]
     children = [(name, likeness(child)) for name, child in module._modules.items()]
     return type(module), *[(x, repr(y) if isinstance(y, plain) else id(y)) for x, y in options], *shapes, *children
