@@ -9,13 +9,15 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle, interpreter_builder, interpreter_semantic
 
-OPERATORS = ["add", "sub", "mul", "truediv", "and", "or", "lt", "le", "gt", "ge", "eq", "ne"]
+OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or", "lt", "le", "gt", "ge", "eq", "ne"]
 REFLECTED = ["radd", "rsub", "rmul"]
 
 
 def take_shortcuts(monkeypatch):
     for name, method in METHODS.items():
         monkeypatch.setattr(tl.tensor, name, method)
+    for name, method in CONSTANTS.items():
+        monkeypatch.setattr(interpreter_semantic, name, method)
 
 
 def kind(x):
@@ -89,11 +91,15 @@ def builder_calls(run):
         calls.append((pointer, offset, lambda a, b, order: np.add(a, width * b.astype(np.uint64), order=order)))
         return type(builder).create_addptr(builder, pointer, offset)
 
-    builder.binary_op, builder.create_addptr = arithmetic, advance
+    def divide(lhs, rhs):
+        calls.append((lhs, rhs, lambda a, b, order: np.floor_divide(a - np.fmod(a, b), b, order=order)))
+        return type(builder).create_idiv(builder, lhs, rhs)
+
+    builder.binary_op, builder.create_addptr, builder.create_idiv = arithmetic, advance, divide
     try:
         return run(), calls
     finally:
-        del builder.binary_op, builder.create_addptr
+        del builder.binary_op, builder.create_addptr, builder.create_idiv
 
 
 def learn_operator(plain, x, y, reflected=False):
@@ -127,6 +133,22 @@ def learn_cast(plain, x, dtype):
     return result, by_value and (lambda x, _: x.handle.data.astype(target))
 
 
+def made_once(make):
+    """For tensors that depend only on plain arguments. Nothing changes a tensor in place."""
+    known = {}
+
+    def quick(*args, **kwargs):
+        kinds = tuple(map(kind, (*args, *kwargs.values())))
+        if not all(type(each) is str for each in kinds):
+            return make(*args, **kwargs)
+        if (key := (*kinds, *kwargs)) not in known:
+            known[key] = make(*args, **kwargs)
+        return known[key]
+
+    return quick
+
+
+CONSTANTS = {name: made_once(getattr(interpreter_semantic, name)) for name in ("arange", "scalar_constant")}
 METHODS = {
     **{f"__{name}__": with_shortcut(f"__{name}__", learn_operator) for name in OPERATORS},
     **{f"__{name}__": with_shortcut(f"__{name}__", partial(learn_operator, reflected=True)) for name in REFLECTED},
