@@ -16,6 +16,7 @@ from fla_layers.cli.loading import build_preset
 from fla_layers.cli.main import main
 from fla_layers.cli.presets import PRESETS
 from tests.cli.support import CHECKOUT, LINE, offline_environment, python_command, run_python
+from tests.forks import run_forked
 from tests.models.shared_prefix.support import llama_style
 
 SCRIPT = CHECKOUT / "scripts" / "generate.py"
@@ -89,8 +90,9 @@ def test_missing_weights_are_not_made_up(refusal, trained, tmp_path):
     assert "lack model.norm.weight" in refusal("generate", "--model", folder, "--prompt", "a")
 
 
-def test_a_hub_model_out_of_reach_gets_one_line(tmp_path):
-    result = run_python(SCRIPT, "--model", "owner/name", "--prompt", "a", cwd=tmp_path, HF_HOME=str(tmp_path))
+@pytest.mark.parametrize("run", [run_forked, pytest.param(run_python, marks=pytest.mark.slow)])
+def test_a_hub_model_out_of_reach_gets_one_line(tmp_path, run):
+    result = run(SCRIPT, "--model", "owner/name", "--prompt", "a", cwd=tmp_path, HF_HOME=str(tmp_path))
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
     assert "cannot load owner/name, which is no folder here, from the Hub" in line

@@ -142,6 +142,8 @@ def test_autocast_sets_the_dtype_but_not_the_accumulators(name, dtype):
     "name",
     [name for name in NAMES if name not in ("clip", "causal", "hca_compress", "hca", "csa_warm_up", "msa_warm_up")],
 )
+# their stages, or their op on blocks, stay
+@pytest.mark.slow_if(lambda name: name in ("csa_select", "msa_select", "gqa_positions"))
 def test_compiled_equals_eager_at_changing_lengths(name):
     torch.compiler.reset()
     is_dynamic = name == "shared_mqa"  # from the start, and in its options too: slow, so for the op with most of them
