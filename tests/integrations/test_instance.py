@@ -11,6 +11,7 @@ from accelerate import Accelerator
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 from accelerate.state import AcceleratorState
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers.integrations import hub_kernels
 
 from fla_layers import patch, unpatch
 from tests.helpers import DEVICE, relative_error
@@ -203,6 +204,7 @@ def test_a_copy_under_accelerates_autocast_runs_on_its_own_weights(accelerator):
 
 @two_families
 @pytest.mark.parametrize("copy", [deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["deepcopy", "pickle"])
+@pytest.mark.slow_if(lambda name, copy: (name == "mamba2") == (copy is deepcopy))
 def test_a_copy_is_patched_and_independent(name, copy):
     (model, oracle), ids = both(name, return_logits=False), tokens(1, 7)
     twin = copy(model)
@@ -230,7 +232,7 @@ def bend(module, inputs, output):
 @pytest.mark.parametrize(
     "name", ["qwen3_5_text", "granitemoehybrid", "kimi_linear", "olmo_hybrid", "falcon_h1-options", "mamba2", "phi3"]
 )
-@pytest.mark.slow_if(lambda name: name not in ("qwen3_5_text", "granitemoehybrid"))
+@pytest.mark.slow_if(lambda name: name != "qwen3_5_text")
 @torch.no_grad()
 def test_a_hook_on_any_one_module_has_its_effect(name):
     (model, oracle), ids = both(name), tokens(1, 5)
@@ -248,6 +250,7 @@ def test_a_hook_on_any_one_module_has_its_effect(name):
 
 @two_families
 @either_loss
+@pytest.mark.slow_if(lambda name, return_logits: (name == "mamba2") != return_logits)
 def test_hooks_on_all_modules_give_the_same_gradients(name, return_logits):
     (model, oracle), ids = both(name, return_logits), tokens(2, 6)
     for module in (*list(model.modules())[1:], *list(oracle.model.modules())[1:]):
@@ -264,13 +267,14 @@ def test_a_wrapper_around_the_decoder_counts_in_the_loss():
 
 
 @two_families
-def test_patch_calls_no_hook_and_draws_no_random_number(name):
+def test_patch_calls_no_hook_draws_no_random_number_and_warns_of_no_slow_path(name, monkeypatch):
     def states():
         return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if DEVICE == "cuda" else ())]
 
     model, calls = stock_model(name), []
     for module in model.modules():
         module.register_forward_hook(lambda module, *_: calls.append(module))
+    monkeypatch.setattr(hub_kernels.logger, "warning_once", calls.append)
     before = states()
     patch(model, return_logits=False)
     assert not calls and all(map(torch.equal, states(), before))
@@ -324,6 +328,7 @@ def test_a_tuple_is_returned_on_request(name, return_logits):
 
 @two_families
 @either_loss
+@pytest.mark.slow_if(lambda name, return_logits: (name == "mamba2") == return_logits)
 def test_packed_embeddings_in_the_place_of_ids(name, return_logits):
     (model, oracle), ids = both(name, return_logits), tokens(1, 7)
     x = torch.randn(1, 7, 32).to(DEVICE).requires_grad_()
@@ -336,6 +341,7 @@ def test_packed_embeddings_in_the_place_of_ids(name, return_logits):
 
 @two_families
 @either_loss
+@pytest.mark.slow_if(lambda name, return_logits: (name == "mamba2") != return_logits)
 def test_logits_to_keep_and_shift_labels(name, return_logits):
     (model, oracle), ids, targets = both(name, return_logits), tokens(2, 7), tokens(2, 7)
     targets[0, 1] = -100

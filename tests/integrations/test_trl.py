@@ -22,7 +22,7 @@ BATCHES = {
 
 
 def new_model(name):
-    return stock_model(name, vocab_size=END + 1, pad_token_id=END, eos_token_id=END)
+    return stock_model(name, vocab_size=END + 1, pad_token_id=END, eos_token_id=END, router_aux_loss_coef=0.0)
 
 
 def new_trainer(model, folder, **options):

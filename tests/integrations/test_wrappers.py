@@ -74,6 +74,7 @@ def with_lora(model, adapters="all-linear"):
 @some_families
 @either_order
 @pytest.mark.parametrize("adapters", ADAPTERS)
+@pytest.mark.slow_if(lambda name, is_patched_first: (name == FAMILIES[0]) != is_patched_first)
 def test_lora(name, adapters, is_patched_first):
     oracle, ids = Oracle(with_lora(stock_model(name), adapters)), tokens(1, 5)
     model = combined(stock_model(name), lambda x: with_lora(x, adapters), is_patched_first, return_logits=False)
@@ -88,6 +89,7 @@ def test_lora(name, adapters, is_patched_first):
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=real_on_a_gpu) for name in FAMILIES[:2]])
 @either_order
+@pytest.mark.slow_if(lambda name, is_patched_first: (name == FAMILIES[0]) != is_patched_first)
 def test_steps_with_lora_are_replayed(name, is_patched_first, monkeypatch):
     replays, model = count_replays(monkeypatch), combined(stock_model(name), with_lora, is_patched_first)
     assert_generates_as(model, Oracle(with_lora(stock_model(name))), cuda_graph=True)
@@ -113,13 +115,14 @@ class FourBits(nn.Linear):
 
 def with_qlora(model):
     for path, module in list(model.named_modules()):
-        if type(module) is nn.Linear:
+        if type(module) is nn.Linear and path != "lm_head":
             model.set_submodule(path, FourBits(module))
     return with_lora(prepare_model_for_kbit_training(model))
 
 
 @some_families
 @either_order
+@pytest.mark.slow_if(lambda name, is_patched_first: (name == FAMILIES[0]) != is_patched_first)
 def test_qlora(name, is_patched_first):
     oracle = Oracle(with_qlora(stock_model(name)))
     model = combined(stock_model(name), with_qlora, is_patched_first, return_logits=False)
@@ -130,6 +133,7 @@ def test_qlora(name, is_patched_first):
 @some_families
 @pytest.mark.parametrize("is_reentrant", [True, False])
 @either_loss
+@pytest.mark.slow_if(lambda name, is_reentrant, return_logits: (name == FAMILIES[0]) != (is_reentrant == return_logits))
 def test_gradient_checkpointing(name, is_reentrant, return_logits):
     (model, oracle), calls = both(name, return_logits), []
     model.train().gradient_checkpointing_enable({"use_reentrant": is_reentrant})
@@ -161,6 +165,13 @@ def test_offloaded_layers(name, is_patched_first, elsewhere, tmp_path):
     assert_generates_as(model, oracle)
     assert all(weight.is_meta for weight in (*model.base_model.layers.parameters(), model.lm_head.weight))
     assert_same(unpatch(model)(ids).logits, oracle(ids).logits)
+
+
+def test_data_parallel_is_refused():
+    model = patch(stock_model("llama"))
+    with pytest.raises(RuntimeError, match="cannot run under DataParallel"):
+        for module in model.modules():
+            module._replicate_for_data_parallel()  # as it does for each GPU
 
 
 UNITS = {
@@ -198,6 +209,9 @@ def sharded_gradients(group, model, batches, units, is_patched_first, return_log
         FAMILIES.index(name) != list(UNITS).index(units) or (return_logits and units != "layers")
     )
 )
+@pytest.mark.slow_if(
+    lambda is_patched_first, return_logits, units: units == "layers" and is_patched_first != return_logits
+)
 def test_fsdp2(pool, name, units, is_patched_first, return_logits):
     model, batches = stock_model(name), tokens(2, 1, sum(LENGTHS))
     oracle = Oracle(model)
@@ -207,7 +221,7 @@ def test_fsdp2(pool, name, units, is_patched_first, return_logits):
             assert_same(gradient, weight.grad, path)
 
 
-QUICKLY_COMPILED = [("qwen3_5_text", "whole", "packed", "aot_eager"), ("mamba2", "layers", "padded", "aot_eager")]
+QUICKLY_COMPILED = [("qwen3_5_text", "whole", "packed", "aot_eager")]
 
 
 @pytest.mark.parametrize(
@@ -244,6 +258,7 @@ def test_the_compiler_needs_no_graph_break(name, part, case, backend):
 
 @pytest.mark.parametrize("name", ["qwen3_5_text", "mamba2"])
 @either_loss
+@pytest.mark.slow_if(lambda name, return_logits: (name == FAMILIES[0]) != return_logits)
 def test_trainer_accumulates_packed_batches(name, return_logits, tmp_path):
     (model, oracle), documents = both(name, return_logits), [tokens(length) for length in (9, 2, 3, 4)]
     rows = [{"input_ids": document.tolist()} for document in documents]

@@ -66,6 +66,14 @@ def forward(swap: Swap, /, *args: Any, **kwargs: Any) -> Any:
     return output
 
 
+def refuse_replica(swap: Swap, /) -> None:
+    """A replica is a shallow copy, whose forwards would be those of the original."""
+    raise RuntimeError(
+        "a patched model cannot run under DataParallel, which Trainer uses where one process sees several GPUs. Start "
+        "it with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU"
+    )
+
+
 def _prepare(swap: Swap, x: Tensor, inputs: dict[str, Any]) -> TokenLayout:
     """Changes `inputs` to suit the layout."""
     cache = cache_among(inputs)

@@ -95,7 +95,8 @@ def causal_lm_loss(
 ) -> Tensor:
     """transformers' `ForCausalLMLoss` without a float32 copy of the logits, or from the hidden states in chunks."""
     if ignore_index != IGNORED:
-        return ForCausalLMLoss(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels)
+        count: Any = num_items_in_batch
+        return ForCausalLMLoss(logits, labels, vocab_size, count, ignore_index, shift_labels)
     targets, last = shifted(labels) if shift_labels is None else shift_labels, kwargs.get(LAST_HIDDEN)
     if last is None:
         return averaged(summed_loss(logits, targets.reshape(logits.shape[:-1]), "auto"), targets, num_items_in_batch)

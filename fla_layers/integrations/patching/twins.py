@@ -3,6 +3,7 @@
 The real weights may be large, rounded, quantized, sharded or offloaded, or so close to zero that they hide a term.
 """
 
+import inspect
 import sys
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -77,18 +78,23 @@ def likeness(module: Any) -> Hashable:
 
 @contextmanager
 def reference_functions(module: nn.Module) -> Iterator[None]:
-    """transformers binds fla's and others' kernels at import, and older releases call them on a CPU too."""
+    """transformers binds fla's and others' kernels at import, and older releases call them on a CPU too.
+
+    Without those kernels it would warn of a slow path, which the patched model does not take.
+    """
     owner = next(cls for cls in type(module).__mro__ if cls.__module__.startswith("transformers."))
     names = vars(sys.modules[owner.__module__])
     with _unbinding:
-        bound = {
-            name: value
-            for name, value in names.items()
-            if getattr(getattr(value, "__code__", None), "co_filename", "").endswith("hub_kernels.py")
-            and hasattr(value, "__wrapped__")
-        }
-        names.update({name: value.__wrapped__ for name, value in bound.items()})
+        bound = {name: value for name, value in names.items() if _reference_of(value) is not None}
+        names.update({name: _reference_of(value) for name, value in bound.items()})
         try:
             yield
         finally:
             names.update(bound)
+
+
+def _reference_of(function: Any) -> Any:
+    if isinstance(function, nn.Module):  # the `kernels` package makes one of each function that it may replace
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
+    is_bound = getattr(getattr(function, "__code__", None), "co_filename", "").endswith("hub_kernels.py")
+    return getattr(function, "__wrapped__", None) if is_bound else None
