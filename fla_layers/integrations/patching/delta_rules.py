@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fla_layers.integrations.patching.mixers import Recurrence
-from fla_layers.integrations.patching.parts import norm_and_project, plain_weight
+from fla_layers.integrations.patching.parts import norm_and_project, plain_weight, project_all
 from fla_layers.layers.caches.recurrent import Tensors
 from fla_layers.layers.parts.positions import zero_masked
 from fla_layers.layers.recurrent_mixer import choose_form
@@ -18,25 +18,28 @@ _GATE_ACTIVATIONS = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
 
 
 def _project_joined(mixer: Any, x: Tensor) -> tuple[Tensor, Tensors, Tensor]:
-    return mixer.in_proj_qkv(x), (mixer.in_proj_a(x), mixer.in_proj_b(x)), mixer.in_proj_z(x)
+    maps = mixer.in_proj_qkv, mixer.in_proj_z, mixer.in_proj_a, mixer.in_proj_b
+    joined, gate, logits, beta_logits = project_all(x, *maps)
+    return joined, (logits, beta_logits), gate
 
 
 def _project_interleaved(mixer: Any, x: Tensor) -> tuple[Tensor, Tensors, Tensor]:
-    q, k, v, gate, beta_logits, logits = mixer.fix_query_key_value_ordering(mixer.in_proj_qkvz(x), mixer.in_proj_ba(x))
+    interleaved = project_all(x, mixer.in_proj_qkvz, mixer.in_proj_ba)
+    q, k, v, gate, beta_logits, logits = mixer.fix_query_key_value_ordering(*interleaved)
     return torch.cat([q.flatten(2), k.flatten(2), v.flatten(2)], 2), (logits, beta_logits), gate.flatten(2)
 
 
 def _project_apart(mixer: Any, x: Tensor) -> tuple[Tensor, Tensors, Tensor]:
-    return _queries_keys_and_values(mixer, x), (mixer.a_proj(x), mixer.b_proj(x)), mixer.g_proj(x)
+    maps = mixer.q_proj, mixer.k_proj, mixer.v_proj, mixer.g_proj, mixer.a_proj, mixer.b_proj
+    q, k, v, gate, logits, beta_logits = project_all(x, *maps)
+    return torch.cat([q, k, v], 2), (logits, beta_logits), gate
 
 
 def _project_for_kda(mixer: Any, x: Tensor) -> tuple[Tensor, Tensors, Tensor]:
-    gate = mixer.g_proj(x) if "g_proj" in mixer._modules else mixer.g_b_proj(mixer.g_a_proj(x))
-    return _queries_keys_and_values(mixer, x), (mixer.forget_gate(x), mixer.b_proj(x)), gate
-
-
-def _queries_keys_and_values(mixer: Any, x: Tensor) -> Tensor:
-    return torch.cat([mixer.q_proj(x), mixer.k_proj(x), mixer.v_proj(x)], 2)
+    is_low_rank = "g_a_proj" in mixer._modules
+    maps = mixer.q_proj, mixer.k_proj, mixer.v_proj, mixer.g_a_proj if is_low_rank else mixer.g_proj, mixer.b_proj
+    q, k, v, gate, beta_logits = project_all(x, *maps)
+    return torch.cat([q, k, v], 2), (mixer.forget_gate(x), beta_logits), mixer.g_b_proj(gate) if is_low_rank else gate
 
 
 def _gated_delta_rule(

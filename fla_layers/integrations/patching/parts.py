@@ -1,14 +1,14 @@
 """Forwards for the modules that map each token by itself: RMS norms, SwiGLU and the gate of Kimi delta attention."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from fla_layers.integrations.patching.swaps import Swap
 from fla_layers.layers.parts.fusion import plain_matrix, plain_parameters, project_in_parts
-from fla_layers.ops.fused import gated_rms_norm, step_gates, swiglu
-from fla_layers.runtime.backend import autocast_is_on, follow_autocast
+from fla_layers.ops.fused import gated_rms_norm, linears, step_gates, swiglu
+from fla_layers.runtime.backend import autocast_is_on, follow_autocast, needs_gradient
 
 # The children of an MLP with one projection for both halves: that, the activation and the way back.
 _JOINED_MLPS = (("input_linear", "activation", "output_linear"), ("gate_up_proj", "activation_fn", "down_proj"))
@@ -32,6 +32,14 @@ def plain_weight(norm: nn.Module) -> Tensor | None:
     return found[0] if found else None
 
 
+def project_all(x: Tensor, *maps: nn.Module) -> Sequence[Tensor]:
+    matrices: list[Any] = [plain_matrix(linear) for linear in maps]
+    # The op keeps `x` for the backward pass, which frozen layers do not.
+    if any(matrix is None for matrix in matrices) or (needs_gradient(x) and not needs_gradient(*matrices)):
+        return [linear(x) for linear in maps]
+    return linears(x, matrices)
+
+
 def norm_and_project(
     x: Tensor, gate: Tensor | None, weight: Tensor, linear: nn.Module, size: int, eps: float, activation: str = "silu"
 ) -> Tensor:
@@ -40,9 +48,9 @@ def norm_and_project(
     return linear(output) if matrix is None else output
 
 
-def gate_and_project(gate: Tensor, up: Tensor, linear: nn.Module) -> Tensor:
+def gate_and_project(gate: Tensor, up: Tensor, linear: nn.Module, activation: str = "silu") -> Tensor:
     matrix = plain_matrix(linear)
-    output = swiglu(gate, up, matrix)
+    output = swiglu(gate, up, matrix, activation=activation)
     return linear(output) if matrix is None else output
 
 
@@ -64,10 +72,10 @@ def _mlp(swap: Swap, /, *args: Any, **kwargs: Any) -> Tensor:
     x, mlp = _only_input(args, kwargs), swap.module
     if x is None or not plain_parameters(mlp.act_fn)[0]:
         return swap.original(*args, **kwargs)
-    x = follow_autocast(x)
+    gate, up = project_all(follow_autocast(x), mlp.gate_proj, mlp.up_proj)
     if "gate_multiplier" not in vars(mlp):
-        return gate_and_project(mlp.gate_proj(x), mlp.up_proj(x), mlp.down_proj)
-    return gate_and_project(mlp.gate_proj(x) * mlp.gate_multiplier, mlp.up_proj(x), mlp.down_proj) * mlp.down_multiplier
+        return gate_and_project(gate, up, mlp.down_proj)
+    return gate_and_project(gate * mlp.gate_multiplier, up, mlp.down_proj) * mlp.down_multiplier
 
 
 def _joined_mlp(swap: Swap, /, *args: Any, **kwargs: Any) -> Tensor:

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.nn.modules import module as all_modules
 
 from fla_layers.layers.parts.norms import GatedRMSNorm, RMSNorm
-from fla_layers.ops import gated_rms_norm, rms_norm_linears
+from fla_layers.ops.fused import gated_rms_norm, linears, rms_norm_linears
 from fla_layers.runtime.backend import Backend, follow_autocast
 from fla_layers.runtime.records import PLAIN_TENSORS
 
@@ -61,23 +61,23 @@ def plain_matrix(module: nn.Module) -> Tensor | None:
 
 
 def project(
-    x: Tensor, norm: Any, linears: Sequence[Any], backend: Backend, plain: Sequence[Any] | None = None
+    x: Tensor, norm: Any, maps: Sequence[Any], backend: Backend, plain: Sequence[Any] | None = None
 ) -> Sequence[Tensor]:
-    """Each of `linears` applied to `x`, after `norm` unless that is None.
+    """Each of `maps` applied to `x`, after `norm` unless that is None.
 
-    `plain` is `plain_parameters(norm, *linears)`, if the caller has it.
+    `plain` is `plain_parameters(norm, *maps)`, if the caller has it.
     """
     if norm is not None:
-        of_norm, *of_linears = plain or plain_parameters(norm, *linears)
+        of_norm, *of_linears = plain or plain_parameters(norm, *maps)
         matrices = []
-        for linear, found in zip(linears, of_linears, strict=True):
+        for linear, found in zip(maps, of_linears, strict=True):
             if found and type(linear) is nn.Linear and found[1] is None:
                 matrices.append(found[0])
-        if of_norm and type(norm) is RMSNorm and len(matrices) == len(linears):
+        if of_norm and type(norm) is RMSNorm and len(matrices) == len(maps):
             return rms_norm_linears(x, of_norm[0], matrices, eps=norm.eps, backend=backend)
         x = norm(x)
     x = follow_autocast(x)
-    return [linear(x) for linear in linears]
+    return [linear(x) for linear in maps]
 
 
 def project_low_rank(x: Tensor, norm: Any, maps: Sequence[Any], backend: Backend) -> list[Tensor]:
@@ -105,8 +105,7 @@ def project_in_parts(x: Tensor, norm: Any, linear: Any, sizes: Sequence[int], ba
     matrices = of_linear[0].split(sizes)
     if of_norm and type(norm) is RMSNorm:
         return rms_norm_linears(x, of_norm[0], matrices, eps=norm.eps, backend=backend)
-    x = follow_autocast(x if norm is None else norm(x))
-    return [F.linear(x, matrix) for matrix in matrices]
+    return linears(x if norm is None else norm(x), matrices, backend=backend)
 
 
 def gated_read_out(heads: Tensor, gate: Tensor | None, norm: Any, linear: Any, backend: Backend) -> Tensor:

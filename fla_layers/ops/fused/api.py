@@ -12,6 +12,7 @@ from fla_layers.ops.fused.records import (
     CrossEntropy,
     LinearCrossEntropy,
     LogDecay,
+    NormedRotary,
     StepGates,
 )
 from fla_layers.runtime.backend import Backend, needs_gradient
@@ -62,12 +63,15 @@ def step_gates(
     return plan.step_gates(StepGates(*tensors, beta_max, lower_bound, low, high, backend))
 
 
-def swiglu(gate: Tensor, up: Tensor, out_weight: Tensor | None = None, *, backend: Backend = "auto") -> Tensor:
-    """`silu(gate) * up`, for two tensors [..., C].
+def swiglu(
+    gate: Tensor, up: Tensor, out_weight: Tensor | None = None, *, activation: str = "silu", backend: Backend = "auto"
+) -> Tensor:
+    """`silu(gate) * up`, for two tensors [..., C]. `activation` may be "sigmoid" too.
 
     With `out_weight` [out, C], the result goes through that linear map, and is not kept for the backward pass.
     """
-    return plan.swiglu(Activation(up, gate, None, [] if out_weight is None else [out_weight], None, None, backend))[0]
+    matrices = [] if out_weight is None else [out_weight]
+    return plan.swiglu(Activation(up, gate, None, matrices, None, None, backend, activation))[0]
 
 
 def gated_rms_norm(
@@ -114,6 +118,27 @@ def rms_norm_linears(
     if not (matrices := list(matrices)):
         raise ValueError("matrices is empty, expected at least one")
     return plan.rms_norm_linears(Activation(x, None, weight, matrices, None, float(eps), backend))
+
+
+def linears(x: Tensor, matrices: Sequence[Tensor], *, backend: Backend = "auto") -> tuple[Tensor, ...]:
+    """`linear(x, matrix)` for each matrix: one launch for a few rows, and no separate sum of the gradients of `x`."""
+    return plan.linears(Activation(x, None, None, list(matrices), None, None, backend))
+
+
+def normed_rotary(
+    x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, *, eps: float, zero_centered: bool = False,
+    backend: Backend = "auto",
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    """The RMS norm of each head as in `gated_rms_norm`, with its first R channels then rotated in two halves.
+
+    Args:
+        x, weight: [B, T, H, D] and [D]. Or `x` is [B, T, H, 2 D], with a gate after each head.
+        cos, sin: [B, T, R]. They get no gradient.
+
+    Returns:
+        The heads, and the gates or None, each [B, T, H, D] in x's dtype.
+    """
+    return plan.normed_rotary(NormedRotary(x, weight, cos, sin, float(eps), bool(zero_centered), backend))
 
 
 def short_convolution(
@@ -167,7 +192,7 @@ def linear_cross_entropy(
     Args:
         hidden, weight: [..., D] and [vocabulary, D], in one dtype; autocast gives them its own.
         chunk_size: None means as many tokens as make 2^27 logits on a GPU and 2^24 elsewhere, but at least 256,
-            and on a GPU at least 1,024.
+            and on a GPU at least 2,048.
     """
     wanted = needs_gradient(hidden), needs_gradient(weight)
     return plan.linear_cross_entropy(LinearCrossEntropy(hidden, weight, labels, chunk_size, *wanted, backend))[0]

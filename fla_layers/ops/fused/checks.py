@@ -12,6 +12,7 @@ from fla_layers.ops.fused.records import (
     CrossEntropy,
     LinearCrossEntropy,
     LogDecay,
+    NormedRotary,
     StepGates,
 )
 from fla_layers.runtime.backend import autocast_dtype, autocast_is_on, follow_autocast, needs_gradient
@@ -77,7 +78,13 @@ def check_activation(inputs: Activation) -> None:
             raise ValueError(f"head_size is {size}, expected a positive divisor of the {x.shape[-1]} channels of x")
         if weight is not None:
             check_shape("weight", weight, head_size=size)
-    for matrix in matrices:
+    check_linears(inputs)
+
+
+def check_linears(inputs: Activation) -> None:
+    x = inputs.x
+    check_floats(x=x)
+    for matrix in inputs.matrices:
         check_dtype("a linear map", matrix)
         check_device("a linear map", matrix, x.device)
         if matrix.ndim != 2 or matrix.shape[1] != x.shape[-1]:
@@ -89,6 +96,22 @@ def cast_activation(inputs: Activation) -> Activation:
     if inputs.matrices and autocast_is_on(inputs.x) and needs_gradient(*inputs[:3], *inputs.matrices):
         return inputs._replace(matrices=[follow_autocast(matrix) for matrix in inputs.matrices])
     return inputs
+
+
+def check_normed_rotary(inputs: NormedRotary) -> None:
+    x, weight, cos, sin = inputs[:4]
+    check_floats(x=x, weight=weight, cos=cos, sin=sin)
+    check_shape("weight", weight, head_size=None)
+    check_shape("x", x, batch=None, time=None, heads=None, channels=None)
+    check_shape("cos", cos, batch=x.shape[0], time=x.shape[1], rotated=None)
+    check_shape("sin", sin, batch=x.shape[0], time=x.shape[1], rotated=cos.shape[2])
+    size = weight.shape[0]
+    if x.shape[3] not in (size, 2 * size):
+        raise ValueError(f"x has heads of {x.shape[3]} channels, expected the {size} of weight or twice as many")
+    if not 0 < cos.shape[2] <= size or cos.shape[2] % 2:
+        raise ValueError(f"cos has {cos.shape[2]} channels, expected an even number from 2 to {size}")
+    if needs_gradient(cos, sin):
+        raise ValueError("cos or sin requires a gradient, expected constants")
 
 
 def check_convolution(inputs: Convolution) -> None:

@@ -53,6 +53,12 @@ step_gates = _define(
     "step_gates", check=checks.check_step_gates, plan=partial(_plan, "step_gates"), expression=pytorch.step_gates,
     save=lambda inputs, _: (inputs,), backward=lambda saved, *cotangents: _step_gates_backward((*saved, *cotangents)),
 )  # fmt: skip
+_normed_rotary_backward = define_op("normed_rotary_backward", plan=partial(_plan, "normed_rotary_backward"))
+normed_rotary = _define(
+    "normed_rotary", check=checks.check_normed_rotary, plan=partial(_plan, "normed_rotary"),
+    expression=pytorch.normed_rotary, save=lambda inputs, _: (inputs,),
+    backward=lambda saved, *cotangents: _normed_rotary_backward((*saved, *cotangents)),
+)  # fmt: skip
 
 
 def _plan_activation(inputs: Activation) -> Callable[[Activation], tuple[Tensor, ...]] | None:
@@ -65,13 +71,14 @@ def _plan_activation_backward(task: tuple) -> Callable[[Any], tuple[Any, ...]]:
 
 
 _activation_backward = define_op("activation_backward", plan=_plan_activation_backward)
-swiglu, gated_rms_norm, rms_norm_linears = (
+swiglu, gated_rms_norm, rms_norm_linears, linears = (
     _define(
-        name, check=checks.check_activation, cast=checks.cast_activation, plan=_plan_activation,
-        expression=pytorch.activation, save=lambda inputs, _: (inputs, [x.requires_grad for x in inputs.matrices]),
+        name, check=checks.check_linears if name == "linears" else checks.check_activation,
+        cast=checks.cast_activation, plan=_plan_activation, expression=pytorch.activation,
+        save=lambda inputs, _: (inputs, [x.requires_grad for x in inputs.matrices]),
         backward=lambda saved, *cotangents: _activation_backward((*saved, cotangents)),
     )
-    for name in ("swiglu", "gated_rms_norm", "rms_norm_linears")
+    for name in ("swiglu", "gated_rms_norm", "rms_norm_linears", "linears")
 )  # fmt: skip
 
 
@@ -109,7 +116,7 @@ def _new_sums(inputs: LinearCrossEntropy) -> tuple[Tensor, Tensor, Tensor]:
 def _plan_in_chunks(inputs: LinearCrossEntropy) -> Callable[[LinearCrossEntropy], tuple[Tensor, Tensor, Tensor]]:
     path = backend_module(__package__, inputs.backend, inputs.hidden, inputs.weight)
     # With fewer tokens, a GPU would spend longer on reading and writing the weight's gradient than on the product.
-    most_logits, fewest_tokens = (2**27, 1024) if inputs.hidden.is_cuda else (2**24, 256)
+    most_logits, fewest_tokens = (2**27, 2048) if inputs.hidden.is_cuda else (2**24, 256)
     size = inputs.chunk_size or max(256 * (most_logits // max(256 * len(inputs.weight), 1)), fewest_tokens)
     scale = _gradient_scale(inputs.hidden.dtype) if inputs.for_hidden or inputs.for_weight else None
 

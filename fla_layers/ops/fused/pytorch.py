@@ -8,7 +8,16 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from fla_layers.ops.fused.records import IGNORED, Activation, Append, Convolution, CrossEntropy, LogDecay, StepGates
+from fla_layers.ops.fused.records import (
+    IGNORED,
+    Activation,
+    Append,
+    Convolution,
+    CrossEntropy,
+    LogDecay,
+    NormedRotary,
+    StepGates,
+)
 from fla_layers.runtime.backend import accumulator_dtype, autocast_is_on, needs_gradient
 from fla_layers.runtime.export import is_exporting
 from fla_layers.runtime.sequences import owners
@@ -64,7 +73,7 @@ def _is_compiled() -> bool:
 def activation(inputs: Activation) -> tuple[Tensor, ...]:
     (x, gate, weight, matrices, size, eps, _, kind, zero_centered), dtype = inputs, inputs.dtype
     options = size, eps, kind, zero_centered
-    if not (_is_compiled() and needs_gradient(*matrices)):
+    if not (_is_compiled() and needs_gradient(*matrices)) or (gate is None and eps is None):
         y = _activate(x, gate, weight, *options).to(dtype)
         return tuple([F.linear(y, matrix) for matrix in matrices]) if matrices else (y,)
     # Left alone, the compiler keeps whatever a matrix product reads, and so any view made outside the checkpoint.
@@ -88,6 +97,15 @@ def _activate(
             heads = F.rms_norm(heads, (heads.shape[-1],), None if zero_centered else weight, eps)
             x = (torch.addcmul(heads, heads, weight) if zero_centered and weight is not None else heads).flatten(-2)
     return x if gate is None else x * (gate.sigmoid() if kind == "sigmoid" else F.silu(gate))
+
+
+def normed_rotary(inputs: NormedRotary) -> tuple[Tensor, Tensor | None]:
+    x, weight, cos, sin, eps, zero_centered, _ = inputs
+    size, half, dtype = weight.shape[0], cos.shape[2] // 2, accumulator_dtype(x.dtype)
+    heads = _activate(x[..., :size].to(dtype), None, weight, None, eps, "silu", zero_centered)
+    first, second, rest = heads.split([half, half, size - 2 * half], 3)
+    turned = heads[..., : 2 * half] * cos[:, :, None] + torch.cat([-second, first], 3) * sin[:, :, None]
+    return torch.cat([turned, rest], 3).to(x.dtype), x[..., size:].contiguous() if inputs.has_gate else None
 
 
 def convolution(inputs: Convolution) -> tuple[Tensor, Tensor | None]:

@@ -40,7 +40,7 @@ class Activation(NamedTuple):
     weight: Tensor | None
     matrices: list[Tensor]
     head_size: int | None
-    eps: float | None  # None leaves the norm out, which gives SwiGLU
+    eps: float | None  # None leaves the norm out, which gives SwiGLU or, without a gate, `x` itself
     backend: Backend
     activation: str = "silu"
     zero_centered: bool = False  # the gain is one plus `weight`
@@ -50,6 +50,20 @@ class Activation(NamedTuple):
         """Of the result before the matrices."""
         leading = self.gate if self.eps is None and self.gate is not None else self.x
         return autocast_dtype(leading) if self.matrices else leading.dtype
+
+
+class NormedRotary(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    cos: Tensor
+    sin: Tensor
+    eps: float
+    zero_centered: bool
+    backend: Backend
+
+    @property
+    def has_gate(self) -> bool:
+        return self.x.shape[3] != self.weight.shape[0]
 
 
 class Convolution(NamedTuple):

@@ -22,6 +22,8 @@ def launch_fused(dtype):
     run(fused.swiglu, x, x, out_weight)
     for size, gate in ((256, x), (1024, None), (8192, x)):
         run(fused.gated_rms_norm, x, gate, new(size), out_weight, head_size=size)
+    angles = new(1, 64, 64).detach()
+    run(fused.normed_rotary, x.view(1, 64, 16, 512), new(256), angles, angles, eps=1e-6)
     for rows in (1, 64) if dtype.itemsize == 2 else ():
         infer(fused.rms_norm_linears, x[0, :rows], None, [x[0], x[0, :16]])
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fla_layers.ops import gated_rms_norm, log_decay, rms_norm_linears, swiglu
+from fla_layers.ops.fused import linears, normed_rotary
 from fla_layers.ops.fused.kernels import activation
 from fla_layers.runtime import gpu
 from tests.helpers import DEVICE, TOLERANCE, assert_close
@@ -56,6 +57,60 @@ def test_gated_rms_norm(size, given, backend, dtype):
 
     op = partial(gated_rms_norm, head_size=size, eps=0.1, backend=backend)
     assert_matches(op, oracle, randn(2, 3, 3 * size, dtype=dtype), *others)
+
+
+@every_path
+def test_a_zero_centered_weight(backend, dtype):
+    assert_matches(
+        lambda x, weight: gated_rms_norm(x, None, weight, head_size=24, zero_centered=True, backend=backend),
+        lambda x, weight: norm(x, None, 1 + weight, 24, 1e-5),
+        randn(2, 3, 48, dtype=dtype),
+        randn(24, dtype=dtype, scale=0.1),
+    )
+
+
+@every_path
+def test_swiglu_with_a_sigmoid(backend, dtype):
+    op = partial(swiglu, activation="sigmoid", backend=backend)
+    assert_matches(op, lambda gate, up: up / (1 + (-gate).exp()), *randn(2, 5, 48, dtype=dtype, scale=3).chunk(2, -1))
+
+
+@every_path
+@pytest.mark.parametrize(("size", "rotated", "has_gate"), [(256, 64, True), (24, 24, False), (10, 2, True)])
+def test_normed_rotary(size, rotated, has_gate, backend, dtype):
+    cos, sin = (randn(2, 5, rotated, dtype=dtype).detach() for _ in range(2))
+
+    def op(x, weight):
+        return normed_rotary(x, weight, cos, sin, eps=0.1, zero_centered=has_gate, backend=backend)[: 1 + has_gate]
+
+    def oracle(x, weight):
+        heads, half = list(norm(x[..., :size], None, weight + has_gate, size, 0.1).unbind(3)), rotated // 2
+        for low, high in zip(range(half), range(half, rotated), strict=True):
+            heads[low], heads[high] = (
+                heads[low] * cos[..., low, None] - heads[high] * sin[..., low, None],
+                heads[high] * cos[..., high, None] + heads[low] * sin[..., high, None],
+            )
+        return (torch.stack(heads, 3), x[..., size:])[: 1 + has_gate]
+
+    inputs = randn(2, 5, 3, size * (1 + has_gate), dtype=dtype), randn(size, dtype=dtype)
+    assert_matches(op, oracle, *inputs)
+    assert_matches(lambda *x: op(*x)[0], lambda *x: oracle(*x)[0], *inputs)
+
+
+@every_path
+def test_linears(backend, dtype):
+    x, matrices = randn(2, 7, 80, dtype=dtype)[..., :40], [randn(size, 40, dtype=dtype) for size in (50, 3, 16)]
+    matrices[1].requires_grad_(False)
+    assert_matches(
+        lambda x, *matrices: linears(x, matrices, backend=backend),
+        lambda x, *matrices: tuple(x @ matrix.T for matrix in matrices),
+        x,
+        *matrices,
+    )
+    with torch.no_grad():
+        for count in (1, 3):
+            for result, matrix in zip(linears(x, matrices[:count], backend=backend), matrices, strict=False):
+                assert_close(result, x.double() @ matrix.double().T, TOLERANCE[dtype])
 
 
 @every_path

@@ -10,6 +10,7 @@ from tests.ops.fused.harness import assert_matches, convolution, every_path, ran
 # Batch, time, width, with bias and history, boundaries, lengths
 CASES = {
     "dense": (2, 35, 4, False, None, None),
+    "two chunks": (1, 130, 3, True, [0, 130], None),
     "short": (2, 2, 6, True, None, None),
     "padded step": (3, 1, 4, True, None, [1, 0, 1]),
     "one tap": (1, 5, 1, True, None, None),

@@ -61,7 +61,8 @@ def test_three_products_of_one_chunk_at_a_time():
     hidden, weight, labels = randn(10, 32), randn(50, 32), make_labels(10, size=50)
     with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as trace:
         linear_cross_entropy(hidden, weight, labels, chunk_size=5, backend="torch").backward()
-    left_factors = [event.input_shapes[0] for event in trace.events() if event.name == "aten::mm"]
+    places = {"aten::mm": 0, "aten::addmm_": 1}
+    left_factors = [event.input_shapes[places[event.name]] for event in trace.events() if event.name in places]
     assert left_factors == [[5, 32], [5, 50], [50, 5]] * 2
 
 

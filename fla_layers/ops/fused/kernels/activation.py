@@ -1,7 +1,7 @@
 """The RMS norm, with or without a weight and a gate. A row is one head of D channels; a tile is BR rows of BD.
 
-Without the norm it is SwiGLU, which is pointwise. Only the inputs are kept for the backward pass, whose kernel writes
-the result again for the gradients of the matrices that follow.
+Without the norm it is SwiGLU, which is pointwise, and without the gate too only the matrices remain. Only the inputs
+are kept for the backward pass, whose kernel writes the result again for the gradients of the matrices that follow.
 """
 
 import operator
@@ -15,9 +15,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fla_layers.ops.fused.kernels.pointwise import (
+    gate_and_slope,
     pointwise_launch,
-    sigmoid,
-    silu_and_slope,
     swiglu_backward_kernel,
     swiglu_kernel,
 )
@@ -27,13 +26,18 @@ from fla_layers.runtime.gpu import ceil_div, gpu_info, next_power_of_2
 from fla_layers.runtime.launch import Launch, allocator
 
 
-def _tiling(inputs: Activation) -> tuple[int, dict[str, Any]]:
-    """The number of tiles, and what both kernels bind: 16 elements for each thread, as far as the warps go."""
-    size = operator.index(inputs.head_size or inputs.x.shape[-1])
-    rows, width = inputs.x.numel() // size, next_power_of_2(size)
+def norm_tiling(rows: int, size: int, eps: float | None, zero_centered: bool) -> tuple[int, dict[str, Any]]:
+    """The number of tiles, and what the kernels bind: 16 elements for each thread, as far as the warps go."""
+    width = next_power_of_2(size)
     height, warps = max(2048 // width, 1), min(max(width // 512, 4), 16)
-    bound = dict(rows=rows, eps=inputs.eps, D=size, BR=height, BD=width, SIGMOID=inputs.activation == "sigmoid")
-    return ceil_div(rows, height), bound | {"ZERO_CENTERED": inputs.zero_centered, "num_warps": warps}
+    bound = dict(rows=rows, eps=eps, D=size, BR=height, BD=width, ZERO_CENTERED=zero_centered, num_warps=warps)
+    return ceil_div(rows, height), bound
+
+
+def _tiling(inputs: Activation) -> tuple[int, dict[str, Any]]:
+    size = operator.index(inputs.head_size or inputs.x.shape[-1])
+    tiles, bound = norm_tiling(inputs.x.numel() // size, size, inputs.eps, inputs.zero_centered)
+    return tiles, bound | {"SIGMOID": inputs.activation == "sigmoid"}
 
 
 @triton.jit
@@ -54,18 +58,8 @@ def _gains(weight: tl.tensor, D: tl.constexpr, BD: tl.constexpr, ZERO_CENTERED: 
 
 
 @triton.jit
-def _inverse_rms(x: tl.tensor, eps: tl.tensor, D: tl.constexpr) -> tl.tensor:
+def inverse_rms(x: tl.tensor, eps: tl.tensor, D: tl.constexpr) -> tl.tensor:
     return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / D + eps)
-
-
-@triton.jit
-def _gate_and_slope(x: tl.tensor, SIGMOID: tl.constexpr) -> tl.tuple:
-    if SIGMOID:
-        factor = sigmoid(x)
-        slope = factor * (1 - factor)
-    else:
-        factor, slope = silu_and_slope(x)
-    return factor, slope
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -76,9 +70,9 @@ def rms_norm_kernel(
     element, inside = _tile(tl.program_id(0), rows, D, BR, BD)
     values, gains = tl.load(x + element, inside, 0.0).to(tl.float32), _gains(weight, D, BD, ZERO_CENTERED)
     if gate is not None:
-        factor, _ = _gate_and_slope(tl.load(gate + element, inside, 0.0).to(tl.float32), SIGMOID)
+        factor, _ = gate_and_slope(tl.load(gate + element, inside, 0.0).to(tl.float32), SIGMOID)
         gains *= factor
-    tl.store(y + element, values * _inverse_rms(values, eps, D) * gains, inside)
+    tl.store(y + element, values * inverse_rms(values, eps, D) * gains, inside)
 
 
 def bind_activation(inputs: Activation) -> Callable[[Activation], tuple[Tensor, ...]]:
@@ -87,16 +81,18 @@ def bind_activation(inputs: Activation) -> Callable[[Activation], tuple[Tensor, 
         tiles, bound = _tiling(inputs)
         launch = Launch(rms_norm_kernel, tiles, inputs.x.device, **bound)
     else:
-        launch = pointwise_launch(swiglu_kernel, inputs.x)
-    project, buffers = few_rows_launch(inputs)
+        launch = pointwise_launch(swiglu_kernel, inputs.x, SIGMOID=inputs.activation == "sigmoid")
+    (project, buffers), dtype = few_rows_launch(inputs), inputs.dtype
 
     def run(inputs: Activation) -> tuple[Tensor, ...]:
-        (x, gate, weight, matrices), y = inputs[:4], new_result()
+        x, gate, weight, matrices = inputs[:4]
         x, gate = x.contiguous(), None if gate is None else gate.contiguous()
         if is_normed:
-            launch(x, gate, None if weight is None else weight.contiguous(), y)
+            launch(x, gate, None if weight is None else weight.contiguous(), y := new_result())
+        elif gate is not None:
+            launch(gate, x, y := new_result())
         else:
-            launch(gate, x, y)
+            y = x if x.dtype == dtype else x.to(dtype)
         if project is None:
             return tuple([F.linear(y, matrix) for matrix in matrices]) if matrices else (y,)
         project(y, tuple(matrices), outputs := tuple([new() for new in buffers]))
@@ -119,11 +115,11 @@ def rms_norm_backward_kernel(
         gradient = tl.load(dy + element, inside, 0.0).to(tl.float32)
         if gate is not None:
             gates = tl.load(gate + element, inside, 0.0)
-        inverse = _inverse_rms(values, eps, D)
+        inverse = inverse_rms(values, eps, D)
         normed = values * tl.where(inside, inverse, 0.0)  # with eps = 0, rows past the end would give NaN
         result = normed * gains
         if gate is not None:
-            factor, slope = _gate_and_slope(gates.to(tl.float32), SIGMOID)
+            factor, slope = gate_and_slope(gates.to(tl.float32), SIGMOID)
             tl.store(d_gate + element, gradient * result * slope, inside)
             gradient, result = gradient * factor, result * factor
         if y is not None:
@@ -148,10 +144,10 @@ def bind_activation_backward(inputs: Activation, learning: list[bool]) -> Callab
         # PyTorch sums a small matrix much faster along its rows.
         new_shares = allocator((bound["D"], programs), torch.float32, device)
     else:
-        launch = pointwise_launch(swiglu_backward_kernel, inputs.x)
+        launch = pointwise_launch(swiglu_backward_kernel, inputs.x, SIGMOID=inputs.activation == "sigmoid")
     sizes = [len(x) for x in inputs.matrices]
     # For many narrow maps, two large products repay the copy. For SwiGLU's two wide ones they do not.
-    joins, writes_y = len(sizes) > 2 and all(learning), any(learning)
+    joins, writes_y = is_normed and len(sizes) > 2 and all(learning), any(learning)
     padding = -sum(sizes) % 8  # cuBLAS's fastest kernels need rows of a multiple of 16 bytes
 
     def run(task: tuple[Activation, list[bool], Any]) -> tuple[Any, ...]:
@@ -169,9 +165,12 @@ def bind_activation_backward(inputs: Activation, learning: list[bool]) -> Callab
         for index in range(1, len(lefts)):
             dy.addmm_(lefts[index], matrices[index])
 
+        if gate is None and not is_normed:
+            y: Any = x.reshape(dy.shape).to(dy.dtype)
+            return dy.view(x.shape), None, None, _matrix_gradients(lefts, y, learning)
         x, gate = x.contiguous(), None if gate is None else gate.contiguous()
         dx, d_gate = torch.empty_like(x), None if gate is None else torch.empty_like(gate)
-        y: Any = torch.empty_like(dy) if writes_y else None
+        y = torch.empty_like(dy) if writes_y else None
         weight, shares = (None, None) if weight is None else (weight.contiguous(), new_shares())
         if is_normed:
             launch(dy, y, x, gate, weight, dx, d_gate, shares)
@@ -180,6 +179,10 @@ def bind_activation_backward(inputs: Activation, learning: list[bool]) -> Callab
         d_inputs = dx, d_gate, None if shares is None else shares.sum(1)
         if joins:
             return *d_inputs, torch.mm(lefts[0].t(), y).split_with_sizes([*sizes, padding])[:-1]
-        return *d_inputs, [torch.mm(d.t(), y) if learns else None for d, learns in zip(lefts, learning, strict=True)]
+        return *d_inputs, _matrix_gradients(lefts, y, learning)
 
     return run
+
+
+def _matrix_gradients(cotangents: list[Tensor], y: Tensor, learning: list[bool]) -> list[Tensor | None]:
+    return [torch.mm(d.t(), y) if learns else None for d, learns in zip(cotangents, learning, strict=True)]

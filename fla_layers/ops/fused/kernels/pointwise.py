@@ -31,6 +31,16 @@ def silu_and_slope(x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def gate_and_slope(x: tl.tensor, SIGMOID: tl.constexpr) -> tl.tuple:
+    if SIGMOID:
+        factor = sigmoid(x)
+        slope = factor * (1 - factor)
+    else:
+        factor, slope = silu_and_slope(x)
+    return factor, slope
+
+
+@triton.jit
 def log_sigmoid(x: tl.tensor) -> tl.tensor:
     small = tl.exp(-tl.abs(x))
     # 1 + small would round away the digits of a weak decay.
@@ -105,23 +115,25 @@ def bind_log_decay_backward(task: tuple[LogDecay, Tensor]) -> Callable[[Any], tu
 
 
 @triton.jit(do_not_specialize=["groups"])
-def swiglu_kernel(gate: tl.tensor, up: tl.tensor, y: tl.tensor, groups: tl.tensor, GROUP: tl.constexpr) -> None:
+def swiglu_kernel(
+    gate: tl.tensor, up: tl.tensor, y: tl.tensor, groups: tl.tensor, GROUP: tl.constexpr, SIGMOID: tl.constexpr
+) -> None:
     element, inside = _elements(groups, GROUP)
     gates, ups = tl.load(gate + element, inside, 0.0), tl.load(up + element, inside, 0.0)
-    silu, _ = silu_and_slope(gates.to(tl.float32))
-    tl.store(y + element, silu * ups.to(tl.float32), inside)
+    factor, _ = gate_and_slope(gates.to(tl.float32), SIGMOID)
+    tl.store(y + element, factor * ups.to(tl.float32), inside)
 
 
 @triton.jit(do_not_specialize=["groups"])
 def swiglu_backward_kernel(
     dy: tl.tensor, y: tl.tensor, gate: tl.tensor, up: tl.tensor, d_gate: tl.tensor, d_up: tl.tensor,
-    groups: tl.tensor, GROUP: tl.constexpr,
+    groups: tl.tensor, GROUP: tl.constexpr, SIGMOID: tl.constexpr,
 ) -> None:  # fmt: skip
     element, inside = _elements(groups, GROUP)
     gradient = tl.load(dy + element, inside, 0.0).to(tl.float32)
     ups = tl.load(up + element, inside, 0.0).to(tl.float32)
-    silu, slope = silu_and_slope(tl.load(gate + element, inside, 0.0).to(tl.float32))
+    factor, slope = gate_and_slope(tl.load(gate + element, inside, 0.0).to(tl.float32), SIGMOID)
     tl.store(d_gate + element, gradient * ups * slope, inside)
-    tl.store(d_up + element, gradient * silu, inside)
+    tl.store(d_up + element, gradient * factor, inside)
     if y is not None:
-        tl.store(y + element, silu * ups, inside)
+        tl.store(y + element, factor * ups, inside)
