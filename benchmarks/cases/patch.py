@@ -63,7 +63,8 @@ CASES = [
     for work in WORKS
     for name, contestant in CONTESTANTS.items()
     if model in contestant.models
-    and (work == "step 2x4096" or not (contestant.return_logits or contestant.step_options))
+    and (work == "step 2x4096" or not contestant.return_logits)
+    and (work.startswith("step") or not contestant.step_options)
 ]
 
 
