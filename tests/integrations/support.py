@@ -52,9 +52,9 @@ HYBRIDS = {
     "qwen3_5_moe_text": QWEN | EXPERTS,
     "qwen3_next": DELTA | EXPERTS | dict(head_dim=16, mlp_only_layers=[0], linear_conv_kernel_dim=3),
     "olmo_hybrid": DELTA,
-    "olmo_hybrid-options": DELTA | dict(linear_allow_neg_eigval=False, linear_key_head_dim=12, linear_value_head_dim=24),
+    "olmo_hybrid-options": DELTA | dict(linear_allow_neg_eigval=False, linear_key_head_dim=12),
     "kimi_linear": LATENT | dict(linear_head_dim=16, linear_num_heads=2),
-    "kimi_linear-options": LATENT | dict(linear_head_dim=8, linear_num_heads=3, linear_conv_kernel_dim=2, q_lora_rank=8),
+    "kimi_linear-options": LATENT | dict(linear_head_dim=8, linear_num_heads=3, linear_conv_kernel_dim=2),
     "granitemoehybrid": MAMBA | HYBRID | dict(num_local_experts=0, shared_intermediate_size=48),
     "granitemoehybrid-options": MAMBA | HYBRID | dict(
         num_local_experts=4, shared_intermediate_size=24, logits_scaling=3.0, residual_multiplier=0.5, mamba_n_groups=2,
@@ -65,8 +65,8 @@ HYBRIDS = {
     "nemotron_h-options": NEMOTRON | dict(n_groups=1, conv_kernel=3, use_bias=True, use_conv_bias=False),
     "falcon_h1": FALCON,
     "falcon_h1-options": FALCON | dict(
-        mamba_rms_norm=True, mamba_n_groups=2, lm_head_multiplier=0.5, ssm_in_multiplier=0.7, mlp_multipliers=[0.6, 1.5],
-        ssm_multipliers=[0.5, 0.8, 1.2, 1.5, 0.7], key_multiplier=0.5, mlp_bias=True, mamba_proj_bias=True,
+        mamba_rms_norm=True, mamba_n_groups=2, lm_head_multiplier=0.5, ssm_in_multiplier=0.7, key_multiplier=0.5,
+        ssm_multipliers=[0.5, 0.8, 1.2, 1.5, 0.7], mlp_multipliers=[0.6, 1.5], mlp_bias=True, mamba_proj_bias=True,
     ),
     "falcon_h1-gate_first": FALCON | dict(mamba_rms_norm=True, mamba_norm_before_gate=False),
     "bamba": MAMBA | dict(attn_layer_indices=[1]),

@@ -112,13 +112,14 @@ def test_half_precision_is_no_worse_than_transformers_own(name, mode):
     stock = stock if mode == "autocast" else stock.to(getattr(torch, mode))
     oracle, ids = Oracle(stock), tokens(4, 24)
     exact = oracle(ids, labels=ids)
-    exact.loss.backward()
+    loss_scale = 256  # as float16 is trained: without one, these gradients are too small for it
+    (loss_scale * exact.loss).backward()
 
     def errors(model, **options):
         model.zero_grad()
         with torch.autocast(DEVICE, torch.bfloat16, enabled=mode == "autocast"):
             logits, loss = model(ids).logits, model(ids, labels=ids, **options).loss
-        loss.backward()
+        (loss_scale * loss).backward()
         gradients = (torch.cat([x.grad.flatten() for x in m.parameters()]) for m in (model, oracle.model))
         return logits.dtype, relative_error(logits, exact.logits), relative_error(*gradients)
 
@@ -128,7 +129,8 @@ def test_half_precision_is_no_worse_than_transformers_own(name, mode):
 
 
 @pytest.mark.parametrize("kind", VISION_MODELS)
-def test_the_text_side_of_a_vision_model(kind):
+def test_the_text_side_of_a_vision_model(kind, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")  # the image's patches would get TF32
     vision = dict(
         depth=1, hidden_size=16, intermediate_size=16, num_heads=2, patch_size=2, temporal_patch_size=1,
         out_hidden_size=32, num_position_embeddings=16,

@@ -129,13 +129,16 @@ def test_other_calls_run_without_a_graph(obstacle, replays):
     assert not replays
 
 
-def test_hooks_and_sliding_windows_rule_a_graph_out(replays):
+def test_hooks_sliding_windows_and_changing_rope_rule_a_graph_out(replays):
     model, ids = patch(stock_model("qwen3_5_text")), tokens(1, 3)
     model.model.norm.register_forward_hook(lambda *_: None)
     with pytest.raises(ValueError, match=r"model\.norm has a hook"):
         model.generate(ids, **exactly(9), cuda_graph=True)
     with pytest.raises(ValueError, match="the cache has a DynamicSlidingWindowLayer"):
         patch(stock_model("mistral")).generate(ids, **exactly(9), cuda_graph=True)
+    model = patch(stock_model("llama", rope_parameters=dict(rope_type="dynamic", rope_theta=1e4, factor=2.0)))
+    with pytest.raises(ValueError, match="rotary frequencies change"):
+        model.generate(ids, **exactly(9), cuda_graph=True)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_text", "granitemoehybrid"])

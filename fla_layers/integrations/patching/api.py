@@ -36,12 +36,13 @@ def patch(model: _Model, *, return_logits: bool = True) -> _Model:
     check_flags(return_logits=return_logits)
     inner = _pretrained_model(model)
     family, stack = _family_of(inner), inner.get_decoder()
-    is_language_model = isinstance(inner, GenerationMixin) and "lm_head" in inner._modules
+    is_language_model = "lm_head" in inner._modules and isinstance(inner, GenerationMixin)
     if not (is_language_model or return_logits):
         raise _refusal(inner, "return_logits is False, expected True for a model without a language-model head")
     with _turning_kernels_off(inner):
         swaps = _swaps_of_layers(inner, stack, family)
         swaps.append(Swap(stack, decoder.forward, [swap for swap in swaps if swap.function is mixers.forward]))
+        swaps.append(Swap(stack, decoder.refuse_replica, name="_replicate_for_data_parallel"))
         if is_language_model:
             swaps += _swaps_of_language_model(inner, family, return_logits)
 
@@ -164,4 +165,5 @@ def _swaps_of_language_model(model: Any, family: Family, return_logits: bool) ->
         forward,
         Swap(model, generation.generate, forward, "generate", keywords=["cuda_graph"]),
         Swap(model, generation.prefill, name="_prefill"),
+        Swap(model, generation.prepare_inputs, name="prepare_inputs_for_generation"),
     ]

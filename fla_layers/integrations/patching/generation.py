@@ -30,6 +30,8 @@ def generate(swap: Swap, /, *args: Any, cuda_graph: bool | None = None, **kwargs
     def find_obstacle() -> str | None:
         if kwargs.get("custom_generate") is not None:
             return "generate got custom_generate"
+        if _has_rope_that_changes(swap.module):
+            return "the rotary frequencies change with the length"
         if swap.settings.previous is not None:
             return "the model's forward was replaced before it was patched"
         return obstacle_in_model(swap.module, is_inside_forward=True)
@@ -62,9 +64,26 @@ def prefill(swap: Swap, /, *args: Any, **kwargs: Any) -> Any:
     return output
 
 
+def prepare_inputs(swap: Swap, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """The GPU idles until the next replay, so this does as little as it can for one."""
+    decoding = current_decoding(swap.module)
+    if decoding is None or not decoding.is_stepping(kwargs):
+        return swap.original(*args, **kwargs)
+    ids, positions = (x[..., -1:].to(decoding.device) for x in (args[0], kwargs["position_ids"]))
+    return {"input_ids": ids, "position_ids": positions, decoding.cache_name: cache_among(kwargs)}
+
+
 def current_decoding(model: Any) -> "Decoding | None":
     decoding = None if torch.compiler.is_compiling() else _decoding.get()
     return decoding if decoding is not None and decoding.model is model else None
+
+
+def _has_rope_that_changes(model: Any) -> bool:
+    """transformers decides that on the host in each step, and may then start the cache anew."""
+    kinds = str(
+        getattr(getattr(model.get_decoder(), "rotary_emb", None), "rope_type", "")
+    )  # or one for each layer type
+    return "dynamic" in kinds or "longrope" in kinds
 
 
 def _obstacle_in_call(options: GenerationConfig, arguments: dict[str, Any]) -> str | None:
@@ -92,6 +111,11 @@ class Decoding:
         if wants_replay(self.cuda_graph, lambda: obstacle_in_cache(cache)):
             self._cache, self._steps, self._mask = cache, steps, mask
 
+    def is_stepping(self, arguments: dict[str, Any]) -> bool:
+        """Whether these arguments of `prepare_inputs_for_generation` ask for a further step."""
+        is_step = arguments.get("next_sequence_length") == 1 and arguments.get("position_ids") is not None
+        return self._running is not None and is_step and cache_among(arguments) is self._cache
+
     def takes(self, inputs: dict[str, Any]) -> bool:
         """A logits processor may call the model too."""
         if not self.has_begun:
@@ -111,7 +135,7 @@ class Decoding:
             padding = ids.new_zeros(len(ids)) if self._mask is None else (self._mask == 0).sum(1).to(ids.device)
             cache = StepCache(self._cache, padding.long(), self._is_transposed)
             self._running = StepReplay(self.model, self._steps, required=bool(self.cuda_graph)), cache
-            self._name = next(name for name in CACHE_NAMES if inputs.get(name) is not None)
+            self.device, self.cache_name = ids.device, next(x for x in CACHE_NAMES if inputs.get(x) is not None)
         replay, cache = self._running
         step = {"input_ids": ids, "position_ids": inputs["position_ids"], CACHE_NAME: cache}
         output = replay.step(partial(self._forward, forward), step)
@@ -119,7 +143,7 @@ class Decoding:
         return output
 
     def _forward(self, forward: Callable[..., Any], **step: Any) -> Any:
-        cache = step[self._name] = step.pop(CACHE_NAME)
+        cache = step[self.cache_name] = step.pop(CACHE_NAME)
         if getattr(self.model.config.get_text_config(), "output_router_logits", False):
             step["output_router_logits"] = False
         cache.begin_step()
