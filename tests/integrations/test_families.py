@@ -1,10 +1,13 @@
 """Each family against transformers' own code."""
 
+from unittest import mock
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from fla_layers import patch
+from fla_layers.integrations.patching import gated_attention
 from fla_layers.integrations.patching.families import FAMILIES
 from tests.helpers import DEVICE, relative_error
 from tests.integrations.support import (
@@ -59,11 +62,25 @@ def test_logits_gradients_and_tokens(name):
 @pytest.mark.parametrize("name", [*(name for name in HYBRIDS if "-" not in name), "llama", "phi3"])
 def test_no_norm_or_swiglu_is_left_to_transformers(name):
     model = patch(stock_model(name))
-    for module in model.modules():
+    for path, module in model.named_modules():
+        if name.startswith("qwen3") and path.endswith(("q_norm", "k_norm")):
+            continue  # the next test's
         activation = type(getattr(module, "act_fn", None) or getattr(module, "activation", None)).__name__
         is_swiglu = type(module).__name__.endswith("MLP") and activation.startswith("SiLU")
         if is_swiglu or type(module).__name__.endswith(("RMSNorm", "KimiLinearForgetGate")):
             assert "forward" in vars(module), type(module)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"])
+def test_qwens_attention_fuses_its_norms_unless_they_have_hooks(name, monkeypatch):
+    (model, oracle), ids, fused = both(name), tokens(1, 5), mock.Mock(wraps=gated_attention.normed_rotary)
+    monkeypatch.setattr(gated_attention, "normed_rotary", fused)
+    model(ids)
+    assert fused.call_count == 2
+    for hooked in (model, oracle.model):
+        hooked.model.layers[1].self_attn.k_norm.register_forward_hook(lambda _, args, output: -output)
+    assert_same(model(ids).logits, oracle(ids).logits)
+    assert fused.call_count == 2
 
 
 @pytest.mark.parametrize("name", ["mamba2", "granitemoehybrid"])
@@ -130,7 +147,7 @@ def test_half_precision_is_no_worse_than_transformers_own(name, mode):
 
 @pytest.mark.parametrize("kind", VISION_MODELS)
 def test_the_text_side_of_a_vision_model(kind, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")  # the image's patches would get TF32
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # the image's patches would get TF32
     vision = dict(
         depth=1, hidden_size=16, intermediate_size=16, num_heads=2, patch_size=2, temporal_patch_size=1,
         out_hidden_size=32, num_position_embeddings=16,

@@ -1,5 +1,6 @@
 """What `patch` does not know is refused by name, and the model is left as it was."""
 
+import sys
 from functools import wraps
 
 import pytest
@@ -104,6 +105,13 @@ def test_a_mixer_that_keeps_another_state_in_the_cache(monkeypatch):
 def test_norms_and_mlps_that_compute_something_else_keep_their_code(monkeypatch):
     model, ids = stock_model("llama", hidden_act="relu"), tokens(1, 5)
     monkeypatch.setattr(type(model.model.norm), "forward", lambda self, x: self.weight * x.tanh())
+    oracle = Oracle(model)
+    assert_same(patch(model)(ids).logits, oracle(ids).logits)
+
+
+def test_qwens_attention_keeps_its_code_where_that_has_changed(monkeypatch):
+    model, ids = stock_model("qwen3_5_text"), tokens(1, 5)
+    monkeypatch.setattr(sys.modules[type(model).__module__], "rotate_half", lambda x: x.flip(-1))
     oracle = Oracle(model)
     assert_same(patch(model)(ids).logits, oracle(ids).logits)
 

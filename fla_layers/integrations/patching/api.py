@@ -9,8 +9,9 @@ from transformers import GenerationMixin, PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from fla_layers.integrations.patching import attention, decoder, generation, head, mixers, parts
-from fla_layers.integrations.patching.comparisons import compare_head, compare_mixer, compare_part
+from fla_layers.integrations.patching.comparisons import compare_attention, compare_head, compare_mixer, compare_part
 from fla_layers.integrations.patching.families import FAMILIES, Family
+from fla_layers.integrations.patching.gated_attention import may_be_gated
 from fla_layers.integrations.patching.swaps import HUB_KERNEL, Swap, foreign_method, remove_swaps
 from fla_layers.integrations.patching.twins import likeness
 from fla_layers.runtime.checks import check_flags
@@ -124,7 +125,7 @@ def _is_from_transformers(module: nn.Module) -> bool:
 
 
 def _swaps_of_layers(model: nn.Module, stack: nn.Module, family: Family) -> list[Swap]:
-    swaps, verdicts = [], dict[Hashable, Any]()
+    swaps, verdicts, visited = list[Swap](), dict[Hashable, Any](), set[nn.Module]()
 
     def difference(compare: Callable[[Swap], str | None], swap: Swap) -> str | None:
         key = swap.function, swap.settings, likeness(swap.module)
@@ -132,17 +133,29 @@ def _swaps_of_layers(model: nn.Module, stack: nn.Module, family: Family) -> list
             verdicts[key] = compare(swap)
         return verdicts[key]
 
-    for name, module in stack.named_modules():
+    def visit(name: str, module: nn.Module) -> None:
         is_mixer = "conv1d" in module._modules
         if is_mixer or (type(module).__name__.endswith("Attention") and "config" in vars(module)):
-            swap = Swap(module, mixers.forward, family.recurrence) if is_mixer else Swap(module, attention.forward)
+            swap = (
+                Swap(module, mixers.forward, family.recurrence) if is_mixer else Swap(module, attention.forward, True)
+            )
             reason = _obstacle_in_layer(module, family, is_mixer) or (is_mixer and difference(compare_mixer, swap))
             if reason:
                 raise _refusal(model, f"{name} ({type(module).__name__}) differs from the layer known here: {reason}")
+            if not is_mixer:
+                swap.settings = may_be_gated(module) and not difference(compare_attention, swap)
             swaps.append(swap)
+            if swap.settings is True:
+                return  # it reads its norms' weights itself
         elif _is_from_transformers(module) and foreign_method(module) is None:
             # A norm or an MLP that computes something else stays as it is.
-            swaps += [swap for swap in parts.candidates(module) if not difference(compare_part, swap)][:1]
+            swaps.extend([swap for swap in parts.candidates(module) if not difference(compare_part, swap)][:1])
+        for child_name, child in module.named_children():
+            if child not in visited:  # layers may share one
+                visited.add(child)
+                visit(f"{name}.{child_name}".lstrip("."), child)
+
+    visit("", stack)
     return swaps
 
 

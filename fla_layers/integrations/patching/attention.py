@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from fla_layers.integrations.patching import gated_attention
 from fla_layers.integrations.patching.layout import TokenLayout, layout_for
 from fla_layers.integrations.patching.swaps import Swap
 from fla_layers.layers.parts.positions import inverse, real_tokens_first, reorder, token_positions
@@ -17,11 +18,11 @@ from fla_layers.runtime.sequences import owners
 IMPLEMENTATION = "fla_layers_patch"
 
 
-class _ConfigView:
-    _attn_implementation = IMPLEMENTATION
+class ConfigView:
+    """A config with another implementation of attention."""
 
-    def __init__(self, config: Any) -> None:
-        self._config = config
+    def __init__(self, config: Any, implementation: str) -> None:
+        self._config, self._attn_implementation = config, implementation
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._config, name)
@@ -32,19 +33,21 @@ class _ModuleView:
 
     def __init__(self, module: Any, layout: TokenLayout, given: list[str]) -> None:
         self._module, self._layout, self._given = module, layout, given
-        self.config, self._has_attended = _ConfigView(module.config), False
+        self.config, self._has_attended = ConfigView(module.config, IMPLEMENTATION), False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
 
 
 def forward(swap: Swap, /, *args: Any, **kwargs: Any) -> Any:
-    layout = layout_for(swap.module, kwargs)
-    if layout is None or not layout.replaces_attention:
-        return swap.original(*args, **kwargs)
-    view = _ModuleView(swap.module, layout, list(kwargs))
-    output = type(swap.module).forward(view, *args, **kwargs)
-    if not view._has_attended:
+    """The settings say whether the layer is one for `gated_attention`."""
+    layout, layer = layout_for(swap.module, kwargs), swap.module
+    if layout is not None and layout.replaces_attention:
+        layer = _ModuleView(layer, layout, list(kwargs))
+    output = gated_attention.forward(swap, layer, swap.by_name(args, kwargs)) if swap.settings else None
+    if output is None:
+        output = type(swap.module).forward(layer, *args, **kwargs)
+    if layer is not swap.module and not layer._has_attended:
         raise RuntimeError(
             f"{type(swap.module).__name__} did not call transformers' attention interface, expected that it does. "
             "Call fla_layers.unpatch(model)"

@@ -5,15 +5,16 @@ Each function returns how the two differ, or None.
 
 from collections.abc import Callable
 from copy import copy
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from transformers import Cache
+from transformers import Cache, DynamicCache
 from transformers.cache_utils import LinearAttentionLayer
 
+from fla_layers.integrations.patching.attention import ConfigView
 from fla_layers.integrations.patching.layout import CACHE_NAMES
 from fla_layers.integrations.patching.swaps import Swap
 from fla_layers.integrations.patching.twins import LowRank, base_of, blank_twin, normal, reference_functions, twin_of
@@ -54,6 +55,23 @@ def compare_mixer(random: torch.Generator, swap: Swap) -> str | None:
     x = _tokens(random, swap.module.hidden_size)
     with reference_functions(swap.module):
         return _compare_in_training(swap, x, random) or _compare_with_caches(swap, x)
+
+
+@_comparison
+def compare_attention(random: torch.Generator, swap: Swap) -> str | None:
+    swap = _on_twin(swap, random)
+    layer, name = swap.module.train(), next(name for name in CACHE_NAMES if name in swap.parameters)
+    vars(layer).update(layer_idx=0, attention_dropout=0.0, config=ConfigView(layer.config, "eager"))
+    x = _tokens(random, layer.q_proj.in_features).requires_grad_()
+    cos, sin = normal(random, 2, *x.shape[:2], layer.head_dim // 4 * 2) / 2
+    cotangent, results = normal(random, *x.shape), []
+    with reference_functions(layer):
+        for forward in (swap.original, partial(swap.function, swap)):
+            cache: Any = DynamicCache()
+            output, _ = forward(x, position_embeddings=(cos, sin), attention_mask=None, **{name: cache})
+            (gradient,) = torch.autograd.grad(output, x, cotangent)
+            results.append((output, gradient.flatten(1), cache.layers[0].keys, cache.layers[0].values))
+    return "its results are not those expected" if any(map(_differs, *results)) else None
 
 
 @_comparison
