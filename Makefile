@@ -6,12 +6,17 @@ PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 16 --dist w
 # Ahead of the environment on PYTHONPATH, this folder replaces transformers with the oldest supported release.
 OLDEST := $(abspath $(VENV))/oldest
 OLDEST_TESTS := tests/oldest/versions.py tests/models tests/test_docs.py tests/cli/test_loading.py \
-	tests/cli/training/test_resume.py tests/cli/training/test_processes.py
-# Slow cases that use no more of transformers than those which stay: kernels, and all but one compiled model, one exported
-# model, one initialisation after the meta device and one kind of slices.
-NEWEST_ONLY := triton or the_initialisation_holds_on_a_new_model_after_meta or compiled_steps or the_compiler or (compiled_graph and not gla-dense) \
-	or (several_packed_rows and True) or (test_export.py and not gla+cascade) \
-	or (test_several_ranks.py and (slices_have or own_prefix_tree)) or three_slices or (slices_of_the_batch and alone)
+	tests/cli/training/test_resume.py tests/cli/training/test_processes.py \
+	$(addprefix --ignore tests/models/,test_fusion.py test_indexers_learn.py test_several_ranks.py \
+		shared_prefix/test_benchmark.py shared_prefix/test_tree.py)
+# Like the ignored files, these use no more of transformers than the cases that stay: kernels, all but one compiled model
+# and one exported model, further mixers, options and shapes of trees, and signals and bad data under torchrun.
+NEWEST_ONLY := triton or the_initialisation_holds_on_a_new_model_after_meta or the_compiler or compiled_mixers \
+	or (compiled_graph and not gla-dense) or (several_packed_rows and True) or (test_export.py and not gla+cascade) \
+	or (softmax and (test_trl.py or test_generation.py or test_assisted_decoding.py or test_packing.py)) \
+	or (test_sparse_mixers.py and (wrong_guesses or greedy_generation or beam_search or shared_prefix_generation)) \
+	or each_option_matches or wrapped_parts_carry or each_token_of_the_tree or (a_window_bounds and hybrid) \
+	or three_slices or sigterm_to_one_process or a_broken_record_stops
 
 .PHONY: setup demo test test-newest test-oldest test-slow compile-all lint docs benchmark benchmark-page
 
