@@ -5,8 +5,8 @@ INSTALL := $(BIN)/python -m pip install $(PIP_FLAGS)
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 16 --dist worksteal
 # Ahead of the environment on PYTHONPATH, this folder replaces transformers with the oldest supported release.
 OLDEST := $(abspath $(VENV))/oldest
-OLDEST_TESTS := tests/oldest/versions.py tests/models tests/test_docs.py tests/cli/test_loading.py \
-	tests/cli/training/test_resume.py tests/cli/training/test_processes.py \
+OLDEST_TESTS := tests/oldest/versions.py tests/models tests/integrations tests/test_docs.py \
+	tests/cli/test_loading.py tests/cli/training/test_resume.py tests/cli/training/test_processes.py \
 	$(addprefix --ignore tests/models/,test_fusion.py test_indexers_learn.py test_several_ranks.py \
 		shared_prefix/test_benchmark.py shared_prefix/test_tree.py)
 # Like the ignored files, these use no more of transformers than the cases that stay: kernels, all but one compiled model

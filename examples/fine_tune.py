@@ -86,8 +86,8 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     if not options.text.is_file():
         parser.error(f"{options.text} is no file")
-    if options.output.is_file():  # save_pretrained would only log that, after all the training
-        parser.error(f"{options.output} is a file, expected a folder")
+    if options.output.is_file() or any(options.output.glob("*")):
+        parser.error(f"{options.output} is in use, expected a new or empty folder")
 
     set_seed(options.seed)
     tokenizer: Any = AutoTokenizer.from_pretrained(options.model)

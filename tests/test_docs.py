@@ -11,6 +11,7 @@ from docs import make_api
 from fla_layers import FLAConfig, FLAForCausalLM
 from fla_layers.cli.data.byte_tokenizer import byte_tokenizer
 from tests.forks import run_forked
+from tests.integrations.support import stock_model
 from tests.models.support import HYBRID, TINY
 
 CHECKOUT = Path(__file__).parents[1]
@@ -89,6 +90,7 @@ def workspace(tmp_path_factory):
     for name in SAVED_MODELS:
         model.save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
+    stock_model("qwen3_5_text").save_pretrained(folder / "Qwen/Qwen3.5-0.8B")  # a folder comes before the Hub
     shutil.copytree(CHECKOUT / "tests/models/fixtures/fla/hybrid", folder / "checkpoints/gla")
     return folder
 

@@ -32,7 +32,10 @@ SECTIONS: dict[str, tuple[tuple[str, ...], Callable[..., list[str]]]] = {
     "delta-accuracy": (("delta-accuracy",), delta_tables.accuracy),
     "fused": (("fused",), op_tables.fused),
     "cascade": (("cascade",), op_tables.cascade),
-    **{suite: ((suite,), TABLES[suite]) for suite in ("training", "generation", "parity", "llama-1b", "logprobs")},
+    **{
+        suite: ((suite,), TABLES[suite])
+        for suite in ("training", "generation", "parity", "patch", "llama-1b", "logprobs")
+    },
 }
 SUITES = [suite for suites, _ in SECTIONS.values() for suite in suites]
 MARKED = re.compile(r"(<!-- generated: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)

@@ -54,7 +54,8 @@ def test_bad_paths_are_refused_before_training(paths, tmp_path, capsys):
     text, output, *model = paths
     cases = {
         "is no file": [output, output],
-        "expected a folder": [text, text],
+        "is in use": [text, text],
+        "empty folder": [text, str(tmp_path)],
         "no text": [f"{tmp_path}/blank", output],
     }
     for words, pair in cases.items():

@@ -3,6 +3,7 @@
 Positions count from a sequence's first token, so its history lies at 1 - W to -1. The program of a sequence's first
 tile also writes the next history, as a tile of BH rows, or the history's gradient.
 """
+# mypy: disable-error-code="assignment"
 
 from collections.abc import Callable
 from typing import Any
