@@ -53,18 +53,19 @@ _JUMP = (
 
 
 def find_boundaries(
-    x: Tensor, mask: Tensor | None, position_ids: Tensor | None, seq_idx: Tensor | None
+    x: Tensor, mask: Tensor | None, position_ids: Tensor | None, seq_idx: Tensor | None, on_jump: str | None = _JUMP
 ) -> Tensor | None:
     """`cu_seqlens` for the rows of `x` laid end to end, or None if no row holds more than one document.
 
-    The number of documents sets a shape, so this waits for the device.
+    The number of documents sets a shape, so this waits for the device. `on_jump` is the error for positions that jump
+    forward, or None to allow them.
     """
     marked = _marked_starts(x, mask, position_ids, seq_idx)
     if marked is None:
         return None
     starts, jumps = marked
-    if jumps is not None:
-        check_none(jumps, _JUMP)
+    if jumps is not None and on_jump is not None:
+        check_none(jumps, on_jump)
     starts = F.pad(starts, (1, 0), value=True)
     boundaries = F.pad(starts.flatten(), (0, 1), value=True).nonzero().flatten()
     if torch.compiler.is_compiling():

@@ -171,5 +171,5 @@ def test_the_text_side_of_a_vision_model(kind, monkeypatch):
     assert_same(torch.stack(ours.logits), torch.stack(theirs.logits))
 
     text, positions = tokens(1, 7) % 50, torch.tensor([[0, 1, 2, 0, 1, 2, 3]], device=DEVICE)
-    for marks in (positions, positions.expand(4, 1, 7)):
+    for marks in (positions, positions.expand(3, 1, 7), positions.expand(4, 1, 7)):
         assert_same(model(text, position_ids=marks).logits[:, 3:], oracle(text[:, 3:]).logits)

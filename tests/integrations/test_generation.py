@@ -1,9 +1,12 @@
 """`generate` on a patched model: replayed steps, and all that transformers' own loop offers."""
 
+import inspect
 from copy import deepcopy
+from types import MethodType
 
 import pytest
 import torch
+from accelerate.utils import convert_outputs_to_fp32
 from transformers import LogitsProcessor, StoppingCriteria
 
 from fla_layers import patch, shared_prefix_generate, shared_prefix_logprobs
@@ -87,6 +90,7 @@ def test_a_failure_leaves_the_cache_whole(replays):
     class Failing(StoppingCriteria):
         def __call__(self, ids, scores, **_):
             seen.append(ids)
+            assert cache[CACHE_NAME].get_seq_length() == ids.shape[1] - 1
             if len(seen) == 4:
                 raise KeyboardInterrupt
             return torch.zeros(1, dtype=torch.bool, device=DEVICE)
@@ -172,3 +176,34 @@ def test_a_patched_llama_still_shares_prefixes(replays):
     expected = oracle(ids).logits[:, :-1].log_softmax(2).gather(2, ids[:, 1:, None])[..., 0]
     assert_same(shared_prefix_logprobs(model, ids)[:, -7:], expected)
     assert model(ids, labels=ids, return_logits=False).logits is None
+
+
+@pytest.mark.parametrize("name", ["forward", "prepare_inputs_for_generation"])
+@pytest.mark.parametrize("on_class", [True, False])
+def test_code_of_the_users_own_runs_in_every_step(name, on_class, replays):
+    stock, ids = stock_model("llama"), tokens(1, 3)
+    model, method = deepcopy(stock), getattr(type(stock), name)
+
+    def doubling(self, *args, position_ids=None, **kwargs):
+        return method(self, *args, position_ids=position_ids + position_ids // 4, **kwargs)
+
+    doubling.__signature__ = inspect.signature(method)
+    for changed in (stock, model if on_class else patch(model)):
+        if on_class:
+            changed.__class__ = type("Own", (type(changed),), {name: doubling})
+        else:
+            setattr(changed, name, MethodType(doubling, changed))
+    ours, theirs = (
+        (patch(model) if on_class else model).generate(ids, **exactly(9)),
+        stock.generate(ids, **exactly(9)),
+    )
+    assert_same(torch.stack(ours.logits), torch.stack(theirs.logits))
+    assert not replays
+
+
+def test_steps_are_replayed_under_accelerates_mixed_precision(replays):
+    model = patch(stock_model("qwen3_5_text"))
+    model._original_forward = model.forward  # as `Accelerator.prepare` does, without its global state
+    model.forward = MethodType(convert_outputs_to_fp32(model.forward.__func__), model)
+    model.generate(tokens(1, 3), **exactly(9))
+    assert replays

@@ -135,7 +135,7 @@ def test_a_mixer_that_got_its_own_forward_back_cannot_leak(is_hooked):
     mixer = model.model.layers[0].linear_attn
     del mixer.forward  # as `use_kernels = True` does where the Hub has no kernel
     add_hook_to_module(mixer, ModelHook()) if is_hooked else None
-    with pytest.raises(RuntimeError, match="Qwen3_5GatedDeltaNet has lost its patch"):
+    with pytest.raises(RuntimeError, match="Qwen3_5GatedDeltaNet is new or has lost its patch"):
         run_packed(model, tokens(1, 7))
     assert_keeps_documents_apart(patch(model), oracle)
 

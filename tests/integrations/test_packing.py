@@ -114,8 +114,24 @@ def test_a_mask_for_each_query_serves_attention_and_positions_serve_the_recurren
     mask = (marks["seq_idx"][0, :, None] == marks["seq_idx"][0]).tril()[None, None]
     logits = model(ids, attention_mask=mask, position_ids=marks["position_ids"]).logits
     assert_same(logits[:, 3:], oracle(ids[:, 3:]).logits)
+    for others in ({}, {"position_ids": torch.arange(7, device=DEVICE)[None]}):
+        with pytest.raises(ValueError, match="attention_mask has 4 axes"):
+            model(ids, attention_mask=mask, **others)
     with pytest.raises(ValueError, match="attention_mask has 4 axes"):
-        model(ids, attention_mask=mask)
+        model(ids, attention_mask={"full_attention": torch.ones_like(mask).tril(), "linear_attention": None}, **marks)
+    assert_same(model(ids, attention_mask=torch.ones_like(mask).tril()).logits, oracle(ids).logits)
+
+
+def test_a_llama_style_model_follows_the_callers_masks_and_positions():
+    (model, oracle), ids = both("qwen3"), tokens(1, 5)
+    tree = torch.ones(1, 1, 5, 5, dtype=torch.bool, device=DEVICE).tril()
+    tree[..., 3:, 2] = False
+    branches, jumps = torch.tensor([[[0, 1, 2, 2, 3]], [[0, 1, 7, 8, 20]]], device=DEVICE)
+    by_type = {"full_attention": tree, "sliding_attention": tree}
+    for mask, positions in ((tree, branches), (by_type, branches), (torch.ones_like(ids), jumps)):
+        ours, theirs = (run(ids, attention_mask=mask, position_ids=positions, labels=ids) for run in (model, oracle))
+        assert_same(ours.logits, theirs.logits)
+        assert_same(ours.loss, theirs.loss, "loss")
 
 
 def test_packed_documents_with_attention_weights_and_dropout():
@@ -142,5 +158,7 @@ def test_marks_that_cannot_be_honoured_are_refused():
                 model(ids, **asks, **marks_of(kind, 1, [3, 4]))
     with pytest.raises(ValueError, match="cu_seq_lens_q runs from 0 to 6"):
         model(ids, **marks_of("cu_seq_lens_q", 1, [3, 3]))
+    with pytest.raises(ValueError, match="position_ids step back to several values"):
+        model(ids, position_ids=torch.arange(7, device=DEVICE)[None] // 2)
     with pytest.raises(ValueError, match="position_ids jump forward"):
         model(ids, position_ids=2 * torch.arange(7, device=DEVICE)[None])

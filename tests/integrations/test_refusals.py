@@ -10,7 +10,7 @@ from transformers import AutoModel, AutoModelForCausalLM, GPT2Config
 
 from fla_layers import FLAConfig, FLAForCausalLM, patch
 from tests.helpers import DEVICE
-from tests.integrations.support import Oracle, assert_same, config_of, stock_model, tokens
+from tests.integrations.support import Oracle, assert_same, both, config_of, stock_model, tokens
 
 
 def assert_refused(model, message, **options):
@@ -61,6 +61,8 @@ CHANGES = {
     "clamp": lambda forward, self, x, **kwargs: forward(self, x.clamp(-10, 10), **kwargs),
     "gradient": lambda forward, self, x, **kwargs: forward(self, (x + x.detach()) / 2, **kwargs),
     "dropout": lambda forward, self, x, **kwargs: nn.functional.dropout(forward(self, x, **kwargs), 0.1, self.training),
+    "late tokens": lambda forward, self, x, **kwargs: forward(self, x, **kwargs) * (2 if x.shape[1] > 64 else 1),
+    "later layers": lambda forward, self, x, **kwargs: forward(self, x, **kwargs) * (1 + self.layer_idx),
     "step": lambda forward, self, x, **kwargs: forward(self, x, **kwargs) * (2 if x.shape[1] == 1 else 1),
 }
 
@@ -73,14 +75,15 @@ def test_a_mixer_whose_code_has_changed(change, monkeypatch):
     monkeypatch.setattr(
         kind, "forward", wraps(forward)(lambda *args, **kwargs: CHANGES[change](forward, *args, **kwargs))
     )
-    assert_refused(model, r"layers\.0\.linear_attn \(Qwen3_5GatedDeltaNet\) differs")
+    assert_refused(model, r"layers\.0\.linear_attn \(Qwen3_5GatedDeltaNet\) cannot be replaced")
 
 
 def test_one_layer_with_another_gated_norm_or_its_own_forward():
     model = stock_model("mamba2")
     norm = model.backbone.layers[1].mixer.norm
     norm.__class__ = type("Other", (type(norm),), {"forward": lambda self, x, gate: x * gate})
-    assert_refused(model, r"layers\.1\.mixer")
+    oracle, ids = Oracle(model), tokens(1, 4)
+    assert_same(patch(model)(ids).logits, oracle(ids).logits)
     model = stock_model("mamba2")
     model.backbone.layers[1].mixer.forward = lambda x, **_: x
     assert_refused(model, "its forward has been replaced")
@@ -129,3 +132,42 @@ def test_attention_that_avoids_the_interface_cannot_leak(monkeypatch):
     monkeypatch.setattr(kind, "forward", lambda self, hidden_states, **_: (hidden_states.cumsum(1), None))
     with pytest.raises(RuntimeError, match="did not call transformers' attention interface"):
         model(tokens(1, 4), position_ids=marks)
+
+
+def test_a_mixer_that_is_not_recognised():
+    model = stock_model("qwen3_5_text")
+    children = model.model.layers[0].linear_attn._modules
+    children["filters"] = children.pop("conv1d")
+    assert_refused(model, "only 0 of its recurrent layers")
+
+
+@pytest.mark.parametrize(("index", "child"), [(0, "linear_attn"), (1, "self_attn")])
+def test_a_layer_put_in_later_cannot_leak(index, child):
+    (model, oracle), ids = both("qwen3_5_text"), tokens(1, 4)
+    setattr(model.model.layers[index], child, getattr(stock_model("qwen3_5_text").model.layers[index], child))
+    assert_same(model(ids).logits, oracle(ids).logits)
+    with pytest.raises(RuntimeError, match="is new or has lost its patch"):
+        model(ids, position_ids=torch.tensor([[0, 1, 0, 1]], device=DEVICE))
+
+
+def test_parts_that_change_later_take_effect(monkeypatch):
+    (model, oracle), ids = both("qwen3_5_text"), tokens(1, 4)
+    for changed in (model, oracle.model):
+        first, second = changed.model.layers
+        first.mlp.act_fn, second.self_attn.q_norm = nn.GELU(), nn.RMSNorm(16, 1e-3).to(DEVICE, changed.dtype)
+        norm = first.linear_attn.norm
+        norm.__class__ = type("Other", (type(norm),), {"forward": lambda self, x, gate: x * gate})
+    monkeypatch.setattr(type(model.model.norm), "forward", lambda self, x: x.tanh())
+    assert_same(model(ids).logits, oracle(ids).logits)
+
+
+def test_a_mixer_or_a_loss_that_changes_later_is_refused(monkeypatch):
+    model, ids = patch(stock_model("bamba"), return_logits=False), tokens(1, 4)
+    model.z_loss_coefficient = 0.1
+    with pytest.raises(ValueError, match="z_loss_coefficient"):
+        model(ids, labels=ids)
+    mixer = model.model.layers[0].mamba
+    for change in ((mixer, "activation", "relu"), (type(mixer), "forward", lambda self, x, **_: x)):
+        with monkeypatch.context() as patches, pytest.raises(RuntimeError, match="BambaMixer has changed since patch"):
+            patches.setattr(*change)
+            model(ids)

@@ -42,7 +42,7 @@ def patch(model: _Model, *, return_logits: bool = True) -> _Model:
         raise _refusal(inner, "return_logits is False, expected True for a model without a language-model head")
     with _turning_kernels_off(inner):
         swaps = _swaps_of_layers(inner, stack, family)
-        swaps.append(Swap(stack, decoder.forward, [swap for swap in swaps if swap.function is mixers.forward]))
+        swaps.append(Swap(stack, decoder.forward, family.recurrence is not None))
         swaps.append(Swap(stack, decoder.refuse_replica, name="_replicate_for_data_parallel"))
         if is_language_model:
             swaps += _swaps_of_language_model(inner, family, return_logits)
@@ -124,8 +124,8 @@ def _is_from_transformers(module: nn.Module) -> bool:
     return any(cls.__module__.startswith("transformers.models.") for cls in type(module).__mro__)
 
 
-def _swaps_of_layers(model: nn.Module, stack: nn.Module, family: Family) -> list[Swap]:
-    swaps, verdicts, visited = list[Swap](), dict[Hashable, Any](), set[nn.Module]()
+def _swaps_of_layers(model: Any, stack: Any, family: Family) -> list[Swap]:
+    swaps, verdicts, fused = list[Swap](), dict[Hashable, Any](), set[nn.Module]()
 
     def difference(compare: Callable[[Swap], str | None], swap: Swap) -> str | None:
         key = swap.function, swap.settings, likeness(swap.module)
@@ -133,50 +133,43 @@ def _swaps_of_layers(model: nn.Module, stack: nn.Module, family: Family) -> list
             verdicts[key] = compare(swap)
         return verdicts[key]
 
-    def visit(name: str, module: nn.Module) -> None:
-        is_mixer = "conv1d" in module._modules
-        if is_mixer or (type(module).__name__.endswith("Attention") and "config" in vars(module)):
-            swap = (
-                Swap(module, mixers.forward, family.recurrence) if is_mixer else Swap(module, attention.forward, True)
-            )
-            reason = _obstacle_in_layer(module, family, is_mixer) or (is_mixer and difference(compare_mixer, swap))
-            if reason:
-                raise _refusal(model, f"{name} ({type(module).__name__}) differs from the layer known here: {reason}")
-            if not is_mixer:
-                swap.settings = may_be_gated(module) and not difference(compare_attention, swap)
-            swaps.append(swap)
-            if swap.settings is True:
-                return  # it reads its norms' weights itself
-        elif _is_from_transformers(module) and foreign_method(module) is None:
+    for name, module in stack.named_modules():
+        reason = None
+        if decoder.is_mixer(module):
+            swaps.append(Swap(module, mixers.forward, family.recurrence))
+            reason = _obstacle_in_layer(module) or mixers.obstacle_in(swaps[-1]) or difference(compare_mixer, swaps[-1])
+        elif decoder.is_attention(module):
+            reason, gated = _obstacle_in_layer(module), Swap(module, attention.forward, True)
+            is_gated = not reason and may_be_gated(module) and not difference(compare_attention, gated)
+            swaps.append(Swap(module, attention.forward, is_gated))
+            fused.update(module.children() if is_gated else ())  # it reads its norms' weights itself
+        elif module not in fused and _is_from_transformers(module) and foreign_method(module) is None:
             # A norm or an MLP that computes something else stays as it is.
-            swaps.extend([swap for swap in parts.candidates(module) if not difference(compare_part, swap)][:1])
-        for child_name, child in module.named_children():
-            if child not in visited:  # layers may share one
-                visited.add(child)
-                visit(f"{name}.{child_name}".lstrip("."), child)
+            swaps += [swap for swap in parts.candidates(module) if not difference(compare_part, swap)][:1]
+        if reason:
+            raise _refusal(model, f"{name} ({type(module).__name__}) cannot be replaced: {reason}")
 
-    visit("", stack)
+    found = sum(swap.function is mixers.forward for swap in swaps)
+    kinds = getattr(stack.config, "layer_types", None) or ()
+    expected = sum(kind in ("linear_attention", "hybrid") for kind in kinds[: len(stack.layers)])
+    if found < expected or (family.recurrence is not None and not kinds):
+        raise _refusal(model, f"only {found} of its recurrent layers have a conv1d, expected all in its layer_types")
     return swaps
 
 
-def _obstacle_in_layer(module: Any, family: Family, is_mixer: bool) -> str | None:
+def _obstacle_in_layer(module: nn.Module) -> str | None:
     if foreign_method(module) is not None:
         return "its forward has been replaced"
-    if not _is_from_transformers(module) or (is_mixer and family.recurrence is None):
-        return "it is no part of this model in transformers"
-    if is_mixer and getattr(module, "activation", "silu") not in ("silu", "swish"):
-        return f"its hidden_act is {module.activation!r}, expected 'silu'"
-    return None
+    return None if _is_from_transformers(module) else "it is no part of this model in transformers"
 
 
 def _swaps_of_language_model(model: Any, family: Family, return_logits: bool) -> list[Swap]:
-    obstacle = compare_head(model, family.logits_scale(model.config))
+    obstacle = compare_head(model, family.logits_scale(model))
     if not return_logits and (reason := obstacle or head.obstacle_in_loss(model, {})):
         raise _refusal(model, f"return_logits is False, but {reason}")
-    forward = Swap(model, head.forward, head.HeadSettings(family, return_logits, obstacle), keywords=head.KEYWORDS)
     return [
-        forward,
-        Swap(model, generation.generate, forward, "generate", keywords=["cuda_graph"]),
+        Swap(model, head.forward, head.HeadSettings(family, return_logits, obstacle), keywords=head.KEYWORDS),
+        Swap(model, generation.generate, family, "generate", keywords=["cuda_graph"]),
         Swap(model, generation.prefill, name="_prefill"),
         Swap(model, generation.prepare_inputs, name="prepare_inputs_for_generation"),
     ]

@@ -1,6 +1,5 @@
 """Softmax attention within packed documents and in replayed steps. All other calls are left to transformers."""
 
-import sys
 from typing import Any
 
 import torch
@@ -68,8 +67,7 @@ def _attend(
         is_step = layout.step_cache is not None
         visible = layout.step_cache.visible(window) if is_step else _visible_in_documents(q, layout, window)
         bias = torch.zeros_like(visible, dtype=q.dtype).masked_fill(~visible, torch.finfo(q.dtype).min)
-        eager = sys.modules[type(module).forward.__module__].eager_attention_forward
-        return eager(module, query, key, value, bias[:, None], **options)
+        return gated_attention.eager_attention_of(module)(module, query, key, value, bias[:, None], **options)
     if layout.step_cache is not None:
         return layout.step_cache.attend(q, k, v, options.get("scaling"), window), None
     return _attend_in_documents(q, k, v, layout, options.get("scaling"), window), None

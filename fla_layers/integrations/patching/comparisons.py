@@ -51,16 +51,16 @@ def compare_part(random: torch.Generator, swap: Swap) -> str | None:
 @_comparison
 def compare_mixer(random: torch.Generator, swap: Swap) -> str | None:
     swap = _on_twin(swap, random)
-    vars(swap.module).update(layer_idx=0, chunk_size=8)  # transformers' memory grows with the square of a chunk
-    x = _tokens(random, swap.module.hidden_size)
+    swap.module.chunk_size = 8  # transformers' memory grows with the square of a chunk
+    long = torch.cat([_tokens(random, swap.module.hidden_size) for _ in range(8)], 1)  # more than a chunk of 64
     with reference_functions(swap.module):
-        return _compare_in_training(swap, x, random) or _compare_with_caches(swap, x)
+        return _compare_in_training(swap, long, random) or _compare_with_caches(swap, long[:, : len(_TOKEN_SCALES)])
 
 
 @_comparison
 def compare_attention(random: torch.Generator, swap: Swap) -> str | None:
     swap = _on_twin(swap, random)
-    layer, name = swap.module.train(), next(name for name in CACHE_NAMES if name in swap.parameters)
+    layer, name = swap.module.train(), _cache_name(swap)
     vars(layer).update(layer_idx=0, attention_dropout=0.0, config=ConfigView(layer.config, "eager"))
     x = _tokens(random, layer.q_proj.in_features).requires_grad_()
     cos, sin = normal(random, 2, *x.shape[:2], layer.head_dim // 4 * 2) / 2
@@ -111,6 +111,10 @@ def _on_twin(swap: Swap, random: torch.Generator) -> Swap:
     return swap
 
 
+def _cache_name(swap: Swap) -> str:
+    return next(name for name in CACHE_NAMES if name in swap.parameters)
+
+
 def _input_size(module: Any) -> int:
     """An MLP's first linear layer reads the input."""
     return next(base.in_features for base in map(base_of, module.children()) if hasattr(base, "in_features"))
@@ -133,9 +137,10 @@ def _compare_in_training(swap: Swap, x: Tensor, random: torch.Generator) -> str 
 
 @torch.no_grad()
 def _compare_with_caches(swap: Swap, x: Tensor) -> str | None:
-    mixer, name = swap.module.eval(), next(name for name in CACHE_NAMES if name in swap.parameters)
+    mixer, name = swap.module.eval(), _cache_name(swap)
+    mixer.layer_idx += 1  # the comparison stands for the later layers too
     layers: list[Any] = [LinearAttentionLayer(), LinearAttentionLayer()]
-    theirs, ours = ({name: Cache(layers=[layer])} for layer in layers)
+    theirs, ours = ({name: Cache(layers=[layer] * (mixer.layer_idx + 1))} for layer in layers)
     for part in x.split([x.shape[1] - 3, 2, 1], 1):
         if part.shape[1] == 1 and "time_step_limit" in vars(mixer):
             mixer.time_step_limit = (0.0, torch.inf)  # transformers leaves it out for a single token

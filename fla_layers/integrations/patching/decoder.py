@@ -3,23 +3,29 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fla_layers.integrations.patching.layout import (
     LAYOUT,
     MARKS,
     TokenLayout,
     cache_among,
+    document_starts,
     find_layout,
     is_attention_matrix,
     is_in_decoder,
     tokens_among,
 )
 from fla_layers.integrations.patching.step_cache import StepCache
-from fla_layers.integrations.patching.swaps import Swap
+from fla_layers.integrations.patching.swaps import Swap, is_patched
+from fla_layers.layers.checks import check_none
 from fla_layers.layers.parts.positions import token_positions
 
 LAST_HIDDEN = "fla_layers_last_hidden"
+_MATRIX = (
+    "attention_mask has 4 axes, expected [batch, time]: recurrent layers cannot follow it. To keep it for packed "
+    "documents, mark them with position_ids too"
+)
 
 
 class LastHidden:
@@ -38,13 +44,7 @@ class Keywords:
 
 
 def forward(swap: Swap, /, *args: Any, **kwargs: Any) -> Any:
-    """The settings are the swaps of the recurrent layers."""
-    for mixer in swap.settings:
-        if mixer.is_lost():
-            raise RuntimeError(
-                f"{type(mixer.module).__name__} has lost its patch, as happens when use_kernels is set. Call "
-                "fla_layers.patch(model) again, on the whole model"
-            )
+    """The settings say whether the model has recurrent layers."""
     inputs = swap.by_name(args, kwargs)
     if isinstance(inputs.get("attention_mask"), Keywords):
         inputs.update(inputs["attention_mask"].values)
@@ -76,12 +76,21 @@ def refuse_replica(swap: Swap, /) -> None:
 
 def _prepare(swap: Swap, x: Tensor, inputs: dict[str, Any]) -> TokenLayout:
     """Changes `inputs` to suit the layout."""
-    cache = cache_among(inputs)
+    cache, mask, has_mixers = cache_among(inputs), inputs.get("attention_mask"), swap.settings
+    is_paged = type(cache).__name__ == "PagedAttentionCache"
+    if is_paged and has_mixers:
+        raise ValueError("got a PagedAttentionCache, expected generate: a patched hybrid has no continuous batching")
     if isinstance(cache, StepCache):
         layout = TokenLayout(replaces_attention=True, step_cache=cache)
+    elif is_paged or (is_attention_matrix(mask) and not has_mixers):
+        layout = TokenLayout()  # the caller tells attention all there is to know
     else:
-        _check_mask(swap, inputs)
+        if is_attention_matrix(mask) and not (isinstance(mask, dict) and cache is not None):  # `generate` made that
+            _check_recurrence_can_follow(mask, x, document_starts(x, inputs))
         layout = find_layout(x, inputs, keeps_cache=cache is not None or _needs_new_cache(swap.module, inputs))
+    is_special = layout.mask is not None or layout.cu_seqlens is not None
+    if is_special and not torch.compiler.is_compiling() and (obstacle := unpatched_layer(swap.module)):
+        raise RuntimeError(f"{obstacle}. Call fla_layers.patch(model) again, on the whole model")
     if layout.cu_seqlens is not None:
         inputs["use_cache"] = False
         if inputs.get("position_ids") is None and "position_ids" in swap.parameters:
@@ -100,10 +109,32 @@ def _needs_new_cache(decoder: Any, inputs: dict[str, Any]) -> bool:
     return torch.compiler.is_compiling() and not (decoder.training or is_marked) and decoder.config.use_cache
 
 
-def _check_mask(swap: Swap, inputs: dict[str, Any]) -> None:
-    is_marked = any(inputs.get(name) is not None for name in MARKS)
-    if swap.settings and is_attention_matrix(inputs.get("attention_mask")) and not is_marked:
-        raise ValueError(
-            "attention_mask has 4 axes, expected [batch, time]: recurrent layers cannot follow it. To keep it for the "
-            "attention layers, mark the documents with position_ids too"
-        )
+def _check_recurrence_can_follow(masks: Any, x: Tensor, starts: Tensor | None) -> None:
+    """It reads each token after the one before, and at a document's start forgets all."""
+    mask = masks.get("full_attention") if isinstance(masks, dict) else masks
+    if not isinstance(mask, Tensor):  # FlexAttention's has no values to read
+        if starts is None and masks is mask:
+            raise ValueError(_MATRIX)
+        return
+    mask = mask[..., -x.shape[1] :].to(x.device)
+    sees = (mask >= 0 if mask.is_floating_point() else mask != 0).any(1)
+    starts = x.new_zeros(x.shape[:2], dtype=torch.bool) if starts is None else starts
+    check_none(starts & sees.tril(-1).any(2), _MATRIX)
+    if not (isinstance(masks, dict) and masks.get("linear_attention") is not None):  # which would hide the padding
+        check_none(~(starts[:, 1:] | sees.diagonal(-1, 1, 2)), _MATRIX)
+
+
+def is_mixer(module: nn.Module) -> bool:
+    return "conv1d" in module._modules
+
+
+def is_attention(module: nn.Module) -> bool:
+    return "config" in vars(module) and any(base.__name__.endswith("Attention") for base in type(module).__mro__)
+
+
+def unpatched_layer(decoder: nn.Module) -> str | None:
+    """One that was put in since `patch`, or whose forward was, would not know of masks and documents."""
+    for module in decoder.modules():
+        if (is_mixer(module) or is_attention(module)) and not is_patched(module):
+            return f"a {type(module).__name__} is new or has lost its patch, as happens when use_kernels is set"
+    return None

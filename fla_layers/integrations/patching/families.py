@@ -12,7 +12,7 @@ class Family(NamedTuple):
 
     Attributes:
         recurrence: That of the modules with a `conv1d`. None for Llama-style models.
-        logits_factor, logits_divisor: The option of the config that scales the logits, if there is one.
+        logits_factor, logits_divisor: The decoder's attribute, or the config's, that scales the logits.
         drops_keywords: Whether the head may keep other keyword arguments than its own from the decoder.
     """
 
@@ -21,9 +21,9 @@ class Family(NamedTuple):
     logits_divisor: str | None = None
     drops_keywords: bool = False
 
-    def logits_scale(self, config: Any) -> float:
-        factor = 1 if self.logits_factor is None else getattr(config, self.logits_factor)
-        return factor if self.logits_divisor is None else factor / getattr(config, self.logits_divisor)
+    def logits_scale(self, model: Any) -> float:
+        factor = 1 if self.logits_factor is None else getattr(model.base_model, self.logits_factor)
+        return factor if self.logits_divisor is None else factor / getattr(model.config, self.logits_divisor)
 
 
 _LLAMA_STYLE = (

@@ -16,6 +16,12 @@ from fla_layers.runtime.backend import follow_autocast, needs_gradient
 _CHILDREN = {"q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm"}
 
 
+def eager_attention_of(module: nn.Module) -> Any:
+    """Each model has its own."""
+    owner = next(base for base in type(module).__mro__ if base.__module__.startswith("transformers."))
+    return sys.modules[owner.__module__].eager_attention_forward
+
+
 def may_be_gated(module: nn.Module) -> bool:
     """Judged by names alone."""
     return set(module._modules) == _CHILDREN and "head_dim" in vars(module)
@@ -25,7 +31,7 @@ def forward(swap: Swap, layer: Any, inputs: dict[str, Any]) -> tuple[Tensor, Ten
     """None where the layer's own code must run. `layer` is the module, or a view of it."""
     cos, sin = inputs["position_embeddings"]
     q_weight, k_weight = plain_weight(layer.q_norm), plain_weight(layer.k_norm)
-    if q_weight is None or k_weight is None or needs_gradient(cos, sin):
+    if q_weight is None or k_weight is None or needs_gradient(cos, sin) or swap.is_stale():
         return None
     x, size, cache = follow_autocast(inputs["hidden_states"]), layer.head_dim, cache_among(inputs)
     q, k, v = project_all(x, layer.q_proj, layer.k_proj, layer.v_proj)
@@ -39,8 +45,7 @@ def forward(swap: Swap, layer: Any, inputs: dict[str, Any]) -> tuple[Tensor, Ten
     others = {name: x for name, x in inputs.items() if name not in swap.parameters and name not in CACHE_NAMES}
     if cache is not None:
         k, v = cache.update(k, v, layer.layer_idx, **{"kwargs": others} if CACHE_NAME == "cache" else {})
-    eager = sys.modules[type(swap.module).forward.__module__].eager_attention_forward
-    attend = ALL_ATTENTION_FUNCTIONS.get_interface(layer.config._attn_implementation, eager)
+    attend = ALL_ATTENTION_FUNCTIONS.get_interface(layer.config._attn_implementation, eager_attention_of(swap.module))
     dropout = layer.attention_dropout if layer.training else 0.0
     heads, weights = attend(layer, q, k, v, inputs["attention_mask"], dropout=dropout, scaling=layer.scaling, **others)
     return gate_and_project(gate.flatten(2), heads.flatten(2), layer.o_proj, "sigmoid"), weights  # type: ignore[union-attr]

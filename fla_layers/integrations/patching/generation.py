@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from fla_layers.integrations.patching.decoder import unpatched_layer
 from fla_layers.integrations.patching.layout import CACHE_NAMES, cache_among
 from fla_layers.integrations.patching.step_cache import StepCache, obstacle_in_cache
-from fla_layers.integrations.patching.swaps import Swap
+from fla_layers.integrations.patching.swaps import Swap, foreign_method, is_patched
 from fla_layers.models.compat import CACHE_NAME, TOKENIZER_ARGUMENTS
 from fla_layers.models.generation.replay import MIN_STEPS, StepReplay, obstacle_in_model, wants_replay
 
@@ -21,24 +22,15 @@ _USUAL_INPUTS = (
     "pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw", "mm_token_type_ids",
     "mm_encoder_outputs", *CACHE_NAMES, *TOKENIZER_ARGUMENTS,
 )  # fmt: skip
+_STEP_METHODS = ("forward", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+_AUTOCAST_WRAPPER = "accelerate.utils.operations"
 _decoding: ContextVar["Decoding | None"] = ContextVar("decoding", default=None)
 
 
 def generate(swap: Swap, /, *args: Any, cuda_graph: bool | None = None, **kwargs: Any) -> Any:
-    """The settings are the swap of the model's forward."""
-
-    def find_obstacle() -> str | None:
-        if kwargs.get("custom_generate") is not None:
-            return "generate got custom_generate"
-        if _has_rope_that_changes(swap.module):
-            return "the rotary frequencies change with the length"
-        if swap.settings.previous is not None:
-            return "the model's forward was replaced before it was patched"
-        return obstacle_in_model(swap.module, is_inside_forward=True)
-
-    decoding = None
-    if wants_replay(cuda_graph, find_obstacle):
-        recurrence = swap.settings.settings.family.recurrence
+    """The settings are the model's `Family`."""
+    decoding, recurrence = None, swap.settings.recurrence
+    if wants_replay(cuda_graph, lambda: _obstacle_in_code(swap.module, kwargs)):
         decoding = Decoding(swap.module, cuda_graph, is_transposed=bool(recurrence and recurrence.is_transposed))
     before = _decoding.set(decoding)
     try:
@@ -78,12 +70,22 @@ def current_decoding(model: Any) -> "Decoding | None":
     return decoding if decoding is not None and decoding.model is model else None
 
 
-def _has_rope_that_changes(model: Any) -> bool:
-    """transformers decides that on the host in each step, and may then start the cache anew."""
-    kinds = str(
-        getattr(getattr(model.get_decoder(), "rotary_emb", None), "rope_type", "")
-    )  # or one for each layer type
-    return "dynamic" in kinds or "longrope" in kinds
+def _obstacle_in_code(model: Any, arguments: dict[str, Any]) -> str | None:
+    """A replayed step gets only a token and its position, so no code but transformers' may prepare it."""
+    if arguments.get("custom_generate") is not None:
+        return "generate got custom_generate"
+    decoder, forward = model.get_decoder(), vars(model).get("forward")
+    for module, name in ((decoder, "forward"), *((model, name) for name in _STEP_METHODS)):
+        is_theirs = getattr(type(module), name).__module__.startswith("transformers.")
+        if not is_theirs or (name != "forward" and foreign_method(module, name) is not None):
+            return f"{type(module).__name__} has its own {name}"
+    kinds = getattr(getattr(decoder, "rotary_emb", None), "rope_type", None)
+    if {"dynamic", "longrope"} & set(kinds.values() if isinstance(kinds, dict) else [kinds]):
+        return "the rotary frequencies change with the length"
+    # accelerate's wrapper for mixed precision changes no input.
+    inner = vars(model).get("_original_forward") if getattr(forward, "__module__", "") == _AUTOCAST_WRAPPER else None
+    obstacle = obstacle_in_model(model, is_inside_forward=getattr(inner, "static_step", False))
+    return obstacle or (unpatched_layer(decoder) if is_patched(decoder) else "the decoder is not patched")
 
 
 def _obstacle_in_call(options: GenerationConfig, arguments: dict[str, Any]) -> str | None:
@@ -106,6 +108,9 @@ class Decoding:
         self.has_begun = False
         self._cache: Any = None  # transformers', for as long as its steps are replayed
         self._running: tuple[StepReplay, StepCache] | None = None
+        self._steps = 0
+        self._mask: Tensor | None = None
+        self.device, self.cache_name = model.device, CACHE_NAME
 
     def follow(self, cache: Any, steps: int, mask: Tensor | None) -> None:
         if wants_replay(self.cuda_graph, lambda: obstacle_in_cache(cache)):
@@ -116,18 +121,22 @@ class Decoding:
         is_step = arguments.get("next_sequence_length") == 1 and arguments.get("position_ids") is not None
         return self._running is not None and is_step and cache_among(arguments) is self._cache
 
-    def takes(self, inputs: dict[str, Any]) -> bool:
-        """A logits processor may call the model too."""
+    def claim(self, inputs: dict[str, Any]) -> bool:
+        """Whether a call is a step to replay: a logits processor may call the model too. Others on the cache end it."""
         if not self.has_begun:
-            wants_replay(self.cuda_graph, lambda: "assisted decoding feeds several tokens at once")
+            self._give_up("assisted decoding feeds several tokens at once")
         if self._cache is None or cache_among(inputs) is not self._cache:
             return False
         ids = inputs.get("input_ids")
         if ids is not None and ids.shape[1] == 1 and inputs.get("position_ids") is not None:
             return True
-        self.close()
-        wants_replay(self.cuda_graph, lambda: "a step came without one token and its position for each row")
+        self._give_up("a step came without one token and its position for each row")
         return False
+
+    def _give_up(self, obstacle: str) -> None:
+        self.close()
+        if self.cuda_graph:
+            raise ValueError(f"cuda_graph is True, but {obstacle}")
 
     def step(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         ids = inputs["input_ids"]
@@ -135,7 +144,7 @@ class Decoding:
             padding = ids.new_zeros(len(ids)) if self._mask is None else (self._mask == 0).sum(1).to(ids.device)
             cache = StepCache(self._cache, padding.long(), self._is_transposed)
             self._running = StepReplay(self.model, self._steps, required=bool(self.cuda_graph)), cache
-            self.device, self.cache_name = ids.device, next(x for x in CACHE_NAMES if inputs.get(x) is not None)
+            self.cache_name = next(name for name in CACHE_NAMES if inputs.get(name) is not None)
         replay, cache = self._running
         step = {"input_ids": ids, "position_ids": inputs["position_ids"], CACHE_NAME: cache}
         output = replay.step(partial(self._forward, forward), step)

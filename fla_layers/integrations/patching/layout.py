@@ -20,6 +20,14 @@ _PACKED_WITH_CACHE = (
     "a row holds several documents, expected one in each row of a call with a cache. For packed documents, pass "
     "use_cache=False and no cache"
 )
+_UNEVEN = (
+    "position_ids step back to several values, expected all packed documents to start at the same one. Mark the "
+    "documents with seq_idx, or give it all zeros for one document"
+)
+_JUMP = (
+    "position_ids jump forward, expected them to count up by one or start again: transformers may take a jump for a "
+    "new document. Pass an attention_mask to keep the context, or mark the documents with seq_idx"
+)
 
 
 class TokenLayout:
@@ -64,13 +72,15 @@ def tokens_among(inputs: dict[str, Any]) -> Tensor | None:
 def find_layout(x: Tensor, inputs: dict[str, Any], keeps_cache: bool) -> TokenLayout:
     """From the arguments of a model or a mixer. It waits for the device, as transformers' masks do."""
     mask = _padding_mask(x, inputs.get("attention_mask"))
-    cu_seqlens, position_ids, seq_idx = _marks(x, inputs)
+    cu_seqlens, position_ids, seq_idx = _marks(x, mask, inputs)
     if keeps_cache:
         if x.shape[1] > 1 and (starts := later_starts(x, mask, cu_seqlens, position_ids, seq_idx)) is not None:
             check_none(starts[:, 1:], _PACKED_WITH_CACHE)
         cu_seqlens = None
     elif cu_seqlens is None:
-        cu_seqlens = find_boundaries(x, mask, position_ids, seq_idx)
+        cu_seqlens = find_boundaries(x, mask, position_ids, seq_idx, _JUMP if mask is None else None)
+        if cu_seqlens is not None and seq_idx is None:
+            _check_starts_agree(x, position_ids, cu_seqlens)  # type: ignore[arg-type]
         if cu_seqlens is None and seq_idx is not None:  # or transformers would go by the positions
             cu_seqlens = torch.arange(x.shape[0] + 1, device=x.device) * x.shape[1]
 
@@ -83,17 +93,26 @@ def find_layout(x: Tensor, inputs: dict[str, Any], keeps_cache: bool) -> TokenLa
     return TokenLayout(mask, has_gaps, cu_seqlens, replaces_attention)
 
 
+def _check_starts_agree(x: Tensor, position_ids: Tensor, cu_seqlens: Tensor) -> None:
+    """Positions also step back in a tree, or repeat where they are interpolated. A row may begin anywhere."""
+    firsts = position_ids.to(x.device).expand(x.shape[:2]).flatten()[cu_seqlens[:-1]]
+    is_later = cu_seqlens[:-1] % x.shape[1] != 0
+    check_none(is_later & (firsts != torch.where(is_later, firsts, 0).sum() // is_later.sum().clamp_min(1)), _UNEVEN)
+
+
 def document_starts(x: Tensor, inputs: dict[str, Any]) -> Tensor | None:
     """[B, T]: true where a document begins after another in its row. None without marks."""
-    marks = _marks(x, inputs)
-    if all(mark is None for mark in marks):
+    if all(inputs.get(name) is None for name in MARKS):
         return None
-    return later_starts(x, _padding_mask(x, inputs.get("attention_mask")), *marks)
+    mask = _padding_mask(x, inputs.get("attention_mask"))
+    return later_starts(x, mask, *_marks(x, mask, inputs))
 
 
 def is_attention_matrix(mask: Any) -> bool:
     """Whether the caller says for each query which keys it sees."""
-    return mask is not None and not isinstance(mask, dict) and len(mask.shape) == 4
+    if isinstance(mask, dict):
+        return any(is_attention_matrix(part) for part in mask.values())
+    return mask is not None and len(mask.shape) == 4
 
 
 def _padding_mask(x: Tensor, mask: Any) -> Tensor | None:
@@ -104,7 +123,9 @@ def _padding_mask(x: Tensor, mask: Any) -> Tensor | None:
     return mask_of_new_tokens(mask, x, max(mask.shape[-1] - x.shape[1], 0))
 
 
-def _marks(x: Tensor, inputs: dict[str, Any]) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+def _marks(
+    x: Tensor, mask: Tensor | None, inputs: dict[str, Any]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """`cu_seqlens`, `position_ids` and `seq_idx`."""
     name = "cu_seq_lens_q" if inputs.get("cu_seqlens") is None else "cu_seqlens"
     if (cu_seqlens := inputs.get(name)) is not None:
@@ -114,9 +135,14 @@ def _marks(x: Tensor, inputs: dict[str, Any]) -> tuple[Tensor | None, Tensor | N
             check_boundary_values(name, cu_seqlens.tolist(), x.shape[0] * x.shape[1])
     positions = inputs.get("position_ids")
     if positions is not None and positions.ndim == 3:
-        # Of four rows, the first counts the text. The other three place images too, and step back within one.
-        positions = positions[0] if positions.shape[0] == 4 else None
+        positions = positions[0] if positions.shape[0] == 4 else _counted_from_zeros(positions, mask)
     return cu_seqlens, positions, inputs.get("seq_idx")
+
+
+def _counted_from_zeros(positions: Tensor, mask: Tensor | None) -> Tensor:
+    """Without a fourth row that counts the text, positions step back within an image, but all are 0 only at a start."""
+    index, is_first = torch.arange(positions.shape[2], device=positions.device), (positions == 0).all(0)
+    return index - torch.where(is_first if mask is None else is_first & mask, index, 0).cummax(1).values
 
 
 def layout_for(module: Any, inputs: dict[str, Any]) -> TokenLayout | None:

@@ -35,6 +35,8 @@ class Recurrence(NamedTuple):
 def forward(swap: Swap, /, *args: Any, **kwargs: Any) -> Tensor:
     """The settings are the `Recurrence`."""
     inputs, mixer = swap.by_name(args, kwargs), swap.module
+    if obstacle := obstacle_in(swap):
+        raise RuntimeError(f"{type(mixer).__name__} has changed since patch: {obstacle}")
     x, cache, layout = inputs["hidden_states"], cache_among(inputs), layout_for(mixer, inputs)
     if layout is None:
         layout = find_layout(x, inputs, keeps_cache=cache is not None)
@@ -46,6 +48,15 @@ def forward(swap: Swap, /, *args: Any, **kwargs: Any) -> Tensor:
     return _mix(mixer, swap.settings, x, layout, states)
 
 
+def obstacle_in(swap: Swap) -> str | None:
+    """What is cheap enough to check in each call."""
+    if swap.settings is None:
+        return "it is recurrent, and the model is a Llama-style one"
+    if (activation := getattr(swap.module, "activation", "silu")) not in ("silu", "swish"):
+        return f"its hidden_act is {activation!r}, expected 'silu'"
+    return "its class has another forward. Call fla_layers.patch(model) again" if swap.is_stale() else None
+
+
 @force_accelerate_hooks("conv1d")  # its weights are read without a call
 def _mix(mixer: Any, kind: Recurrence, x: Tensor, layout: TokenLayout, states: Any) -> Tensor:
     (mask, cu_seqlens), rows = layout.of(x), x.shape[:2]
@@ -53,13 +64,14 @@ def _mix(mixer: Any, kind: Recurrence, x: Tensor, layout: TokenLayout, states: A
     joined, others, gate = kind.project(mixer, follow_autocast(zero_masked(x, mask)))
 
     # Zeros at a row's ends stand for no token at all, and spare the convolution a reordering.
-    joined, skipped = zero_masked(joined, mask), mask if layout.has_gaps or states is not None else None
-    how, filters = convolution_layout(joined, skipped, cu_seqlens, states is not None), mixer.conv1d
+    joined = zero_masked(joined, mask)
+    skipped = mask if layout.has_gaps or states is not None else None
+    how = convolution_layout(joined, skipped, cu_seqlens, states is not None)
     history = None if states is None else states.history
-    convolved, history = convolve(joined, filters.weight, filters.bias, history, how, "auto")
+    convolved, history = convolve(joined, mixer.conv1d.weight, mixer.conv1d.bias, history, how, "auto")
 
-    def recur(tokens: Tensors, mask: Tensor | None, state: Tensor | None, in_place: bool) -> tuple[Tensor, Any]:
-        return kind.recur(mixer, tokens, mask, cu_seqlens, state, states is not None, in_place)
+    def recur(tokens: Tensors, real: Tensor | None, state: Tensor | None, in_place: bool) -> tuple[Tensor, Any]:
+        return kind.recur(mixer, tokens, real, cu_seqlens, state, states is not None, in_place)
 
     tokens = convolved, *others
     heads = (

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from transformers.activations import SiLUActivation
 
 from fla_layers.integrations.patching.swaps import Swap
 from fla_layers.layers.parts.fusion import plain_matrix, plain_parameters, project_in_parts
@@ -27,9 +28,13 @@ def candidates(module: nn.Module) -> Iterator[Swap]:
 
 
 def plain_weight(norm: nn.Module) -> Tensor | None:
-    """None if calling `norm` would do more than its class's forward, or if it is an adapter's wrapper."""
+    """None if calling `norm` would do anything but run transformers' forward."""
     (found,) = plain_parameters(norm)
-    return found[0] if found else None
+    return found[0] if found and type(norm).__module__.startswith("transformers.") else None
+
+
+def _is_plain_silu(activation: nn.Module) -> bool:
+    return plain_parameters(activation)[0] is not None and type(activation) in (nn.SiLU, SiLUActivation)
 
 
 def project_all(x: Tensor, *maps: nn.Module) -> Sequence[Tensor]:
@@ -54,13 +59,13 @@ def gate_and_project(gate: Tensor, up: Tensor, linear: nn.Module, activation: st
     return linear(output) if matrix is None else output
 
 
-def _only_input(args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
-    """Its name differs between models."""
-    return (*args, *kwargs.values())[0] if len(args) + len(kwargs) == 1 else None
+def _only_input(swap: Swap, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
+    """Whatever its name. None where the module's own code must run."""
+    return (*args, *kwargs.values())[0] if len(args) + len(kwargs) == 1 and not swap.is_stale() else None
 
 
 def _rms_norm(swap: Swap, /, *args: Any, **kwargs: Any) -> Tensor:
-    x, weight, options = _only_input(args, kwargs), swap.module.weight, vars(swap.module)
+    x, weight, options = _only_input(swap, args, kwargs), swap.module.weight, vars(swap.module)
     # With a wider weight, models differ in the dtype of the result, and only autocast makes that harmless.
     if x is None or (weight.dtype.itemsize > x.dtype.itemsize and not autocast_is_on(x)):
         return swap.original(*args, **kwargs)
@@ -69,8 +74,8 @@ def _rms_norm(swap: Swap, /, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _mlp(swap: Swap, /, *args: Any, **kwargs: Any) -> Tensor:
-    x, mlp = _only_input(args, kwargs), swap.module
-    if x is None or not plain_parameters(mlp.act_fn)[0]:
+    x, mlp = _only_input(swap, args, kwargs), swap.module
+    if x is None or not _is_plain_silu(mlp.act_fn):
         return swap.original(*args, **kwargs)
     gate, up = project_all(follow_autocast(x), mlp.gate_proj, mlp.up_proj)
     if "gate_multiplier" not in vars(mlp):
@@ -79,15 +84,18 @@ def _mlp(swap: Swap, /, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _joined_mlp(swap: Swap, /, *args: Any, **kwargs: Any) -> Tensor:
-    x, (first, activation, last) = _only_input(args, kwargs), [swap.module._modules[name] for name in swap.settings]
-    if x is None or not plain_parameters(activation)[0]:
+    x, (first, activation, last) = (
+        _only_input(swap, args, kwargs),
+        [swap.module._modules[name] for name in swap.settings],
+    )
+    if x is None or not _is_plain_silu(activation):
         return swap.original(*args, **kwargs)
     gate, up = project_in_parts(x, None, first, [first.out_features // 2] * 2, "auto")
     return gate_and_project(gate, up, last)
 
 
 def _forget_gate(swap: Swap, /, *args: Any, **kwargs: Any) -> Tensor:
-    x, gate = _only_input(args, kwargs), swap.module
+    x, gate = _only_input(swap, args, kwargs), swap.module
     if x is None:
         return swap.original(*args, **kwargs)
     g, _ = step_gates(gate.f_b_proj(gate.f_a_proj(x)), gate.A_log.flatten(), gate.dt_bias)

@@ -65,6 +65,11 @@ class StepCache(ModelCache):
     def __init__(self, cache: DynamicCache, padding: Tensor, is_transposed: bool) -> None:
         super().__init__()
         layers: list[tuple[int, Any]] = list(enumerate(cache.layers))
+        lengths = [int(layer.get_seq_length()) for _, layer in layers if getattr(layer, "keys", None) is not None]
+        self.seen_tokens = self._first = (
+            max(lengths) if lengths else int(getattr(layers[0][1], "cumulative_length_linear", 0))
+        )
+        self._cache, vars(cache)["get_seq_length"] = cache, self.get_seq_length  # for stopping criteria
         self.keys = {index: KeyBuffer(layer) for index, layer in layers if getattr(layer, "keys", None) is not None}
         self.states = {
             index: StepStates(layer, is_transposed)
@@ -72,7 +77,6 @@ class StepCache(ModelCache):
             if getattr(layer, "has_previous_state", {0: False})[0]
         }
         self.layer_caches = [*self.keys.values(), *self.states.values()]
-        self.seen_tokens = self._first = max((buffer.length for buffer in self.keys.values()), default=0)
         # Each row is a group of keys that starts after its padding. The first row's padding is a group without queries.
         self._padding, self._rows = padding, torch.arange(len(padding) + 1, device=padding.device)
         self._cu_seqlens_q, self._used_keys = F.pad(self._rows, (1, 0)), F.pad(self.seen_tokens - padding, (1, 0))
@@ -109,6 +113,7 @@ class StepCache(ModelCache):
         return ((positions < used) & (positions >= (0 if window is None else (used - window).clamp_min(0))))[:, None]
 
     def give_back(self) -> None:
+        del vars(self._cache)["get_seq_length"]
         for layer in self.layer_caches:
             layer.give_back(self.seen_tokens - self._first)
 

@@ -8,6 +8,7 @@ from typing import Any
 from uuid import uuid4
 
 from torch import nn
+from torch.compiler import is_compiling
 from transformers import PreTrainedModel
 
 SWAPS = "_fla_layers_swaps"
@@ -30,8 +31,10 @@ class Swap:
         """`keywords` join the method's signature, which Trainer and `generate` read."""
         self.module: Any = module
         self.function, self.settings, self.name, self._keywords = function, settings, name, keywords
-        self.parameters = tuple(inspect.signature(getattr(type(module), name)).parameters)[1:]
+        self.parameters = tuple(_named_signature(type(module), name).parameters)[1:]
         self.previous: Callable[..., Any] | None = None
+        self._replaced: Any = None
+        self._defined_at = _place_of(getattr(type(module), name))
         self.is_installed, self.key = False, uuid4().int  # copies share the key
 
     def original(self, *args: Any, **kwargs: Any) -> Any:
@@ -65,6 +68,10 @@ class Swap:
             if slot == HOOKED_FORWARD:
                 self._show_on_hook(attributes[slot])
 
+    def is_stale(self) -> bool:
+        """Whether the class's method is another than the one that ours was compared with."""
+        return not is_compiling() and _place_of(getattr(type(self.module), self.name)) != self._defined_at
+
     def is_lost(self) -> bool:
         """Whether the class's method or a kernel from the Hub has taken its place. A wrapper may still call it."""
         attributes = vars(self.module)
@@ -78,10 +85,23 @@ class Swap:
 
     def _signature(self) -> inspect.Signature:
         """Without annotations, of which not all can be pickled."""
-        _, *parameters = inspect.signature(getattr(type(self.module), self.name)).parameters.values()
+        _, *parameters = _named_signature(type(self.module), self.name).parameters.values()
         added = (name for name in self._keywords if name not in self.parameters)
         parameters += [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in added]
         return inspect.Signature([x.replace(annotation=x.empty) for x in sorted(parameters, key=lambda x: x.kind)])
+
+
+def _named_signature(kind: type, name: str) -> inspect.Signature:
+    """A subclass that takes `*args` hands them on to its base."""
+    signatures = [inspect.signature(vars(base)[name]) for base in kind.__mro__ if name in vars(base)]
+    named = (x for x in signatures if all(y.kind is not y.VAR_POSITIONAL for y in x.parameters.values()))
+    return next(named, signatures[0])
+
+
+def _place_of(function: Any) -> tuple[str, int] | None:
+    """Unlike the function itself, this survives pickling and `functools.wraps`."""
+    code = getattr(function, "__code__", None)
+    return code and (code.co_name, code.co_firstlineno)
 
 
 class _ModelMethod(partial):
@@ -128,6 +148,10 @@ def foreign_method(module: nn.Module, name: str = "forward") -> Callable[..., An
     if (swap := _swap_of(method)) is not None:
         return swap.previous
     return None if getattr(method, "__func__", None) is getattr(type(module), name) else method
+
+
+def is_patched(module: nn.Module) -> bool:
+    return any(swap.name == "forward" and not swap.is_lost() for swap in vars(module).get(SWAPS, ()))
 
 
 def remove_swaps(module: nn.Module) -> None:
