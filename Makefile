@@ -16,7 +16,7 @@ NEWEST_ONLY := triton or the_initialisation_holds_on_a_new_model_after_meta or t
 	or (softmax and (test_trl.py or test_generation.py or test_assisted_decoding.py or test_packing.py)) \
 	or (test_sparse_mixers.py and (wrong_guesses or greedy_generation or beam_search or shared_prefix_generation)) \
 	or each_option_matches or wrapped_parts_carry or each_token_of_the_tree or (a_window_bounds and hybrid) \
-	or three_slices or sigterm_to_one_process or a_broken_record_stops
+	or (test_wrappers.py and (graph_break or fsdp2)) or three_slices or sigterm_to_one_process or a_broken_record_stops
 
 .PHONY: setup demo test test-newest test-oldest test-slow compile-all lint docs benchmark benchmark-page
 

@@ -33,7 +33,7 @@ NEW_TOKENS = 40
 
 def read_documents(file: Path, tokenizer: Any) -> list[dict[str, list[int]]]:
     documents = []
-    for paragraph in filter(str.strip, re.split(r"\n\s*\n", file.read_text("utf-8"))):
+    for paragraph in filter(str.strip, re.split(r"\n\s*\n", file.read_text("utf-8-sig"))):
         ids = [*tokenizer.encode(paragraph.strip()), tokenizer.eos_token_id]
         # A last piece of one token would have nothing to predict.
         documents += [{"input_ids": ids[start : start + MAX_LENGTH]} for start in range(0, len(ids) - 1, MAX_LENGTH)]
@@ -91,7 +91,11 @@ def main(arguments: list[str]) -> None:
 
     set_seed(options.seed)
     tokenizer: Any = AutoTokenizer.from_pretrained(options.model)
-    if not (documents := read_documents(options.text, tokenizer)):
+    try:
+        documents = read_documents(options.text, tokenizer)
+    except UnicodeDecodeError as error:
+        parser.error(f"{options.text} is not UTF-8: {error}")
+    if not documents:
         parser.error(f"{options.text} holds no text")
 
     # Small updates would be rounded away in bfloat16 weights. Trainer's autocast still computes in it.

@@ -1,5 +1,6 @@
 """Each family against transformers' own code."""
 
+from copy import deepcopy
 from unittest import mock
 
 import pytest
@@ -124,25 +125,28 @@ def test_steep_decays_and_repeated_tokens(name):
 
 @pytest.mark.parametrize("name", ["qwen3_5_text", "kimi_linear", "falcon_h1-options", "mamba2"])
 @pytest.mark.parametrize("mode", ["bfloat16", "float16", "autocast"])
+@pytest.mark.slow_if(lambda name, mode: name != "qwen3_5_text" and (mode == "float16") != (name == "mamba2"))
 def test_half_precision_is_no_worse_than_transformers_own(name, mode):
+    """On one batch, a few tokens make the ratio of the gradients' errors anything from 0.3 to 2.5."""
     stock = stock_model(name, **{"mlp_layer_types": ["dense"] * 2} if name == "kimi_linear" else {})
     stock = stock if mode == "autocast" else stock.to(getattr(torch, mode))
-    oracle, ids = Oracle(stock), tokens(4, 24)
-    exact = oracle(ids, labels=ids)
-    loss_scale = 256  # as float16 is trained: without one, these gradients are too small for it
-    (loss_scale * exact.loss).backward()
+    oracle, patched = Oracle(stock), patch(deepcopy(stock), return_logits=False)
 
-    def errors(model, **options):
+    def results(run, model, ids):
         model.zero_grad()
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=mode == "autocast"):
-            logits, loss = model(ids).logits, model(ids, labels=ids, **options).loss
-        (loss_scale * loss).backward()
-        gradients = (torch.cat([x.grad.flatten() for x in m.parameters()]) for m in (model, oracle.model))
-        return logits.dtype, relative_error(logits, exact.logits), relative_error(*gradients)
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=mode == "autocast" and run is model):
+            logits, loss = run(ids).logits, run(ids, labels=ids).loss
+        (256 * loss).backward()  # float16 is trained with a loss scale
+        return logits, torch.cat([x.grad.flatten() for x in model.parameters()])
 
-    theirs, ours = errors(stock), errors(patch(stock), return_logits=False)
-    assert ours[0] == theirs[0]
-    assert ours[1] < 1.5 * theirs[1] and ours[2] < 1.5 * theirs[2]
+    ratios = []
+    for ids in tokens(9, 2, 24):
+        exact, theirs, ours = (results(*x, ids) for x in ((oracle, oracle.model), (stock, stock), (patched, patched)))
+        assert ours[0].dtype == theirs[0].dtype
+        ratios.append(
+            [relative_error(a, c) / relative_error(b, c) for a, b, c in zip(ours, theirs, exact, strict=True)]
+        )
+    assert (torch.tensor(ratios).median(0).values < 1.5).all(), ratios
 
 
 @pytest.mark.parametrize("kind", VISION_MODELS)
