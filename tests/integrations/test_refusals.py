@@ -10,7 +10,7 @@ from transformers import AutoModel, AutoModelForCausalLM, GPT2Config
 
 from fla_layers import FLAConfig, FLAForCausalLM, patch
 from tests.helpers import DEVICE
-from tests.integrations.support import Oracle, assert_same, both, config_of, stock_model, tokens
+from tests.integrations.support import Oracle, assert_same, both, config_of, stock_model, tokens, with_cache
 
 
 def assert_refused(model, message, **options):
@@ -171,3 +171,9 @@ def test_a_mixer_or_a_loss_that_changes_later_is_refused(monkeypatch):
         with monkeypatch.context() as patches, pytest.raises(RuntimeError, match="BambaMixer has changed since patch"):
             patches.setattr(*change)
             model(ids)
+
+
+def test_continuous_batching_of_a_hybrid():
+    model, paged = patch(stock_model("qwen3_5_text")), type("PagedAttentionCache", (), {})()
+    with pytest.raises(ValueError, match="no continuous batching"):
+        model(tokens(1, 4), **with_cache(model, paged))
