@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from fla_layers import ops
+from fla_layers.ops import fused
 from tests.helpers import DEVICE
 from tests.ops.sparse import cases as sparse
 from tests.ops.sparse.harness import cast, draw, table
@@ -31,6 +32,15 @@ def _cumsum_into(x, **options):
 
 def _norm_linears(x, weight, first, second, **options):
     return ops.rms_norm_linears(x, weight, [first, second], **options)
+
+
+def _linears(x, first, second, **options):
+    return fused.linears(x, [first, second], **options)
+
+
+def _normed_rotary(x, weight, **options):
+    angles = torch.ones_like(x[:, :, 0, :2].detach())
+    return fused.normed_rotary(x, weight, angles / 2, angles / 3, eps=0.1, **options)
 
 
 def _projection(backend, **tensors):
@@ -75,6 +85,8 @@ def _dense_calls(time, size):
         "swiglu": (ops.swiglu, each("gate up", *rows) | {"out_weight": draw(3, size)}, {}),
         "gated_rms_norm": (ops.gated_rms_norm, each("x gate", *rows) | weight, {}),
         "rms_norm_linears": (_norm_linears, each("x", *rows) | weight | each("first second", 3, size), {}),
+        "linears": (_linears, each("x", *rows) | each("first second", 3, size), {}),
+        "normed_rotary": (_normed_rotary, each("x", 1, time, 2, 2 * size) | weight, {}),
         "short_convolution": (ops.short_convolution, each("x", *rows) | taps, {"output_history": True}),
         "cross_entropy": (ops.cross_entropy, each("logits", *rows) | labels, {}),
         "linear_cross_entropy": (

@@ -12,6 +12,7 @@ from fla_layers.integrations.patching import attention, decoder, generation, hea
 from fla_layers.integrations.patching.comparisons import compare_attention, compare_head, compare_mixer, compare_part
 from fla_layers.integrations.patching.families import FAMILIES, Family
 from fla_layers.integrations.patching.gated_attention import may_be_gated
+from fla_layers.integrations.patching.recognition import is_attention, is_mixer, modeling_module
 from fla_layers.integrations.patching.swaps import HUB_KERNEL, Swap, foreign_method, remove_swaps
 from fla_layers.integrations.patching.twins import likeness
 from fla_layers.runtime.checks import check_flags
@@ -109,7 +110,7 @@ def _family_of(model: Any) -> Family:
     kind = model.config.model_type
     if kind not in FAMILIES:
         raise _refusal(model, f"its model_type is {kind!r}, expected one of {', '.join(sorted(FAMILIES))}")
-    if not _is_from_transformers(model.get_decoder()):
+    if not modeling_module(model.get_decoder()):
         raise _refusal(model, "its code does not come with transformers. Load it without trust_remote_code")
     # Older releases, which have no `kernels_mode`, cannot take kernels back. None can undo a config's fusions.
     if model.use_kernels and (getattr(model, "kernels_mode", None) is None or vars(model).get("kernel_config")):
@@ -117,11 +118,6 @@ def _family_of(model: Any) -> Family:
     if (getattr(model, "tp_size", None) or 1) > 1:
         raise _refusal(model, f"its tp_size is {model.tp_size}, expected no tensor parallelism")
     return FAMILIES[kind]
-
-
-def _is_from_transformers(module: nn.Module) -> bool:
-    """Or derived from a class that is."""
-    return any(cls.__module__.startswith("transformers.models.") for cls in type(module).__mro__)
 
 
 def _swaps_of_layers(model: Any, stack: Any, family: Family) -> list[Swap]:
@@ -135,15 +131,15 @@ def _swaps_of_layers(model: Any, stack: Any, family: Family) -> list[Swap]:
 
     for name, module in stack.named_modules():
         reason = None
-        if decoder.is_mixer(module):
+        if is_mixer(module):
             swaps.append(Swap(module, mixers.forward, family.recurrence))
             reason = _obstacle_in_layer(module) or mixers.obstacle_in(swaps[-1]) or difference(compare_mixer, swaps[-1])
-        elif decoder.is_attention(module):
+        elif is_attention(module):
             reason, gated = _obstacle_in_layer(module), Swap(module, attention.forward, True)
             is_gated = not reason and may_be_gated(module) and not difference(compare_attention, gated)
             swaps.append(Swap(module, attention.forward, is_gated))
             fused.update(module.children() if is_gated else ())  # it reads its norms' weights itself
-        elif module not in fused and _is_from_transformers(module) and foreign_method(module) is None:
+        elif module not in fused and modeling_module(module) and foreign_method(module) is None:
             # A norm or an MLP that computes something else stays as it is.
             swaps += [swap for swap in parts.candidates(module) if not difference(compare_part, swap)][:1]
         if reason:
@@ -160,7 +156,7 @@ def _swaps_of_layers(model: Any, stack: Any, family: Family) -> list[Swap]:
 def _obstacle_in_layer(module: nn.Module) -> str | None:
     if foreign_method(module) is not None:
         return "its forward has been replaced"
-    return None if _is_from_transformers(module) else "it is no part of this model in transformers"
+    return None if modeling_module(module) else "it is no part of this model in transformers"
 
 
 def _swaps_of_language_model(model: Any, family: Family, return_logits: bool) -> list[Swap]:

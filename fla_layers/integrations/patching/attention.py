@@ -8,6 +8,7 @@ from transformers import AttentionInterface
 
 from fla_layers.integrations.patching import gated_attention
 from fla_layers.integrations.patching.layout import TokenLayout, layout_for
+from fla_layers.integrations.patching.recognition import modeling_module
 from fla_layers.integrations.patching.swaps import Swap
 from fla_layers.layers.parts.positions import inverse, real_tokens_first, reorder, token_positions
 from fla_layers.layers.parts.sdpa import causal_attention
@@ -67,7 +68,7 @@ def _attend(
         is_step = layout.step_cache is not None
         visible = layout.step_cache.visible(window) if is_step else _visible_in_documents(q, layout, window)
         bias = torch.zeros_like(visible, dtype=q.dtype).masked_fill(~visible, torch.finfo(q.dtype).min)
-        return gated_attention.eager_attention_of(module)(module, query, key, value, bias[:, None], **options)
+        return modeling_module(module).eager_attention_forward(module, query, key, value, bias[:, None], **options)
     if layout.step_cache is not None:
         return layout.step_cache.attend(q, k, v, options.get("scaling"), window), None
     return _attend_in_documents(q, k, v, layout, options.get("scaling"), window), None

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fla_layers.integrations.patching.layout import (
     LAYOUT,
@@ -16,8 +16,9 @@ from fla_layers.integrations.patching.layout import (
     is_in_decoder,
     tokens_among,
 )
+from fla_layers.integrations.patching.recognition import unpatched_layer
 from fla_layers.integrations.patching.step_cache import StepCache
-from fla_layers.integrations.patching.swaps import Swap, is_patched
+from fla_layers.integrations.patching.swaps import Swap
 from fla_layers.layers.checks import check_none
 from fla_layers.layers.parts.positions import token_positions
 
@@ -122,19 +123,3 @@ def _check_recurrence_can_follow(masks: Any, x: Tensor, starts: Tensor | None) -
     check_none(starts & sees.tril(-1).any(2), _MATRIX)
     if not (isinstance(masks, dict) and masks.get("linear_attention") is not None):  # which would hide the padding
         check_none(~(starts[:, 1:] | sees.diagonal(-1, 1, 2)), _MATRIX)
-
-
-def is_mixer(module: nn.Module) -> bool:
-    return "conv1d" in module._modules
-
-
-def is_attention(module: nn.Module) -> bool:
-    return "config" in vars(module) and any(base.__name__.endswith("Attention") for base in type(module).__mro__)
-
-
-def unpatched_layer(decoder: nn.Module) -> str | None:
-    """One that was put in since `patch`, or whose forward was, would not know of masks and documents."""
-    for module in decoder.modules():
-        if (is_mixer(module) or is_attention(module)) and not is_patched(module):
-            return f"a {type(module).__name__} is new or has lost its patch, as happens when use_kernels is set"
-    return None

@@ -1,6 +1,5 @@
-"""Qwen's attention with an output gate. Its norms, rotation and gate take transformers some fifty kernels."""
+"""Qwen's attention with an output gate. Its norms, rotation and gate are fused."""
 
-import sys
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,18 +7,13 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fla_layers.integrations.patching.layout import CACHE_NAMES, cache_among
 from fla_layers.integrations.patching.parts import gate_and_project, plain_weight, project_all
+from fla_layers.integrations.patching.recognition import modeling_module
 from fla_layers.integrations.patching.swaps import Swap
 from fla_layers.models.compat import CACHE_NAME
 from fla_layers.ops.fused import normed_rotary
 from fla_layers.runtime.backend import follow_autocast, needs_gradient
 
 _CHILDREN = {"q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm"}
-
-
-def eager_attention_of(module: nn.Module) -> Any:
-    """Each model has its own."""
-    owner = next(base for base in type(module).__mro__ if base.__module__.startswith("transformers."))
-    return sys.modules[owner.__module__].eager_attention_forward
 
 
 def may_be_gated(module: nn.Module) -> bool:
@@ -45,7 +39,8 @@ def forward(swap: Swap, layer: Any, inputs: dict[str, Any]) -> tuple[Tensor, Ten
     others = {name: x for name, x in inputs.items() if name not in swap.parameters and name not in CACHE_NAMES}
     if cache is not None:
         k, v = cache.update(k, v, layer.layer_idx, **{"kwargs": others} if CACHE_NAME == "cache" else {})
-    attend = ALL_ATTENTION_FUNCTIONS.get_interface(layer.config._attn_implementation, eager_attention_of(swap.module))
+    eager = modeling_module(swap.module).eager_attention_forward
+    attend = ALL_ATTENTION_FUNCTIONS.get_interface(layer.config._attn_implementation, eager)
     dropout = layer.attention_dropout if layer.training else 0.0
     heads, weights = attend(layer, q, k, v, inputs["attention_mask"], dropout=dropout, scaling=layer.scaling, **others)
     return gate_and_project(gate.flatten(2), heads.flatten(2), layer.o_proj, "sigmoid"), weights  # type: ignore[union-attr]

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from fla_layers.integrations.patching.decoder import unpatched_layer
 from fla_layers.integrations.patching.layout import CACHE_NAMES, cache_among
+from fla_layers.integrations.patching.recognition import unpatched_layer
 from fla_layers.integrations.patching.step_cache import StepCache, obstacle_in_cache
 from fla_layers.integrations.patching.swaps import Swap, foreign_method, is_patched
 from fla_layers.models.compat import CACHE_NAME, TOKENIZER_ARGUMENTS
@@ -148,7 +148,7 @@ class Decoding:
         replay, cache = self._running
         step = {"input_ids": ids, "position_ids": inputs["position_ids"], CACHE_NAME: cache}
         output = replay.step(partial(self._forward, forward), step)
-        cache.end_step()
+        cache.seen_tokens += 1
         return output
 
     def _forward(self, forward: Callable[..., Any], **step: Any) -> Any:

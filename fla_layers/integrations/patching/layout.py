@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fla_layers.layers.checks import check_none, is_readable
+from fla_layers.layers.parts.positions import has_gaps
 from fla_layers.models.inputs import find_boundaries, later_starts, mask_of_new_tokens
 from fla_layers.runtime.checks import INDEX_DTYPES, check_dtype, check_shape
 from fla_layers.runtime.sequences import check_boundary_values, to_device
@@ -84,13 +85,12 @@ def find_layout(x: Tensor, inputs: dict[str, Any], keeps_cache: bool) -> TokenLa
         if cu_seqlens is None and seq_idx is not None:  # or transformers would go by the positions
             cu_seqlens = torch.arange(x.shape[0] + 1, device=x.device) * x.shape[1]
 
-    has_gaps = mask is not None
+    may_have_gaps = mask is not None
     if mask is not None and mask.numel() and is_readable(mask):
-        runs = mask[:, 0] + (mask[:, 1:] & ~mask[:, :-1]).sum(1)
-        is_full, has_gaps = torch.stack([mask.all(), (runs > 1).any()]).tolist()
+        is_full, may_have_gaps = torch.stack([mask.all(), has_gaps(mask)]).tolist()
         mask = None if is_full else mask
     replaces_attention = cu_seqlens is not None and not is_attention_matrix(inputs.get("attention_mask"))
-    return TokenLayout(mask, has_gaps, cu_seqlens, replaces_attention)
+    return TokenLayout(mask, may_have_gaps, cu_seqlens, replaces_attention)
 
 
 def _check_starts_agree(x: Tensor, position_ids: Tensor, cu_seqlens: Tensor) -> None:

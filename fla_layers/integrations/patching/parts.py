@@ -9,7 +9,7 @@ from transformers.activations import SiLUActivation
 from fla_layers.integrations.patching.swaps import Swap
 from fla_layers.layers.parts.fusion import plain_matrix, plain_parameters, project_in_parts
 from fla_layers.ops.fused import gated_rms_norm, linears, step_gates, swiglu
-from fla_layers.runtime.backend import autocast_is_on, follow_autocast, needs_gradient
+from fla_layers.runtime.backend import autocast_is_on, follow_autocast
 
 # The children of an MLP with one projection for both halves: that, the activation and the way back.
 _JOINED_MLPS = (("input_linear", "activation", "output_linear"), ("gate_up_proj", "activation_fn", "down_proj"))
@@ -39,8 +39,7 @@ def _is_plain_silu(activation: nn.Module) -> bool:
 
 def project_all(x: Tensor, *maps: nn.Module) -> Sequence[Tensor]:
     matrices: list[Any] = [plain_matrix(linear) for linear in maps]
-    # The op keeps `x` for the backward pass, which frozen layers do not.
-    if any(matrix is None for matrix in matrices) or (needs_gradient(x) and not needs_gradient(*matrices)):
+    if any(matrix is None for matrix in matrices):
         return [linear(x) for linear in maps]
     return linears(x, matrices)
 

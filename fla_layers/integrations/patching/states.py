@@ -75,9 +75,6 @@ class StepStates:
         self.history.copy_(history)
         return recur(tokens, None, self.state, True)[0]
 
-    def reserve(self, tokens: int) -> None:
-        """States do not grow."""
-
     def give_back(self, steps: int) -> None:
         self._layer.conv_states[0] = self._stored
         _history(self._layer).copy_(self.history)

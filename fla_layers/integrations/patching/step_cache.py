@@ -34,12 +34,12 @@ class KeyBuffer:
 
     def __init__(self, layer: Any) -> None:
         self._layer, self._tensors = layer, [layer.keys.transpose(1, 2), layer.values.transpose(1, 2)]
-        batch, self.length = self._tensors[0].shape[:2]
-        self._used = torch.full((batch,), self.length, device=layer.keys.device)
+        batch, length = self._tensors[0].shape[:2]
+        self._used = torch.full((batch,), length, device=layer.keys.device)
         layer.keys = layer.values = None  # freed with the first reservation
 
-    def reserve(self, tokens: int) -> None:
-        self._tensors = [_with_room(x[:, : self.length], tokens) for x in self._tensors]
+    def reserve(self, length: int, tokens: int) -> None:
+        self._tensors = [_with_room(x[:, :length], tokens) for x in self._tensors]
 
     def append(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Takes and returns [B, heads, tokens, D], as transformers does."""
@@ -49,8 +49,8 @@ class KeyBuffer:
         append_token(keys.flatten(0, 1), values.flatten(0, 1), self._used, *new, None, backend)
         return keys.transpose(1, 2), values.transpose(1, 2)
 
-    def give_back(self, steps: int) -> None:
-        self._layer.keys, self._layer.values = (x[:, : self.length].transpose(1, 2) for x in self._tensors)
+    def give_back(self, length: int) -> None:
+        self._layer.keys, self._layer.values = (x[:, :length].transpose(1, 2) for x in self._tensors)
 
 
 def _with_room(x: Tensor, tokens: int) -> Tensor:
@@ -82,7 +82,8 @@ class StepCache(ModelCache):
         self._cu_seqlens_q, self._used_keys = F.pad(self._rows, (1, 0)), F.pad(self.seen_tokens - padding, (1, 0))
 
     def reserve(self, tokens: int) -> None:
-        super().reserve(tokens)
+        for buffer in self.keys.values():
+            buffer.reserve(self.seen_tokens, tokens)
         self._capacity = self.seen_tokens + tokens
         self._cu_seqlens_k = F.pad(self._rows * self._capacity + F.pad(self._padding, (0, 1)), (1, 0))
 
@@ -90,12 +91,6 @@ class StepCache(ModelCache):
         """On the device, as part of the step."""
         if self.keys:
             self._used_keys[1:].add_(1)
-
-    def end_step(self) -> None:
-        """On the host, after a step that ran or was replayed."""
-        self.seen_tokens += 1
-        for buffer in self.keys.values():
-            buffer.length += 1
 
     def replaying(self, input_ids: Tensor) -> AbstractContextManager[None]:
         return nullcontext()
@@ -114,8 +109,10 @@ class StepCache(ModelCache):
 
     def give_back(self) -> None:
         del vars(self._cache)["get_seq_length"]
-        for layer in self.layer_caches:
-            layer.give_back(self.seen_tokens - self._first)
+        for buffer in self.keys.values():
+            buffer.give_back(self.seen_tokens)
+        for states in self.states.values():
+            states.give_back(self.seen_tokens - self._first)
 
     # The rest is transformers' interface.
 

@@ -4,7 +4,6 @@ The real weights may be large, rounded, quantized, sharded or offloaded, or so c
 """
 
 import inspect
-import sys
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from threading import RLock
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fla_layers.integrations.patching.recognition import modeling_module
 from fla_layers.integrations.patching.swaps import HOOKED_FORWARD, SWAPS
 
 _RANK = 16
@@ -82,8 +82,7 @@ def reference_functions(module: nn.Module) -> Iterator[None]:
 
     Without those kernels it would warn of a slow path, which the patched model does not take.
     """
-    owner = next(cls for cls in type(module).__mro__ if cls.__module__.startswith("transformers."))
-    names = vars(sys.modules[owner.__module__])
+    names = vars(modeling_module(module))
     with _unbinding:
         bound = {name: value for name, value in names.items() if _reference_of(value) is not None}
         names.update({name: _reference_of(value) for name, value in bound.items()})

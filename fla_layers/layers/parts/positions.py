@@ -32,6 +32,12 @@ def real_tokens_first(mask: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     return rank.argsort(dim=1, stable=True)
 
 
+def has_gaps(mask: Tensor) -> Tensor:
+    """Whether some row of [B, T] has a masked token between real ones."""
+    runs = mask[:, 0] + (mask[:, 1:] & ~mask[:, :-1]).sum(1)
+    return (runs > 1).any()
+
+
 def zero_masked(x: Tensor, mask: Tensor | None) -> Tensor:
     # Not a product, which would let NaN through.
     return x if mask is None else torch.where(mask[..., None], x, 0)

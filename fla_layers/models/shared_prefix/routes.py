@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fla_layers.layers.parts.positions import has_gaps
 from fla_layers.models.cache import FLACache
 from fla_layers.models.causal_lm import FLAForCausalLM
 from fla_layers.models.compat import CACHE_NAME
@@ -73,8 +74,7 @@ class LlamaRoute:
         return step
 
     def tree_arguments(self, walk: TreeWalk, mask: Tensor, longest: int) -> dict[str, Any]:
-        runs_of_tokens = mask[:, 0] + (mask[:, 1:] & ~mask[:, :-1]).sum(1)
-        self._attention = TreeAttention(walk, longest, has_gaps=bool((runs_of_tokens > 1).any()))
+        self._attention = TreeAttention(walk, longest, has_gaps=bool(has_gaps(mask)))
         arguments = {"position_ids": walk.positions, "cascade": self._attention, "use_cache": walk.keep_caches}
         # With neither a cache nor a mask, transformers would take each step back in position for a new document.
         if walk.keep_caches:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from torch import Tensor
+from torch.nn import functional as F
 
 from fla_layers.ops.fused import checks, plan, pytorch
 from fla_layers.ops.fused.records import (
@@ -122,6 +123,8 @@ def rms_norm_linears(
 
 def linears(x: Tensor, matrices: Sequence[Tensor], *, backend: Backend = "auto") -> tuple[Tensor, ...]:
     """`linear(x, matrix)` for each matrix: one launch for a few rows, and no separate sum of the gradients of `x`."""
+    if needs_gradient(x) and not needs_gradient(*matrices):  # the op would keep `x`, which nothing needs
+        return tuple([F.linear(x, matrix) for matrix in matrices])
     return plan.linears(Activation(x, None, None, list(matrices), None, None, backend))
 
 
