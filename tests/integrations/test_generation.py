@@ -207,3 +207,30 @@ def test_steps_are_replayed_under_accelerates_mixed_precision(replays):
     model.forward = MethodType(convert_outputs_to_fp32(model.forward.__func__), model)
     model.generate(tokens(1, 3), **exactly(9))
     assert replays
+
+
+def test_steps_with_soft_capped_scores_are_replayed(replays):
+    (model, oracle), inputs = both("gemma2", layer_types=["full_attention"] * 2), left_padded()
+    assert_follows(oracle, model.generate(**inputs, **exactly(9)), inputs["attention_mask"])
+    assert replays
+
+
+def test_a_cache_without_keys_gives_the_same_length_with_and_without_a_graph(replays):
+    class Noting(LogitsProcessor):
+        def __call__(self, ids, scores):
+            try:
+                lengths.append(int(caches[-1].get_seq_length()))
+            except ValueError:  # older releases count no tokens without keys
+                lengths.append(None)
+            return scores
+
+    def prefill(*args, **kwargs):
+        output = read_prompt(*args, **kwargs)
+        caches.append(cache_of(output))
+        return output
+
+    model, ids, caches, lengths = patch(stock_model("mamba2")), tokens(1, 3), [], []
+    read_prompt, model._prefill = model._prefill, prefill
+    for cuda_graph in (True, False):
+        model.generate(ids, **exactly(4), logits_processor=[Noting()], cuda_graph=cuda_graph)
+    assert replays and lengths[:4] == lengths[4:]

@@ -162,3 +162,20 @@ def test_marks_that_cannot_be_honoured_are_refused():
         model(ids, position_ids=torch.arange(7, device=DEVICE)[None] // 2)
     with pytest.raises(ValueError, match="position_ids jump forward"):
         model(ids, position_ids=2 * torch.arange(7, device=DEVICE)[None])
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        dict(rope_type="dynamic", factor=2.0),
+        dict(rope_type="longrope", short_factor=[1.0] * 4, long_factor=[3.0] * 4, original_max_position_embeddings=6),
+    ],
+    ids=["dynamic", "longrope"],
+)
+def test_a_document_that_would_change_the_others_rotary_frequencies_is_refused(rope):
+    model, oracle = both("llama", max_position_embeddings=6, rope_parameters=rope | {"rope_theta": 1e4})
+    ids = tokens(1, 10)
+    assert_same(model(ids, **marks_of("position_ids", 1, [6, 4])).logits[:, 6:], oracle(ids[:, 6:]).logits)
+    with pytest.raises(ValueError, match="reaches beyond position 6"):
+        model(ids, **marks_of("seq_idx", 1, [7, 3]))
+    assert_same(model(ids, **marks_of("cu_seq_lens_q", 1, [10])).logits, oracle(ids).logits)

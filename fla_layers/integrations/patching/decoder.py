@@ -16,7 +16,7 @@ from fla_layers.integrations.patching.layout import (
     is_in_decoder,
     tokens_among,
 )
-from fla_layers.integrations.patching.recognition import unpatched_layer
+from fla_layers.integrations.patching.recognition import fixed_rope_length, unpatched_layer
 from fla_layers.integrations.patching.step_cache import StepCache
 from fla_layers.integrations.patching.swaps import Swap
 from fla_layers.layers.checks import check_none
@@ -96,10 +96,20 @@ def _prepare(swap: Swap, x: Tensor, inputs: dict[str, Any]) -> TokenLayout:
         inputs["use_cache"] = False
         if inputs.get("position_ids") is None and "position_ids" in swap.parameters:
             inputs["position_ids"] = token_positions(x.flatten(0, 1)[None], *layout.of(x)).view(x.shape[:2])
+        if (limit := fixed_rope_length(swap.module)) is not None and inputs.get("position_ids") is not None:
+            _check_rope_is_fixed(inputs["position_ids"], layout.cu_seqlens, limit)
     if layout.replaces_attention:
         # transformers builds no mask where one of four axes comes, and no attention of its own can use this one.
         inputs["attention_mask"] = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=x.device)
     return layout
+
+
+def _check_rope_is_fixed(position_ids: Tensor, cu_seqlens: Tensor, limit: int) -> None:
+    check_none(
+        (position_ids.max() >= limit) & ((cu_seqlens.diff() > 0).sum().to(position_ids.device) > 1),
+        f"a packed document reaches beyond position {limit}, expected it in a call of its own: this model's rotary "
+        "frequencies would change for the other documents too",
+    )
 
 
 def _needs_new_cache(decoder: Any, inputs: dict[str, Any]) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from fla_layers.integrations.patching.layout import CACHE_NAMES, cache_among
-from fla_layers.integrations.patching.recognition import unpatched_layer
+from fla_layers.integrations.patching.recognition import fixed_rope_length, unpatched_layer
 from fla_layers.integrations.patching.step_cache import StepCache, obstacle_in_cache
 from fla_layers.integrations.patching.swaps import Swap, foreign_method, is_patched
 from fla_layers.models.compat import CACHE_NAME, TOKENIZER_ARGUMENTS
@@ -79,8 +79,7 @@ def _obstacle_in_code(model: Any, arguments: dict[str, Any]) -> str | None:
         is_theirs = getattr(type(module), name).__module__.startswith("transformers.")
         if not is_theirs or (name != "forward" and foreign_method(module, name) is not None):
             return f"{type(module).__name__} has its own {name}"
-    kinds = getattr(getattr(decoder, "rotary_emb", None), "rope_type", None)
-    if {"dynamic", "longrope"} & set(kinds.values() if isinstance(kinds, dict) else [kinds]):
+    if fixed_rope_length(decoder) is not None:
         return "the rotary frequencies change with the length"
     # accelerate's wrapper for mixed precision changes no input.
     inner = vars(model).get("_original_forward") if getattr(forward, "__module__", "") == _AUTOCAST_WRAPPER else None

@@ -28,3 +28,17 @@ def unpatched_layer(decoder: nn.Module) -> str | None:
         if (is_mixer(module) or is_attention(module)) and not is_patched(module):
             return f"a {type(module).__name__} is new or has lost its patch, as happens when use_kernels is set"
     return None
+
+
+def fixed_rope_length(decoder: Any) -> int | None:
+    """The length beyond which the rotary frequencies follow a call's longest sequence, or None if they never do."""
+    parameters = getattr(decoder.config, "rope_parameters", None) or {}
+    by_layer_type = [parameters] if "rope_type" in parameters else parameters.values()
+    lengths = [
+        x["original_max_position_embeddings"]
+        if x["rope_type"] == "longrope"
+        else decoder.config.max_position_embeddings
+        for x in by_layer_type
+        if isinstance(x, dict) and x.get("rope_type") in ("dynamic", "longrope")
+    ]
+    return min(lengths) if lengths else None

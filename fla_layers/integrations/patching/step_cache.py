@@ -66,10 +66,11 @@ class StepCache(ModelCache):
         super().__init__()
         layers: list[tuple[int, Any]] = list(enumerate(cache.layers))
         lengths = [int(layer.get_seq_length()) for _, layer in layers if getattr(layer, "keys", None) is not None]
-        self.seen_tokens = self._first = (
-            max(lengths) if lengths else int(getattr(layers[0][1], "cumulative_length_linear", 0))
-        )
-        self._cache, vars(cache)["get_seq_length"] = cache, self.get_seq_length  # for stopping criteria
+        counted = max(lengths) if lengths else getattr(layers[0][1], "cumulative_length_linear", None)
+        self._cache, self._first = cache, int(counted or 0)
+        self.seen_tokens = self._first
+        if counted is not None:  # older releases count no tokens without keys, and say so
+            vars(cache)["get_seq_length"] = self.get_seq_length  # for stopping criteria
         self.keys = {index: KeyBuffer(layer) for index, layer in layers if getattr(layer, "keys", None) is not None}
         self.states = {
             index: StepStates(layer, is_transposed)
@@ -108,7 +109,7 @@ class StepCache(ModelCache):
         return ((positions < used) & (positions >= (0 if window is None else (used - window).clamp_min(0))))[:, None]
 
     def give_back(self) -> None:
-        del vars(self._cache)["get_seq_length"]
+        vars(self._cache).pop("get_seq_length", None)
         for buffer in self.keys.values():
             buffer.give_back(self.seen_tokens)
         for states in self.states.values():
