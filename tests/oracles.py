@@ -57,10 +57,12 @@ def running_sums(x, chunk_size=None, reverse=False, boundaries=None):
     return torch.stack(rows, 1)
 
 
-def softmax_attention(q, k, v, visible, scale=None, sink=None):
+def softmax_attention(q, k, v, visible, scale=None, sink=None, softcap=None):
     """(output, lse) in float64 of q [T, H, K] over k and v [S, Hkv, ...], from the whole score matrix."""
     q, k, v = q.double(), *(x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = torch.einsum("thd,shd->ths", q, k) * (q.shape[2] ** -0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
     visible = visible.to(q.device)[:, None].expand_as(scores)
     if sink is not None:
         scores = torch.cat([scores, sink.double()[:, None].expand(len(q), -1, 1)], 2)

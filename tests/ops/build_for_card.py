@@ -17,8 +17,9 @@ os.environ.pop("TRITON_INTERPRET", None)
 
 import torch
 import triton
-from triton._C.libtriton import llvm
+from triton._C.libtriton import llvm, nvidia
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 
 from fla_layers import ops
 from fla_layers.ops.attention import kernels as attention_kernels
@@ -68,7 +69,7 @@ def launch_delta(op, dtype, key_size, value_size):
     torch.autograd.grad(op(q.requires_grad_(), q, v, g, **options, backend="triton"), q, [v, state])
 
 
-def launch_attention(dtype, key_size, value_size):
+def launch_attention(dtype, key_size, value_size, softcap=None):
     """Each tile of the forward pass with and without pages, and the backward pass."""
     q, k, v = (torch.empty(1, 256, 2, size, dtype=dtype) for size in (key_size, key_size, value_size))
     levels = []
@@ -76,7 +77,7 @@ def launch_attention(dtype, key_size, value_size):
         boundaries = torch.arange(groups + 1)
         level = records.AttentionLevel(k, v, boundaries, boundaries, True, None, boundaries, boundaries)
         levels += [level, level._replace(k=k[:, :16], v=v[:, :16], page_table=torch.zeros(groups, 4).int())]
-    inputs = records.Inputs(q, levels, torch.empty(2), 100, 1.0, "triton")
+    inputs = records.Inputs(q, levels, torch.empty(2), 100, 1.0, "triton", softcap=softcap)
     output, lse = attention_kernels.bind_forward(inputs)(inputs)
     results = records.Results(output, lse, output, lse)
     attention_kernels.bind_backward(inputs, levels[0], torch.float32)(inputs, levels[0], results)
@@ -177,6 +178,22 @@ def _stop_before_llvm(module, _context):
     raise Lowered(module.get_int_attr("ttg.shared"), module.get_int_attr("ttg.tensor_memory_size"))
 
 
+def _stop_after_conversion():
+    """The passes that follow the conversion to LLVM's dialect only tidy its output, which is very long."""
+    make_llir, convert = CUDABackend.make_llir, nvidia.passes.ttgpuir.add_to_llvmir
+
+    def shortened(compiler, module, *args):
+        def convert_and_stop(passes, *options):
+            convert(passes, *options)
+            passes.run(module, "make_llir")
+            _stop_before_llvm(module, None)
+
+        with mock.patch.object(nvidia.passes.ttgpuir, "add_to_llvmir", convert_and_stop):
+            return make_llir(compiler, module, *args)
+
+    CUDABackend.make_llir = shortened
+
+
 def build(card_name, launch, only, report):
     """Compiles what `launch()` would have run, by names such as "sweep_kernel/2" for that kernel's second launch."""
     target, facts = CARDS[card_name]
@@ -217,6 +234,8 @@ def main():
     options = parser.parse_args()
     if options.no_binary:
         llvm.to_module = _stop_before_llvm
+        if options.card == "sm_86":  # later cards have passes of their own after it
+            _stop_after_conversion()
     # Nothing here reads line numbers or the stages on the way to the binary, and both take time.
     triton.knobs.compilation.disable_line_info = triton.knobs.compilation.store_binary_only = True
     for request in options.requests:

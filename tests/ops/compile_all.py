@@ -25,7 +25,12 @@ CASES = [
         for case in ("float32:128:64", "bfloat16:256:512", "bfloat16:128:128", "bfloat16:100:72", "bfloat16:64:64")
     ),
     "gated-delta:float32:64:128",
-    *(f"attention:{dtype}:{size}:{size}" for dtype in ("bfloat16", "float32") for size in (64, 128, 256)),
+    *(
+        f"attention:{dtype}:{sizes}{softcap}"
+        for dtype in ("bfloat16", "float32")
+        for sizes in ("64:64", "128:128", "192:128", "256:256", "512:512")
+        for softcap in ("", ":50")
+    ),
     *(f"scans:{case}" for case in ["bfloat16:64", "float64:1", "float64:64"]),
     *(f"fused:{dtype}" for dtype in ("bfloat16", "float32")),
     "merges:float32",

@@ -13,29 +13,41 @@ from fla_layers.runtime.checks import (
     checked_scale,
 )
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
 MAX_HEADS = 4096  # keeps the offsets within one tile in 32 bits
 MAX_LENGTH = 2**29  # keeps the positions within one sequence in 32 bits
+_MAX_SOFTCAP = 1e6  # keeps a score divided by its cap well within float32
 
 
 def check_inputs(inputs: Inputs) -> None:
     """Those of `attention`."""
-    q, (level,), sink, window = inputs[:4]
+    q, (level,), _, window = inputs[:4]
     check_flags(causal=level.causal)
     checked_window(window)
     if window is not None and not level.causal:
         raise ValueError(f"window is {window} and causal is False, expected causal=True: a window looks back")
     check_queries(q, batch=None, time=None)
     check_keys("", level.k, level.v, q, batch=q.shape[0], keys=None)
-    checked_scale(inputs.scale, q.shape[3])
-    if sink is not None:
-        check_beside("sink", sink, q, heads=q.shape[2])
+    check_score_options(inputs)
     if level.cu_seqlens_q is not None and level.cu_seqlens_k is not None:
         check_boundaries_layout("cu_seqlens_q", level.cu_seqlens_q, q)
         check_boundaries_layout("cu_seqlens_k", level.cu_seqlens_k, level.k)
         check_shape("cu_seqlens_k", level.cu_seqlens_k, boundaries=level.groups + 1)
     elif level.cu_seqlens_q is not None or level.cu_seqlens_k is not None:
         raise ValueError("got one of cu_seqlens_q and cu_seqlens_k, expected both or neither; they may be one tensor")
+
+
+def check_score_options(inputs: Inputs) -> None:
+    q, softcap = inputs.q, inputs.softcap
+    checked_scale(inputs.scale, q.shape[-1])
+    if inputs.sink is not None:
+        check_beside("sink", inputs.sink, q, heads=q.shape[-2])
+    if softcap is None:
+        return
+    if isinstance(softcap, bool) or not isinstance(softcap, int | float):
+        raise TypeError(f"softcap must be a number or None, got {type(softcap).__name__}")
+    if not 1 / _MAX_SOFTCAP <= softcap <= _MAX_SOFTCAP:
+        raise ValueError(f"softcap is {softcap}, expected from {1 / _MAX_SOFTCAP} to {_MAX_SOFTCAP:g}, or None")
 
 
 def cast_inputs(inputs: Inputs) -> Inputs:
@@ -56,16 +68,18 @@ def _without_keys(level: AttentionLevel) -> AttentionLevel:
     return level._replace(k=level.k.flatten(0, 1)[:0], v=level.v.flatten(0, 1)[:0], page_table=None)
 
 
-def check_queries(q: Tensor, **leading: None) -> None:
-    """For q [*leading, heads, dim]."""
+def check_queries(q: Tensor, most: int = MAX_HEAD_SIZE, /, **leading: None) -> None:
+    """For q [*leading, heads, dim], with dim up to `most`."""
     check_dtype("q", q)
     check_shape("q", q, **leading, heads=None, key_size=None)
-    _check_head_size("q", q)
+    _check_head_size("q", q, most)
     if q.shape[-2] > MAX_HEADS:
         raise ValueError(f"q has {q.shape[-2]} heads, expected at most {MAX_HEADS} in the layout [..., heads, dim]")
 
 
-def check_keys(prefix: str, k: Tensor, v: Tensor, q: Tensor, **leading: int | None) -> None:
+def check_keys(
+    prefix: str, k: Tensor, v: Tensor, q: Tensor, most: int = MAX_HEAD_SIZE, /, **leading: int | None
+) -> None:
     """For k and v [*leading, kv_heads, dim], before autocast's cast. `prefix` comes before their names."""
     for name, x in ((prefix + "k", k), (prefix + "v", v)):
         check_dtype(name, x)
@@ -78,17 +92,19 @@ def check_keys(prefix: str, k: Tensor, v: Tensor, q: Tensor, **leading: int | No
         raise ValueError(
             f"{prefix}v has shape {list(v.shape)}, expected that of k, {list(k.shape)}, up to the last axis"
         )
-    _check_head_size(prefix + "v", v)
+    _check_head_size(prefix + "v", v, most)
 
     heads, kv_heads = q.shape[-2], k.shape[-2]
     if heads != kv_heads and (kv_heads == 0 or heads % kv_heads):
         raise ValueError(f"{prefix}k has {kv_heads} heads, expected a divisor of the {heads} heads of q")
 
 
-def checked_qkv(q: Tensor, k: Tensor, v: Tensor, same_length: bool) -> tuple[Tensor, Tensor, Tensor]:
+def checked_qkv(
+    q: Tensor, k: Tensor, v: Tensor, same_length: bool, most: int = MAX_HEAD_SIZE
+) -> tuple[Tensor, Tensor, Tensor]:
     """Returns them after autocast. All are [batch, time, heads, dim]."""
-    check_queries(q, batch=None, time=None)
-    check_keys("", k, v, q, batch=q.shape[0], time=q.shape[1] if same_length else None)
+    check_queries(q, most, batch=None, time=None)
+    check_keys("", k, v, q, most, batch=q.shape[0], time=q.shape[1] if same_length else None)
     return follow_autocast(q), follow_autocast(k), follow_autocast(v)
 
 
@@ -119,6 +135,6 @@ def checked_window(window: int | None) -> int | None:
     return min(window, 2 * MAX_LENGTH)
 
 
-def _check_head_size(name: str, x: Tensor) -> None:
-    if x.shape[-1] > MAX_HEAD_SIZE:
-        raise ValueError(f"{name} has head size {x.shape[-1]}, expected at most {MAX_HEAD_SIZE}")
+def _check_head_size(name: str, x: Tensor, most: int) -> None:
+    if x.shape[-1] > most:
+        raise ValueError(f"{name} has head size {x.shape[-1]}, expected at most {most}")

@@ -17,7 +17,7 @@ LN_2 = math.log(2)
 
 
 def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
-    dtype, scale = accumulator_dtype(inputs.q.dtype), inputs.score_scale
+    dtype = accumulator_dtype(inputs.q.dtype)
     output = inputs.q.new_zeros(inputs.output_shape, dtype=dtype)
     lse = inputs.q.new_full(inputs.q.shape[:-1], -math.inf, dtype=dtype)
     if inputs.sink is not None:
@@ -29,7 +29,7 @@ def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
         sources = [x.flatten(0, -3) if table is None else x for x in (level.k, level.v)]
         for block in blocks(inputs, level):
             k, v = (block.keys.read(x) if table is None else block.keys.read_pages(x, table) for x in sources)
-            scores = _scores(block, _rows(block.queries.read(q), heads) * (scale / LN_2), _rows(k, heads))
+            scores, _ = _scores(inputs, block, _rows(block.queries.read(q), heads), _rows(k, heads))
             peak = scores.amax(-1, keepdim=True).clamp_min_(torch.finfo(dtype).min)
             weights = scores.sub_(peak).exp2_()
             total = weights.sum(-1, keepdim=True)
@@ -54,8 +54,11 @@ def backward(inputs: Inputs, level: AttentionLevel, results: Results) -> tuple[T
     for block in blocks(inputs, level) if lse.numel() else ():
         q, d_output, log_total, baseline = (_rows(block.queries.read(x), heads) for x in of_queries)
         k, v = (_rows(block.keys.read(x), heads) for x in of_keys)
-        weights = _scores(block, q * (scale / LN_2), k).sub_(log_total).exp2_()
+        scores, tanh = _scores(inputs, block, q, k)
+        weights = scores.sub_(log_total).exp2_()
         d_scores = (d_output @ v.mT).sub_(baseline).mul_(weights)
+        if tanh is not None:
+            d_scores *= 1 - tanh.square_()
         _add(block.queries, dq, d_scores @ k, scale)
         _add(block.keys, dk, d_scores.mT @ q, scale)
         _add(block.keys, dv, weights.mT @ d_output, 1)
@@ -64,7 +67,7 @@ def backward(inputs: Inputs, level: AttentionLevel, results: Results) -> tuple[T
 
 def sink_gradient(sink: Tensor, lse: Tensor, baseline: Tensor) -> Tensor:
     """From what `row_terms` returns."""
-    return -((sink - lse).masked_fill(sink == math.inf, 0).exp() * baseline).sum((0, 1))
+    return -((sink - lse).masked_fill(sink == math.inf, 0).exp() * baseline).flatten(0, -2).sum(0)
 
 
 def row_terms(results: Results) -> tuple[Tensor, Tensor]:
@@ -76,11 +79,16 @@ def row_terms(results: Results) -> tuple[Tensor, Tensor]:
     return results.lse.masked_fill(empty, 0), baseline.masked_fill(empty, 0)
 
 
-def _scores(block: Block, q: Tensor, k: Tensor) -> Tensor:
-    scores = q @ k.mT
+def _scores(inputs: Inputs, block: Block, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Also returns the tanh of a soft cap."""
+    if inputs.softcap is None:
+        scores, tanh = (q * (inputs.score_scale / LN_2)) @ k.mT, None
+    else:
+        tanh = (q @ k.mT).mul_(inputs.score_scale).div_(inputs.softcap).tanh_()
+        scores = tanh * (inputs.softcap / LN_2)
     if block.hidden is not None:
         scores.unflatten(2, (block.queries.width, -1)).masked_fill_(block.hidden[:, None, :, None], -math.inf)
-    return scores
+    return scores, tanh
 
 
 def _rows(x: Tensor, kv_heads: int) -> Tensor:

@@ -42,6 +42,7 @@ class Inputs(NamedTuple):
     scale: float | None
     backend: str
     check_tables: bool = True  # those on a GPU
+    softcap: float | None = None
 
     @property
     def score_scale(self) -> float:

@@ -41,11 +41,13 @@ _HOPPER = {
     64: Tiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(16, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)),
     128: Tiles(Tile(128, 128, 8, 3), Tile(64, 64, 4, 3), Tile(16, 64, 4, 3), Tile(128, 64, 8, 3), Tile(32, 64, 4, 3)),
     256: Tiles(Tile(128, 32, 8, 3), Tile(64, 64, 4, 2), Tile(16, 32, 4, 3), Tile(128, 32, 8, 3), Tile(64, 64, 8, 2)),
+    512: Tiles(Tile(32, 32, 8, 3), Tile(32, 32, 8, 3), Tile(16, 32, 8, 3), Tile(32, 32, 8, 2), Tile(32, 32, 8, 2)),
 }
 _SMALL_CARD = {
     64: _HOPPER[64],
     128: Tiles(Tile(128, 32, 8, 3), Tile(64, 64, 4, 2), Tile(16, 64, 4, 2), Tile(64, 64, 4, 2), Tile(32, 64, 4, 2)),
     256: Tiles(Tile(32, 32, 4, 2), Tile(32, 32, 4, 2), Tile(16, 32, 4, 2), Tile(32, 32, 4, 1), Tile(32, 32, 8, 1)),
+    512: Tiles(Tile(32, 16, 8, 2), Tile(32, 16, 8, 2), Tile(16, 32, 8, 2), Tile(16, 16, 8, 1), Tile(16, 16, 8, 1)),
 }
 # With tensor memory, the widest of Hopper's backward tiles take more shared memory than there is.
 _BLACKWELL = _HOPPER | {256: Tiles(*_HOPPER[256][:3], _SMALL_CARD[256].query_gradients, _SMALL_CARD[256].key_gradients)}
@@ -53,12 +55,19 @@ _FLOAT32 = {
     64: Tiles(Tile(32, 64, 4, 1), Tile(32, 64, 4, 1), Tile(16, 64, 4, 1), Tile(32, 32, 4, 1), Tile(32, 32, 4, 1)),
     128: Tiles(Tile(32, 32, 4, 1), Tile(32, 32, 4, 1), Tile(16, 32, 4, 1), Tile(32, 32, 4, 1), Tile(32, 32, 4, 1)),
     256: Tiles(*[Tile(16, 16, 4, 1)] * 5),
+    512: Tiles(*[Tile(16, 16, 8, 1)] * 5),
 }
 
 
 def choose_channels(key_size: int, value_size: int) -> int:
     """Smaller heads are masked up to 64, which leaves few tilings to check."""
     return max(next_power_of_2(max(key_size, value_size)), 64)
+
+
+def choose_value_channels(key_size: int, value_size: int) -> int:
+    """As many as for keys, except in the shape of latent attention: keys of 192 and values of 128."""
+    channels = choose_channels(key_size, value_size)
+    return 128 if channels == 256 and value_size <= 128 else channels
 
 
 def choose_tiles(channels: int, dtype: torch.dtype, gpu: GpuInfo) -> Tiles:

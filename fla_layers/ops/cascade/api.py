@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fla_layers.ops.attention import AttentionLevel, Inputs
-from fla_layers.ops.attention.checks import check_keys, check_queries
+from fla_layers.ops.attention.checks import check_keys, check_queries, check_score_options
 from fla_layers.ops.attention.plan import define_attention
 from fla_layers.ops.attention.tables import are_valid
 from fla_layers.runtime.backend import Backend
@@ -16,7 +16,6 @@ from fla_layers.runtime.checks import (
     check_boundaries_layout,
     check_flags,
     check_index_table,
-    checked_scale,
 )
 
 _MESSAGE = (
@@ -29,7 +28,7 @@ class KVLevel(NamedTuple):
     """Keys and values in groups: query group i sees key group i. A group may have no queries, or no keys.
 
     Attributes:
-        k, v: [keys, Hkv, D], group after group; or with `page_table`, [pages, page_size, Hkv, D].
+        k, v: [keys, Hkv, K or V], group after group; or with `page_table`, [pages, page_size, Hkv, K or V].
         cu_seqlens_q: [groups + 1] boundaries of the query groups, from 0 to the number of queries.
         cu_seqlens_k: [groups + 1] boundaries of the key groups. They count tokens, with or without pages.
         causal: hides later keys. The last query of a group is aligned with its last key.
@@ -52,21 +51,26 @@ def cascade_attention(
     *,
     scale: float | None = None,
     window: int | None = None,
+    sink: Tensor | None = None,
+    softcap: float | None = None,
     backend: Backend = "auto",
     check_tables: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """Equals attention of each query over its keys of all levels, joined in order. Both results have gradients.
 
     Args:
-        q: [tokens, H, D], with D up to 256.
+        q: [tokens, H, K], with K up to 512.
         levels: the most shared first. Their keys and values have the dtype of q; autocast gives all its own.
-        scale: multiplies the scores; D ** -0.5 by default.
+            All values have one size V, up to 512.
+        scale: multiplies the scores; K ** -0.5 by default.
         window: a query keeps only the last so many of the keys that it would see, counted through the levels.
+        sink: [H] unscaled logits of a key whose value is zero. Each query sees it once, however many levels there are.
+        softcap: turns each scaled score s into `softcap * tanh(s / softcap)`. The sink is not capped.
         backend: "auto" takes Triton on a GPU and PyTorch elsewhere.
         check_tables: False spares the launches that check new or changed tables on a GPU.
 
     Returns:
-        The output [tokens, H, D] in the dtype of q, and the natural log-sum-exp [tokens, H] in float32 (float64 if
+        The output [tokens, H, V] in the dtype of q, and the natural log-sum-exp [tokens, H] in float32 (float64 if
         q is). A query that sees nothing gets 0 and -inf.
     """
     if type(levels) is not list and (isinstance(levels, KVLevel) or not isinstance(levels, Sequence)):
@@ -76,14 +80,14 @@ def cascade_attention(
         if not isinstance(level, KVLevel):
             raise TypeError(f"levels[{index}] must be a KVLevel, got {type(level).__name__}")
         converted.append(AttentionLevel(*level))
-    return _cascade_attention(Inputs(q, converted, None, window, scale, backend, check_tables))
+    return _cascade_attention(Inputs(q, converted, sink, window, scale, backend, check_tables, softcap))
 
 
 def _check_inputs(inputs: Inputs) -> None:
     q, levels = inputs[:2]
     check_flags(check_tables=inputs.check_tables)
     check_queries(q, tokens=None)
-    checked_scale(inputs.scale, q.shape[2])
+    check_score_options(inputs)
     if not levels:
         raise ValueError("levels is empty, expected at least one KVLevel")
     for index, level in enumerate(levels):

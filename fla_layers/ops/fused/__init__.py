@@ -1,5 +1,6 @@
 from fla_layers.ops.fused.api import (
     append_token,
+    checksums,
     cross_entropy,
     gated_rms_norm,
     linear_cross_entropy,
@@ -18,6 +19,7 @@ __all__ = [
     "IGNORED",
     "append_token",
     "check_gate_activation",
+    "checksums",
     "cross_entropy",
     "gated_rms_norm",
     "linear_cross_entropy",

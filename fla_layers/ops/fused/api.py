@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -16,7 +17,7 @@ from fla_layers.ops.fused.records import (
     NormedRotary,
     StepGates,
 )
-from fla_layers.runtime.backend import Backend, needs_gradient
+from fla_layers.runtime.backend import Backend, backend_module, needs_gradient
 
 
 def log_decay(
@@ -207,8 +208,24 @@ def append_token(
     """Writes each row's `k` and `v` after the `used` slots of its room, and counts them unless `mask` is False there.
 
     Args:
-        keys, values: [rows * capacity, Hkv, D], contiguous.
+        keys, values: [rows * capacity, Hkv, K or V], contiguous.
         used, mask: [rows].
-        k, v: [rows, Hkv, D].
+        k, v: [rows, Hkv, K or V].
     """
     plan.append_token(Append(keys, values, used, k, v, mask, backend))
+
+
+def checksums(tensors: Sequence[Tensor], backend: Backend = "auto") -> Tensor:
+    """An int64 for each of some tensors on one device. It sums the bits, so that no change is rounded away.
+
+    Each 512 bytes have an odd weight of their own, so rows that change places show too.
+    """
+
+    def in_words(x: Tensor) -> Tensor:
+        if x.is_contiguous() and x.nbytes and not (x.nbytes % 8 or x.data_ptr() % 8):
+            return x
+        flat = x.detach().as_subclass(Tensor).flatten()
+        return torch.cat([flat, flat.new_zeros((8 - flat.nbytes % 8) // flat.itemsize)])
+
+    path = backend_module(__package__, backend, torch.empty(1, dtype=torch.float32, device=tensors[0].device))
+    return path.checksums([in_words(x) for x in tensors])

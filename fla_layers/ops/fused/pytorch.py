@@ -1,5 +1,6 @@
 """The fused ops as plain PyTorch expressions, which autograd differentiates."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -21,6 +22,8 @@ from fla_layers.ops.fused.records import (
 from fla_layers.runtime.backend import accumulator_dtype, autocast_is_on, needs_gradient
 from fla_layers.runtime.export import is_exporting
 from fla_layers.runtime.sequences import owners
+
+CHECKSUM_GROUP = 64  # words of 8 bytes
 
 
 def log_decay(inputs: LogDecay) -> Tensor:
@@ -189,3 +192,13 @@ def losses_leaving_gradient(chunk: tuple[Tensor, Tensor, float | None]) -> Tenso
     gradient = logprobs.exp_().scatter_add_(1, labels.clamp_min(0)[:, None], logprobs.new_full((len(labels), 1), -1))
     torch.mul(gradient, scale * (labels != IGNORED)[:, None], out=logits)
     return losses
+
+
+def checksums(tensors: Sequence[Tensor]) -> Tensor:
+    def checksum(x: Tensor) -> Tensor:
+        words = x.detach().as_subclass(Tensor).view(-1).view(torch.int64)
+        whole = len(words) - len(words) % CHECKSUM_GROUP
+        groups = torch.cat([words[:whole].view(-1, CHECKSUM_GROUP).sum(1), words[whole:].sum(0, keepdim=True)])
+        return (groups * torch.arange(1, 2 * len(groups), 2, device=x.device)).sum()
+
+    return torch.stack([checksum(x) for x in tensors])

@@ -2,7 +2,7 @@
 
 from fla_layers.ops.sparse.api.minimax import group_scoring
 from fla_layers.ops.sparse.api.neighborhood import Mode, checked_band
-from fla_layers.ops.sparse.checks import MAX_BLOCK_SIZE, MAX_SHARED_HEAD_SIZE, MAX_TOP_K
+from fla_layers.ops.sparse.checks import MAX_BLOCK_SIZE, MAX_HEAD_SIZE, MAX_SHARED_HEAD_SIZE, MAX_TOP_K
 from fla_layers.ops.sparse.loss import deferred_indexer_losses, indexer_loss
 from fla_layers.ops.sparse.pattern import Band, Part, SparsePattern
 from fla_layers.ops.sparse.plan import attend, compress, select_blocks, select_entries

@@ -15,6 +15,7 @@ from fla_layers.runtime.checks import (
 from fla_layers.runtime.export import is_exporting
 from fla_layers.runtime.sequences import to_device
 
+MAX_HEAD_SIZE = 256
 MAX_SHARED_HEAD_SIZE = 512  # where keys are their own values
 MAX_BLOCK_SIZE = 2**16
 MAX_TOP_K = 2**16

@@ -51,7 +51,7 @@ def solve(tensors, op=attention, **options):
     return differentiate(lambda **leaves: op(**leaves, **options), tensors)
 
 
-def truth(tensors, causal=False, window=None, scale=None, cu_seqlens_q=None, cu_seqlens_k=None):
+def truth(tensors, causal=False, window=None, scale=None, softcap=None, cu_seqlens_q=None, cu_seqlens_k=None):
     boundaries = [
         [0, x.shape[1]] if table is None else table.tolist()
         for x, table in ((tensors["q"], cu_seqlens_q), (tensors["k"], cu_seqlens_k))
@@ -59,7 +59,7 @@ def truth(tensors, causal=False, window=None, scale=None, cu_seqlens_q=None, cu_
     visible = keep_last(visible_in_groups(*boundaries, causal), window)
 
     def oracle(q, k, v, sink=None):
-        rows = [softmax_attention(*row, visible, scale, sink) for row in zip(q, k, v, strict=True)]
+        rows = [softmax_attention(*row, visible, scale, sink, softcap) for row in zip(q, k, v, strict=True)]
         return [torch.stack(parts) for parts in zip(*rows, strict=True)]
 
     return differentiate(oracle, tensors, wide=True)

@@ -39,6 +39,24 @@ def test_head_sizes(backend, size):
     check(random_inputs(1, 33, 70, 2, 1, size, dtype=torch.float16), backend, causal=True)
 
 
+@pytest.mark.parametrize(
+    ("size", "value_size", "dtype"), [(512, 512, torch.float16), (512, 300, torch.float32), (192, 128, torch.float32)]
+)
+def test_wide_heads(backend, size, value_size, dtype):
+    check(random_inputs(1, 9, 35, 2, 1, size, value_size, dtype), backend, causal=True)
+
+
+@pytest.mark.parametrize(("softcap", "scale"), [(1.5, None), (5, -0.3), (50.0, None), (30.0, 8.0), (1e6, None)])
+def test_soft_caps(backend, softcap, scale):
+    """From scores that saturate the cap to those that hardly feel it."""
+    tensors = random_inputs(1, 20, 90, 2, 1, 24, 40, sink=True)
+    check(tensors, backend, causal=True, softcap=softcap, scale=scale)
+
+
+def test_a_cap_takes_scores_of_any_size(backend):
+    check(random_inputs(1, 5, 9, 2, 1, 24, 40), backend, softcap=30.0, scale=1e30)
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 @pytest.mark.parametrize("mask", MASKS, ids=str)
 def test_dtypes_that_the_interpreter_lacks(dtype, mask):

@@ -17,7 +17,7 @@ ENDS = torch.tensor([0, 5, 16])
     [
         ({"q": torch.zeros(16, 4, 8)}, ValueError, r"q has shape \[16, 4, 8\], expected \[batch, time, heads"),
         ({"q": torch.zeros(1, 16, 3, 8)}, ValueError, "k has 2 heads, expected a divisor of the 3 heads of q"),
-        ({"q": torch.zeros(1, 16, 4, 257)}, ValueError, "q has head size 257, expected at most 256"),
+        ({"q": torch.zeros(1, 16, 4, 513)}, ValueError, "q has head size 513, expected at most 512"),
         ({"q": torch.zeros(1, 1, 4098, 8)}, ValueError, "q has 4098 heads, expected at most 4096"),
         ({"q": torch.zeros(1, 1, 4, 8).expand(1, 2**29, 4, 8)}, ValueError, "expected at most 536870912 queries"),
         ({"k": torch.zeros(2, 16, 2, 8)}, ValueError, "k has shape .* expected .batch=1"),
@@ -32,6 +32,9 @@ ENDS = torch.tensor([0, 5, 16])
         ({"window": (4, 0), "causal": True}, TypeError, "window must be an integer"),
         ({"scale": torch.ones(())}, TypeError, "scale must be a number"),
         ({"sink": torch.zeros(2)}, ValueError, "sink has shape .*heads=4"),
+        ({"softcap": 0}, ValueError, "softcap is 0, expected from"),
+        ({"softcap": torch.nan}, ValueError, "softcap is nan"),
+        ({"softcap": True}, TypeError, "softcap must be a number or None, got bool"),
         ({"backend": "cuda"}, ValueError, "backend is 'cuda'"),
         ({"cu_seqlens_q": ENDS}, ValueError, "expected both or neither"),
         ({"cu_seqlens_q": ENDS, "cu_seqlens_k": ENDS[::2]}, ValueError, "cu_seqlens_k has shape .*boundaries=3"),
@@ -77,7 +80,7 @@ def test_results_may_be_changed_in_place(backend, keys):
 
 def test_registration():
     q, k, v, sink = (x.requires_grad_() for x in random_inputs(2, 3, 5, 2, 1, 24, 40, sink=True).values())
-    arguments = to_arguments(Inputs(q, [AttentionLevel(k, v, causal=True)], sink, 4, None, "auto"))
+    arguments = to_arguments(Inputs(q, [AttentionLevel(k, v, causal=True)], sink, 4, None, "auto", softcap=2.0))
     torch.library.opcheck(torch.ops.fla_layers.attention, tuple(arguments))
 
 

@@ -49,18 +49,34 @@ class Layout:
 
 
 class Cascade:
-    def __init__(self, layouts, heads=4, kv_heads=2, size=24, dtype=torch.float32, window=None):
-        self.layouts, self.window, self.dtype = layouts, window, dtype
+    def __init__(
+        self,
+        layouts,
+        heads=4,
+        kv_heads=2,
+        size=24,
+        dtype=torch.float32,
+        window=None,
+        value_size=None,
+        sink=False,
+        softcap=None,
+    ):
+        self.layouts, self.window, self.dtype, self.softcap = layouts, window, dtype, softcap
         self.tensors = {"q": draw(sum(layouts[0].queries), heads, size, dtype=dtype)}
         for index, layout in enumerate(layouts):
-            self.tensors |= {f"{name}{index}": layout.store(kv_heads, size, dtype) for name in "kv"}
+            self.tensors[f"k{index}"] = layout.store(kv_heads, size, dtype)
+            self.tensors[f"v{index}"] = layout.store(kv_heads, value_size or size, dtype)
+        if sink:
+            self.tensors["sink"] = 2 + draw(heads, dtype=torch.promote_types(dtype, torch.float32))
 
     def call(self, op=cascade_attention, backend="auto", **tensors):
         levels = [
             KVLevel(tensors[f"k{index}"], tensors[f"v{index}"], causal=layout.causal, **layout.tables)
             for index, layout in enumerate(self.layouts)
         ]
-        return op(tensors["q"], levels, window=self.window, backend=backend)
+        return op(
+            tensors["q"], levels, window=self.window, sink=tensors.get("sink"), softcap=self.softcap, backend=backend
+        )
 
     def solve(self, op=cascade_attention, backend="auto"):
         return differentiate(lambda **tensors: self.call(op, backend, **tensors), self.tensors)
@@ -71,12 +87,12 @@ class Cascade:
             for layout in self.layouts
         ]
 
-        def oracle(q, **tensors):
+        def oracle(q, sink=None, **tensors):
             k, v = (
                 torch.cat([tensors[f"{name}{i}"].flatten(0, -3)[layout.slots] for i, layout in enumerate(self.layouts)])
                 for name in "kv"
             )
-            return softmax_attention(q, k, v, keep_last(torch.cat(visible, 1), self.window))
+            return softmax_attention(q, k, v, keep_last(torch.cat(visible, 1), self.window), None, sink, self.softcap)
 
         return differentiate(oracle, self.tensors, wide=True)
 

@@ -17,7 +17,9 @@ def test_random_cascades_in_float64(levels):
     generator = random.Random(levels)
     for _ in range(40):
         window = generator.choice([None, None, 2, 30, 100])
-        Cascade(random_layouts(generator, levels), dtype=torch.float64, window=window).check("torch")
+        options = {"value_size": 10, "sink": True, "softcap": 1.5}
+        options = {name: x for name, x in options.items() if generator.random() < 0.4}
+        Cascade(random_layouts(generator, levels), dtype=torch.float64, window=window, **options).check("torch")
 
 
 @pytest.mark.parametrize(("levels", "window"), [(1, None), (1, 6), (2, None), (2, 50), (3, 6), (4, None), (4, 50)])
@@ -39,6 +41,12 @@ def test_decoding_from_pages_with_the_prefix_split(backend, page_size):
     results = cascade.solve(backend=backend)
     assert_matches(results, cascade.truth(), torch.float32)
     assert_same_bits(results, cascade.solve(backend=backend))
+
+
+@pytest.mark.parametrize(("window", "softcap"), [(None, None), (20, 1.5)])
+def test_a_sink_counts_once_over_levels_and_splits(backend, window, softcap):
+    layouts = [Layout([2, 1], [520, 0]), Layout([1, 1, 1], [3, 17, 0], causal=True, page_size=16)]
+    Cascade(layouts, 2, 1, window=window, value_size=10, sink=True, softcap=softcap).check(backend)
 
 
 def test_gradients_add_up_where_groups_share_a_page(backend):

@@ -34,4 +34,5 @@ def launch_fused(dtype):
     run(fused.short_convolution, x, *taps, cu_seqlens=boundaries)
 
     infer(fused.append_token, x[0], x[0], lengths, x[0, :2], x[0, :2], lengths.bool())
+    infer(fused.checksums, [x])
     run(fused.cross_entropy, new(2, 32000), lengths)

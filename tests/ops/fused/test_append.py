@@ -12,14 +12,14 @@ from tests.ops.shared_memory import CHECKOUT
 
 @every_path
 @pytest.mark.parametrize("mask", [None, [True, False, True]])
-@pytest.mark.parametrize("heads", [(1, 3), (8, 64), (5, 256)], ids=str)
-def test_only_each_rows_next_slot_changes(heads, mask, backend, dtype):
-    stored = torch.randn(2, 3 * 4, *heads, device=DEVICE, dtype=dtype)
-    new = torch.randn(3, *heads, 2, device=DEVICE, dtype=dtype).unbind(3)
-    used, expected = torch.tensor([0, 3, 2], device=DEVICE), stored.clone()
-    expected[:, [0, 7, 10]] = torch.stack(new)
+@pytest.mark.parametrize(("heads", "sizes"), [(1, (3, 5)), (8, (64, 64)), (6, (192, 128))], ids=str)
+def test_only_each_rows_next_slot_changes(heads, sizes, mask, backend, dtype):
+    stored = [torch.randn(3 * 4, heads, size, device=DEVICE, dtype=dtype) for size in sizes]
+    new = [torch.randn(3, heads, size, 2, device=DEVICE, dtype=dtype)[..., 0] for size in sizes]
+    used, slots = torch.tensor([0, 3, 2], device=DEVICE), torch.tensor([0, 7, 10], device=DEVICE)
+    expected = [x.index_copy(0, slots, token) for x, token in zip(stored, new, strict=True)]
     append_token(*stored, used, *new, mask and torch.tensor(mask, device=DEVICE), backend)
-    assert torch.equal(stored, expected)
+    assert all(map(torch.equal, stored, expected))
     assert used.tolist() == ([1, 3, 3] if mask else [1, 4, 3])
 
 

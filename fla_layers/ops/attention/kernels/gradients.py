@@ -15,13 +15,14 @@ from fla_layers.ops.attention.kernels.launches import bind_level, level_launch, 
 from fla_layers.ops.attention.kernels.layout import (
     LENGTHS,
     head_of_keys,
-    load_keys,
     load_vectors,
     locate_group,
+    locate_keys,
+    products_of,
     row_index,
     store_vectors,
 )
-from fla_layers.ops.attention.kernels.softmax import LOG2_E, row_terms
+from fla_layers.ops.attention.kernels.softmax import cap_slope, row_terms, scores_of
 from fla_layers.ops.attention.kernels.visibility import (
     key_range,
     plan_walk,
@@ -49,8 +50,9 @@ def query_gradients_kernel(
     dq: tl.tensor, terms: tl.tensor, output: tl.tensor, lse: tl.tensor, d_output: tl.tensor, d_lse: tl.tensor,
     q: tl.tensor, k: tl.tuple, v: tl.tuple, tables: tl.tuple, later_keys: tl.tensor, tokens: tl.tensor,
     groups: tl.tensor, queries: tl.tensor, keys: tl.tensor, pages: tl.tensor, window: tl.tensor, scale: tl.tensor,
+    softcap: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, K: tl.constexpr, V: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, PRECISION: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # late rows see the most keys, so they start first
     head = program % H
@@ -61,8 +63,11 @@ def query_gradients_kernel(
 
     row = tile * BM + tl.arange(0, BM)
     present, index = row < query_count * G, row_index(first_query, head, row, H, G)
-    rows, d_rows = load_vectors(q + index * K, present, K, BD), load_vectors(d_output + index * V, present, V, BD)
-    baseline = tl.sum(d_rows.to(tl.float32) * load_vectors(output + index * V, present, V, BD).to(tl.float32), 1)
+    rows_at = q + index * K
+    rows = load_vectors(rows_at, present, K, BK)
+    d_rows_at = d_output + index * V
+    d_rows = load_vectors(d_rows_at, present, V, BV)
+    baseline = tl.sum(d_rows.to(tl.float32) * load_vectors(output + index * V, present, V, BV).to(tl.float32), 1)
     if d_lse is not None:
         baseline -= tl.load(d_lse + index, present, 0.0)
     log_total, baseline = row_terms(tl.load(lse + index, present, 0.0), baseline)
@@ -74,19 +79,24 @@ def query_gradients_kernel(
     seen = key_range(begin, end, present, window)
     walk = plan_walk(seen, 0, 1, BN)
     k_head, v_head = head_of_keys(k, group, first_key, head, tables), head_of_keys(v, group, first_key, head, tables)
-    result = tl.zeros([BM, BD], tl.float32)
+    result = tl.zeros([BM, BK], tl.float32)
     for EDGE in tl.static_range(2):
         for step in range(steps_of(walk, EDGE)):
             start = tile_start(walk, step, EDGE, BN)
             key = start + tl.arange(0, BN)
             wanted = seen_by_any(key, seen) if EDGE else None
-            key_tile = load_keys(k_head, start, None, wanted, K, None, BN, BD)
-            value_tile = load_keys(v_head, start, None, wanted, V, None, BN, BD)
-            scores = tl.dot(rows, tl.trans(key_tile), input_precision=PRECISION) * (scale * LOG2_E)
-            d_weights = tl.dot(d_rows, tl.trans(value_tile), input_precision=PRECISION)
+            keys_at = locate_keys(k_head, start, None, None, BN)
+            key_tile = load_vectors(keys_at, wanted, K, BK)
+            values_at = locate_keys(v_head, start, None, None, BN)
+            value_tile = load_vectors(values_at, wanted, V, BV)
+            products = products_of(rows, rows_at, present, key_tile, keys_at, wanted, K, PRECISION)
+            scores = scores_of(products, scale, softcap)
+            d_weights = products_of(d_rows, d_rows_at, present, value_tile, values_at, wanted, V, PRECISION)
             if EDGE:
                 scores = tl.where((key >= begin[:, None]) & (key < end[:, None]), scores, -float("inf"))
             d_scores = tl.exp2(scores - log_total[:, None]) * (d_weights - baseline[:, None])
+            if softcap is not None:
+                d_scores *= cap_slope(products, scale, softcap)
             result = tl.dot(d_scores.to(rows.dtype), key_tile, result, input_precision=PRECISION)
     store_vectors(dq + index * K, result * scale, present, K)
 
@@ -96,8 +106,9 @@ def key_gradients_kernel(
     dk: tl.tensor, dv: tl.tensor, terms: tl.tensor, d_output: tl.tensor,
     q: tl.tensor, k: tl.tuple, v: tl.tuple, tables: tl.tuple, later_keys: tl.tensor, tokens: tl.tensor,
     groups: tl.tensor, queries: tl.tensor, keys: tl.tensor, pages: tl.tensor, window: tl.tensor, scale: tl.tensor,
+    softcap: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, K: tl.constexpr, V: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, PRECISION: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.program_id(0) % H
     group, tile = search_chunk(tl.program_id(0) // H, BN, tables.key_boundaries, groups, keys, 1)
@@ -107,27 +118,34 @@ def key_gradients_kernel(
 
     key = tile * BN + tl.arange(0, BN)
     used = key < key_count
-    key_tile = load_keys(head_of_keys(k, group, first_key, head, tables), tile * BN, None, used, K, None, BN, BD)
-    value_tile = load_keys(head_of_keys(v, group, first_key, head, tables), tile * BN, None, used, V, None, BN, BD)
+    keys_at = locate_keys(head_of_keys(k, group, first_key, head, tables), tile * BN, None, None, BN)
+    key_tile = load_vectors(keys_at, used, K, BK)
+    values_at = locate_keys(head_of_keys(v, group, first_key, head, tables), tile * BN, None, None, BN)
+    value_tile = load_vectors(values_at, used, V, BV)
     baselines, log_totals = _locate_terms(terms, tokens, first_query, head, H, G)
     end_key = tl.minimum(tile * BN + BN, key_count)
     walk = plan_walk(row_range(tile * BN, end_key, query_count, key_count, window, later_keys, G, CAUSAL), 0, 1, BM)
 
     # Scores are [keys, rows] here, so that no product has to be transposed.
-    key_result, value_result = tl.zeros([BN, BD], tl.float32), tl.zeros([BN, BD], tl.float32)
+    key_result, value_result = tl.zeros([BN, BK], tl.float32), tl.zeros([BN, BV], tl.float32)
     for EDGE in tl.static_range(2):
         for step in range(steps_of(walk, EDGE)):
             row = tile_start(walk, step, EDGE, BM) + tl.arange(0, BM)
             present = row < query_count * G if EDGE else None
             index = row_index(first_query, head, row, H, G)
-            rows = load_vectors(q + index * K, present, K, BD)
-            d_rows = load_vectors(d_output + index * V, present, V, BD)
+            rows_at = q + index * K
+            rows = load_vectors(rows_at, present, K, BK)
+            d_rows_at = d_output + index * V
+            d_rows = load_vectors(d_rows_at, present, V, BV)
             log_total = tl.load(log_totals + row, present, 0.0 if EDGE else None)
             baseline = tl.load(baselines + row, present, 0.0 if EDGE else None)
-            scores = tl.dot(key_tile, tl.trans(rows), input_precision=PRECISION) * (scale * LOG2_E)
-            d_weights = tl.dot(value_tile, tl.trans(d_rows), input_precision=PRECISION)
+            products = products_of(key_tile, keys_at, used, rows, rows_at, present, K, PRECISION)
+            scores = scores_of(products, scale, softcap)
+            d_weights = products_of(value_tile, values_at, used, d_rows, d_rows_at, present, V, PRECISION)
             weights = tl.exp2(scores - log_total[None, :])
             d_scores = weights * (d_weights - baseline[None, :])
+            if softcap is not None:
+                d_scores *= cap_slope(products, scale, softcap)
             if EDGE:
                 begin, end = visible_keys(row // G, first_query, query_count, key_count, window, later_keys, CAUSAL)
                 visible = (key[:, None] >= begin) & (key[:, None] < end)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fla_layers.ops.attention.kernels.softmax import may_fuse
 from fla_layers.ops.attention.records import AttentionLevel, Inputs
-from fla_layers.ops.attention.tiles import Tile, Tiles, choose_channels, choose_tiles
+from fla_layers.ops.attention.tiles import Tile, Tiles, choose_channels, choose_tiles, choose_value_channels
 from fla_layers.runtime.backend import matmul_precision
 from fla_layers.runtime.gpu import gpu_info
 from fla_layers.runtime.launch import Launch
@@ -39,8 +39,10 @@ def level_launch(kernel: Any, programs: int, inputs: Inputs, level: AttentionLev
     return Launch(
         kernel, programs, inputs.q.device, groups=level.groups, queries=queries, keys=level.max_keys,
         pages=level.k.shape[0], window=inputs.window, scale=inputs.score_scale,
+        softcap=None if inputs.softcap is None else float(inputs.softcap),
         H=kv_heads, G=heads // kv_heads, K=key_size, V=value_size, PAGE=None if level.page_table is None else page_size,
-        CAUSAL=level.causal, BM=tile.rows, BN=tile.keys, BD=choose_channels(key_size, value_size),
+        CAUSAL=level.causal, BM=tile.rows, BN=tile.keys,
+        BK=choose_channels(key_size, value_size), BV=choose_value_channels(key_size, value_size),
         PRECISION=matmul_precision(inputs.q), num_warps=tile.warps, num_stages=tile.stages,
         enable_fp_fusion=may_fuse(inputs.score_scale), **bound,
     )  # fmt: skip

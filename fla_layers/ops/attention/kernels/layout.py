@@ -10,6 +10,7 @@ import triton.language as tl
 from fla_layers.runtime.locate import clip, locate_sequence
 
 LENGTHS = ["groups", "queries", "keys", "pages", "window"]  # the arguments that stay out of the compile key
+_SLICE = tl.constexpr(64)
 
 
 @triton.jit
@@ -54,11 +55,8 @@ def load_pages(
 
 
 @triton.jit
-def load_keys(
-    x: tl.tuple, start: tl.tensor, page: tl.tensor, present: tl.tensor,
-    WIDTH: tl.constexpr, PAGE: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The [BN, BD] tile from key `start` of what `head_of_keys` returned."""
+def locate_keys(x: tl.tuple, start: tl.tensor, page: tl.tensor, PAGE: tl.constexpr, BN: tl.constexpr) -> tl.tensor:
+    """Pointers to BN vectors, from key `start` of what `head_of_keys` returned."""
     pointer, page_stride, key_stride = x
     key = tl.arange(0, BN)
     if PAGE is None:
@@ -67,7 +65,7 @@ def load_keys(
         pointers = pointer + page.to(tl.int64) * page_stride + key % PAGE * key_stride
     else:
         pointers = pointer + page.to(tl.int64) * page_stride + ((start + key) % PAGE).to(tl.int64) * key_stride
-    return load_vectors(pointers, present, WIDTH, BD)
+    return pointers
 
 
 @triton.jit
@@ -77,14 +75,35 @@ def row_index(first_query: tl.tensor, head: tl.tensor, row: tl.tensor, H: tl.con
 
 
 @triton.jit
-def load_vectors(pointers: tl.tensor, present: tl.tensor, WIDTH: tl.constexpr, BD: tl.constexpr) -> tl.tensor:
-    """A vector of WIDTH from each pointer, padded with zeros. `present` is None where all are."""
+def load_vectors(pointers: tl.tensor, present: tl.tensor, width: tl.tensor, BD: tl.constexpr) -> tl.tensor:
+    """A vector of `width` from each pointer, padded with zeros. `present` is None where all are."""
     channel = tl.arange(0, BD)[None, :]
     if present is None:
-        tile = tl.load(pointers[:, None] + channel, channel < WIDTH, 0.0)
+        tile = tl.load(pointers[:, None] + channel, channel < width, 0.0)
     else:
-        tile = tl.load(pointers[:, None] + channel, present[:, None] & (channel < WIDTH), 0.0)
+        tile = tl.load(pointers[:, None] + channel, present[:, None] & (channel < width), 0.0)
     return tile
+
+
+@triton.jit
+def products_of(
+    a: tl.tensor, a_at: tl.tensor, a_present: tl.tensor, b: tl.tensor, b_at: tl.tensor, b_present: tl.tensor,
+    WIDTH: tl.constexpr, PRECISION: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`a @ b.T`, for tiles that come with the pointers and mask that `load_vectors` read them by.
+
+    The widest float32 tiles fit neither the registers nor a small card's shared memory. Their vectors are read again,
+    a slice at a time, and the compiler drops the whole tiles unless something else uses them.
+    """
+    if a.dtype == tl.float32 and a.shape[1] > 256:
+        products = tl.zeros([a.shape[0], b.shape[0]], tl.float32)
+        for first in range(0, WIDTH, _SLICE):
+            a_slice = load_vectors(a_at + first, a_present, WIDTH - first, _SLICE)
+            b_slice = load_vectors(b_at + first, b_present, WIDTH - first, _SLICE)
+            products = tl.dot(a_slice, tl.trans(b_slice), products, input_precision=PRECISION)
+    else:
+        products = tl.dot(a, tl.trans(b), input_precision=PRECISION)
+    return products
 
 
 @triton.jit

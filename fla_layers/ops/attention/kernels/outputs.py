@@ -12,14 +12,15 @@ from fla_layers.ops.attention.kernels.launches import bind_level, level_launch, 
 from fla_layers.ops.attention.kernels.layout import (
     LENGTHS,
     head_of_keys,
-    load_keys,
     load_pages,
     load_vectors,
     locate_group,
+    locate_keys,
+    products_of,
     row_index,
     store_vectors,
 )
-from fla_layers.ops.attention.kernels.softmax import LOG2_E, LOWEST, absorb, add_sink, finish
+from fla_layers.ops.attention.kernels.softmax import LOWEST, absorb, add_sink, finish, scores_of
 from fla_layers.ops.attention.kernels.visibility import (
     key_range,
     plan_walk,
@@ -41,8 +42,10 @@ def attention_kernel(
     output: tl.tensor, lse: tl.tensor, sink: tl.tensor, q: tl.tensor, k: tl.tuple, v: tl.tuple, tables: tl.tuple,
     later_keys: tl.tensor, splits: tl.tensor, first_state: tl.tensor, states: tl.tensor,
     groups: tl.tensor, queries: tl.tensor, keys: tl.tensor, pages: tl.tensor, window: tl.tensor, scale: tl.tensor,
+    softcap: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, K: tl.constexpr, V: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, PRECISION: tl.constexpr, OVERLAP: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, PRECISION: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     if OVERLAP:
         # No level reads what another writes, so the next may begin at once.
@@ -59,24 +62,27 @@ def attention_kernel(
 
     row = tile * BM + tl.arange(0, BM)
     present = row < query_count * G
-    rows = load_vectors(q + row_index(first_query, head, row, H, G) * K, present, K, BD)
+    rows_at = q + row_index(first_query, head, row, H, G) * K
+    rows = load_vectors(rows_at, present, K, BK)
     begin, end = visible_keys(row // G, first_query, query_count, key_count, window, later_keys, CAUSAL)
     seen = key_range(begin, end, present, window)
     walk = plan_walk(seen, split, splits, BN)
     k_head, v_head = head_of_keys(k, group, first_key, head, tables), head_of_keys(v, group, first_key, head, tables)
 
-    peak, total, result = tl.full([BM], LOWEST, tl.float32), tl.zeros([BM], tl.float32), tl.zeros([BM, BD], tl.float32)
+    peak, total, result = tl.full([BM], LOWEST, tl.float32), tl.zeros([BM], tl.float32), tl.zeros([BM, BV], tl.float32)
     for EDGE in tl.static_range(2):
         for step in range(steps_of(walk, EDGE)):
             start = tile_start(walk, step, EDGE, BN)
             key = start + tl.arange(0, BN)
             wanted = seen_by_any(key, seen) if EDGE else None
             page = None if PAGE is None else load_pages(tables, group, key, wanted, keys, pages, PAGE)
-            key_tile = load_keys(k_head, start, page, wanted, K, PAGE, BN, BD)
-            scores = tl.dot(rows, tl.trans(key_tile), input_precision=PRECISION) * (scale * LOG2_E)
+            keys_at = locate_keys(k_head, start, page, PAGE, BN)
+            key_tile = load_vectors(keys_at, wanted, K, BK)
+            products = products_of(rows, rows_at, present, key_tile, keys_at, wanted, K, PRECISION)
+            scores = scores_of(products, scale, softcap)
             if EDGE:
                 scores = tl.where((key >= begin[:, None]) & (key < end[:, None]), scores, -float("inf"))
-            value_tile = load_keys(v_head, start, page, wanted, V, PAGE, BN, BD)
+            value_tile = load_vectors(locate_keys(v_head, start, page, PAGE, BN), wanted, V, BV)
             peak, total, result = absorb(peak, total, result, scores, value_tile, PRECISION)
 
     result, result_lse = finish(peak, total, result)

@@ -17,6 +17,33 @@ def may_fuse(scale: float) -> bool:
 
 
 @triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """To a relative error below 1e-6, since a cap multiplies it. Near 0, where `1 - decay` cancels, it is a series."""
+    size = tl.abs(x)
+    decay = tl.exp2(size * (-2 * LOG2_E))
+    far, square = (1 - decay) / (1 + decay), x * x
+    near = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
+    return tl.where(size < 0.25, near, tl.where(x < 0, -far, far))
+
+
+@triton.jit
+def scores_of(products: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    """Scales the products of queries and keys, and caps them unless `softcap` is None."""
+    if softcap is None:
+        scores = products * (scale * LOG2_E)
+    else:
+        scores = _tanh(products * scale * (1 / softcap)) * (softcap * LOG2_E)
+    return scores
+
+
+@triton.jit
+def cap_slope(products: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    """The cap's derivative. The compiler shares the tanh with `scores_of`."""
+    tanh = _tanh(products * scale * (1 / softcap))
+    return 1 - tanh * tanh
+
+
+@triton.jit
 def absorb(
     peak: tl.tensor, total: tl.tensor, output: tl.tensor, scores: tl.tensor, values: tl.tensor, PRECISION: tl.constexpr
 ) -> tl.tuple:

@@ -2,6 +2,7 @@
 
 from fla_layers.ops.fused.kernels.activation import bind_activation, bind_activation_backward
 from fla_layers.ops.fused.kernels.append import bind_append
+from fla_layers.ops.fused.kernels.checksum import checksums
 from fla_layers.ops.fused.kernels.convolution import bind_convolution, bind_convolution_backward
 from fla_layers.ops.fused.kernels.gates import bind_step_gates, bind_step_gates_backward
 from fla_layers.ops.fused.kernels.losses import bind_cross_entropy, bind_cross_entropy_backward, losses_leaving_gradient
@@ -12,5 +13,5 @@ __all__ = [
     "bind_activation", "bind_activation_backward", "bind_append", "bind_convolution", "bind_convolution_backward",
     "bind_cross_entropy", "bind_cross_entropy_backward", "bind_log_decay", "bind_log_decay_backward",
     "bind_normed_rotary", "bind_normed_rotary_backward", "bind_step_gates", "bind_step_gates_backward",
-    "losses_leaving_gradient",
+    "checksums", "losses_leaving_gradient",
 ]  # fmt: skip

@@ -14,7 +14,6 @@ from fla_layers.runtime.records import tensors_of
 
 MOST_ROWS = 64
 MOST_WEIGHTS = 2**25  # larger products keep the card busy by themselves
-_BLOCK = 32
 
 
 def few_rows_launch(inputs: Activation) -> tuple[Launch | None, list[Callable[[], Tensor]]]:
@@ -25,10 +24,11 @@ def few_rows_launch(inputs: Activation) -> tuple[Launch | None, list[Callable[[]
         return None, []
     if needs_gradient(*tensors_of(inputs)) or not all(x.is_contiguous() and x.dtype == dtype for x in matrices):
         return None, []
+    tile_rows, block, stages = (16, 32, 5) if rows <= 16 else (MOST_ROWS, 64, 4)
     launch = Launch(
-        projections_kernel, sum(ceil_div(size, _BLOCK) for size in sizes), device, sizes=sizes, rows=rows,
-        CHANNELS=channels, ROWS=16 if rows <= 16 else MOST_ROWS, BLOCK=_BLOCK, STEP=128,
-        num_stages=5 if gpu_info(device).hopper_or_later else 2,
+        projections_kernel, sum(ceil_div(size, block) for size in sizes), device, sizes=sizes, rows=rows,
+        CHANNELS=channels, ROWS=tile_rows, BLOCK=block, STEP=128,
+        num_stages=stages if gpu_info(device).hopper_or_later else 2,
     )  # fmt: skip
     return launch, [allocator((*leading, size), dtype, device) for size in sizes]
 

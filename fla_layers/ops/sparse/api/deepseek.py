@@ -8,9 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fla_layers.ops.attention.checks import MAX_HEAD_SIZE, check_beside, checked_window
+from fla_layers.ops.attention.checks import check_beside, checked_window
 from fla_layers.ops.sparse import checks, plan
-from fla_layers.ops.sparse.checks import MAX_BLOCK_SIZE, MAX_SHARED_HEAD_SIZE, MAX_TOP_K, checked_heads, checked_like
+from fla_layers.ops.sparse.checks import (
+    MAX_BLOCK_SIZE,
+    MAX_HEAD_SIZE,
+    MAX_SHARED_HEAD_SIZE,
+    MAX_TOP_K,
+    checked_heads,
+    checked_like,
+)
 from fla_layers.ops.sparse.loss import indexer_loss
 from fla_layers.ops.sparse.pattern import EVERYTHING, Band, Part, SparsePattern
 from fla_layers.ops.sparse.records import Indexing, Rows, Scoring

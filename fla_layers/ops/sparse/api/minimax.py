@@ -7,9 +7,16 @@ from the start of the query's own sequence.
 import torch
 from torch import Tensor
 
-from fla_layers.ops.attention.checks import MAX_HEAD_SIZE, check_keys, checked_qkv
+from fla_layers.ops.attention.checks import check_keys, checked_qkv
 from fla_layers.ops.sparse import checks, plan
-from fla_layers.ops.sparse.checks import MAX_BLOCK_SIZE, MAX_TOP_K, checked_heads, checked_like, checked_positions
+from fla_layers.ops.sparse.checks import (
+    MAX_BLOCK_SIZE,
+    MAX_HEAD_SIZE,
+    MAX_TOP_K,
+    checked_heads,
+    checked_like,
+    checked_positions,
+)
 from fla_layers.ops.sparse.loss import indexer_loss
 from fla_layers.ops.sparse.pattern import EVERYTHING, Band, Part, SparsePattern
 from fla_layers.ops.sparse.records import Rows, Scoring
@@ -156,7 +163,7 @@ def minimax_sparse_attention_gathered_gqa(
     Returns:
         The output [B, T, H, V], and the natural log-sum-exp [B, T, H]. A query that sees nothing gets 0 and -inf.
     """
-    q, k, v = checked_qkv(q, k, v, same_length=False)
+    q, k, v = checked_qkv(q, k, v, same_length=False, most=MAX_HEAD_SIZE)
     if block_size is None:
         checks.check_packing(cu_seqlens, q, "k", k)
         pattern = SparsePattern(EVERYTHING, cu_seqlens, cu_seqlens)

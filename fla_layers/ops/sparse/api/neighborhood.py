@@ -5,7 +5,7 @@ from typing import Literal, get_args
 from torch import Tensor
 
 from fla_layers.ops.attention.checks import checked_qkv
-from fla_layers.ops.sparse.checks import MAX_DILATION
+from fla_layers.ops.sparse.checks import MAX_DILATION, MAX_HEAD_SIZE
 from fla_layers.ops.sparse.pattern import Band, Part, SparsePattern
 from fla_layers.ops.sparse.plan import attend
 from fla_layers.runtime.backend import Backend
@@ -42,7 +42,7 @@ def neighborhood_attention(
         [B, T, H, V] in v's dtype.
     """
     band = checked_band(kernel_size, dilation, mode)
-    q, k, v = checked_qkv(q, k, v, same_length=True)
+    q, k, v = checked_qkv(q, k, v, same_length=True, most=MAX_HEAD_SIZE)
     if cu_seqlens is not None:
         check_boundaries("cu_seqlens", cu_seqlens, q)
     part = Part(k, v, SparsePattern(band, cu_seqlens, cu_seqlens))
