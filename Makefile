@@ -5,18 +5,30 @@ INSTALL := $(BIN)/python -m pip install $(PIP_FLAGS)
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 16 --dist worksteal
 # Ahead of the environment on PYTHONPATH, this folder replaces transformers with the oldest supported release.
 OLDEST := $(abspath $(VENV))/oldest
-OLDEST_TESTS := tests/oldest/versions.py tests/models tests/integrations tests/test_docs.py \
+OLDEST_TESTS := tests/oldest/versions.py tests/models tests/integrations tests/test_docs.py::test_python_blocks_run \
 	tests/cli/test_loading.py tests/cli/training/test_resume.py tests/cli/training/test_processes.py \
-	$(addprefix --ignore tests/models/,test_fusion.py test_indexers_learn.py test_several_ranks.py \
+	--ignore tests/integrations/trl $(addprefix --ignore tests/models/,test_fusion.py test_indexers_learn.py test_several_ranks.py \
 		shared_prefix/test_benchmark.py shared_prefix/test_tree.py)
 # Like the ignored files, these use no more of transformers than the cases that stay: kernels, all but one compiled model
 # and one exported model, further mixers, options and shapes of trees, and signals and bad data under torchrun.
 NEWEST_ONLY := triton or the_initialisation_holds_on_a_new_model_after_meta or the_compiler or compiled_mixers \
-	or (compiled_graph and not gla-dense) or (several_packed_rows and True) or (test_export.py and not gla+cascade) \
+	or (compiled_graph and not gla-packed) or (several_packed_rows and True) or (test_export.py and not gla+cascade) \
 	or (softmax and (test_trl.py or test_generation.py or test_assisted_decoding.py or test_packing.py)) \
 	or (test_sparse_mixers.py and (wrong_guesses or greedy_generation or beam_search or shared_prefix_generation)) \
 	or each_option_matches or wrapped_parts_carry or each_token_of_the_tree or (a_window_bounds and hybrid) \
 	or (test_wrappers.py and (graph_break or fsdp2)) or three_slices or sigterm_to_one_process or a_broken_record_stops
+# Plain GLA where the hybrid stays, but for one test of each way to generate.
+NEWEST_ONLY += or ([gla- and (test_lora.py or test_trl.py or test_device_map.py or test_packing.py \
+	or padding_equals or padded_row_continues or from_inference_mode or prefill_in_chunks or right_guesses \
+	or every_way_of_decoding_starts or a_row_ended_early))
+# The package's own bookkeeping of prefixes, and further sizes of trees.
+NEWEST_ONLY += or (test_prefix_cache.py and not (a_chat_reads or beams_and_samples or frequencies or the_returned_cache)) \
+	or (random_trees and ([1- or [64- or gla)) or longer_than_a_chunk
+# Its own handling of folders and of divergence, and a mixer of the user's in shards.
+NEWEST_ONLY += or divergence_keeps or paths_hold or overwriting_drops or leave_to_overwrite or a_run_killed \
+	or data_that_has_moved or (each_format and again) or it_holds_in_shards
+# All but one half precision for each family.
+NEWEST_ONLY += or (half_precision_is_no_worse and not (bfloat16-qwen or autocast-kimi or autocast-falcon or mamba2))
 
 .PHONY: setup demo test test-newest test-oldest test-slow compile-all lint docs benchmark benchmark-page
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fla_layers._import_hook import import_alongside
 
 if TYPE_CHECKING:
-    from fla_layers.integrations import patch, unpatch
+    from fla_layers.integrations import patch, shared_prefix_generate, shared_prefix_logprobs, unpatch
     from fla_layers.layers import (
         CascadeAttention,
         CompressedSparseAttention,
@@ -33,9 +33,8 @@ if TYPE_CHECKING:
         FLAForCausalLM,
         FLAForSequenceClassification,
         FLAModel,
+        PrefixCache,
         load_fla_checkpoint,
-        shared_prefix_generate,
-        shared_prefix_logprobs,
     )
 
 __all__ = [
@@ -56,6 +55,7 @@ __all__ = [
     "MiniMaxSparseAttention",
     "Mixer",
     "NeighborhoodAttention",
+    "PrefixCache",
     "RecurrentMixer",
     "ShortConvolution",
     "load_fla_checkpoint",

@@ -1,5 +1,7 @@
 import gc
 import inspect
+import io
+import logging
 import os
 from contextlib import closing
 from functools import partial
@@ -15,11 +17,6 @@ from tests.ranks import RankPool
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-# Parallel workers that each take every core spend their time waiting for one another.
-if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
-
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow, as on a GPU")
@@ -27,6 +24,15 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow_if(condition): marks as slow the cases whose parameters meet it")
+    # It walks all loggers of torch and transformers six times for each test. Without it, warnings go to stderr.
+    config.pluginmanager.set_blocked("logging-plugin")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    # Parallel workers that each take every core spend their time waiting for one another. NumPy, which does the
+    # interpreter's matrix products, reads this only at its import, so it is set before the workers start.
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
 
 
 def pytest_collection(session):
@@ -96,6 +102,15 @@ def quick_interpreter():
             speed_up(patches)
             check_bound_launches(patches)
         yield patches
+
+
+@pytest.fixture
+def logged():
+    """A function that gives what has been logged so far. It stands in for `caplog`, which needs the blocked plugin."""
+    handler = logging.StreamHandler(text := io.StringIO())
+    logging.root.addHandler(handler)
+    yield text.getvalue
+    logging.root.removeHandler(handler)
 
 
 @pytest.fixture(scope="module")

@@ -15,6 +15,8 @@ from multiprocessing import forkserver
 from pathlib import Path
 from unittest.mock import patch
 
+from tests.overhead import with_stack_room
+
 PATIENCE = 240  # seconds, for compiling kernels on a busy machine
 
 
@@ -35,7 +37,8 @@ class ForkedPython:
         self._files = [Path(self._folder.name, name) for name in ("stdout", "stderr")]
         for file in self._files:
             file.touch()
-        self._process = fork_context().Process(target=_run, args=([*map(str, arguments)], cwd, variables, self._files))
+        call = _run, [*map(str, arguments)], cwd, variables, self._files
+        self._process = fork_context().Process(target=with_stack_room, args=call)
         self._process.start()
         self.pid = self._process.pid
 

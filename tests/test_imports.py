@@ -29,7 +29,8 @@ assert not any(type(finder).__module__.startswith("fla_layers") for finder in sy
     [
         LAYERS_THEN_TRANSFORMERS,
         "import transformers, fla_layers",
-        "from fla_layers import FLAConfig; import transformers",
+        # The order of the commands, one of which loads a model by an Auto class in test_wheel.py.
+        pytest.param("from fla_layers import FLAConfig; import transformers", marks=pytest.mark.slow),
     ],
     ids=["layers alone, then transformers", "transformers first", "models first"],
 )

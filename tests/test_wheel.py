@@ -79,6 +79,7 @@ def test_the_wheel_holds_the_package_alone_and_trains_and_generates(tmp_path):
     assert found.strip() == str(packages / "fla_layers" / "__init__.py")
 
     (work / "text.txt").write_text("abc" * 2000)
-    run(commands / "fla-layers", "train", "--data", "text.txt", "--output-dir", "model", "--max-steps", 20, cwd=work)
+    flags = ["--data", "text.txt", "--output-dir", "model", "--max-steps", 20, "--sequence-length", 32]
+    run(commands / "fla-layers", "train", *flags, cwd=work)
     flags = ["--model", "model", "--prompt", "abcab", "--max-new-tokens", 7]
     assert run(commands / "fla-layers", "generate", *flags, cwd=work).stdout == "cabcabc\n"

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from inspect import signature
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +18,18 @@ from fla_layers.cli.console import CommandError, progress_bar, report
 from fla_layers.cli.data.corpus import Corpus, Piece
 from fla_layers.cli.data.tokenizing import Tokens, start_token, tokenize
 from fla_layers.cli.data.windows import IGNORED
-from fla_layers.cli.loading import best_device, load_saved, load_trained_length, resolve_backend, resolve_precision
+from fla_layers.cli.loading import (
+    best_device,
+    load_saved,
+    load_trained_length,
+    patch_if_hybrid,
+    resolve_backend,
+    resolve_precision,
+)
 from fla_layers.cli.round_trip import RoundTrip
+from fla_layers.integrations.patching.families import is_hybrid
 from fla_layers.models import FLAForCausalLM
-from fla_layers.models.compat import CACHE_NAME
+from fla_layers.models.compat import cache_name
 
 NEGLIGIBLE_SHARE = 0.001  # of the text's bytes, for a tokenizer to lose
 PASSES_SORTED_TOGETHER = 16
@@ -58,6 +67,7 @@ def evaluate_corpus(corpus: Corpus, options: argparse.Namespace, softmax_context
         raise CommandError(f"--backend applies to this package's models, and --model holds a {type(model).__name__}")
     start = start_token(tokenizer)
     if not isinstance(model, FLAForCausalLM):
+        patch_if_hybrid(model)
         _check_is_decoder(model, start)
     context_length = _context_length(model, options, softmax_context_length)
     report(f"{model.num_parameters():,} parameters, on {model.device} in {precision}")
@@ -155,12 +165,13 @@ def tokens_per_pass(model: Any) -> int:
 
 @torch.no_grad()
 def _check_is_decoder(model: Any, start: int) -> None:
-    """An encoder would see the answers, and Mamba's layers lose their state when a cache comes with several tokens."""
-    cache = model(input_ids=torch.tensor([[start]], device=model.device), use_cache=True).get(CACHE_NAME)
+    """An encoder would see the answers, and unpatched recurrences may drop a cache that meets several tokens."""
+    cache = model(input_ids=torch.tensor([[start]], device=model.device), use_cache=True).get(cache_name(model))
     layers = getattr(cache, "layers", None)
-    if not layers or any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers):
+    is_recurrent = any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers or ())
+    if not layers or (is_recurrent and not is_hybrid(model)):
         raise CommandError(
-            f"cannot evaluate a {type(model).__name__}: expected this package's or a Llama-style decoder"
+            f"cannot evaluate a {type(model).__name__}: expected a decoder of ours, a Llama-style one or one for patch"
         )
 
 
@@ -246,8 +257,12 @@ def _run(model: Any, batch: list[_Segment], cache: Any) -> tuple[float, Any]:
     # No token looks ahead, so padding on the right needs no mask.
     inputs = torch.where(ids == IGNORED, ids[:, :1], ids)[:, :-1]
     goes_on = batch[0].leaves_cache
-    output = model(input_ids=inputs, use_cache=goes_on or cache is not None, **{CACHE_NAME: cache})
+    others = {cache_name(model): cache}
+    if cache is not None and is_hybrid(model) and "position_ids" in signature(type(model).forward).parameters:
+        # Bamba would count from zero again.
+        others["position_ids"] = cache.get_seq_length() + torch.arange(inputs.shape[1], device=model.device)[None]
+    output = model(input_ids=inputs, use_cache=goes_on or cache is not None, **others)
     logits = output.logits.flatten(0, 1).to(torch.promote_types(output.logits.dtype, torch.float32))
     losses = F.cross_entropy(logits, ids[:, 1:].flatten(), ignore_index=IGNORED, reduction="none")
     nats = losses.cpu().double().sum().item()  # Apple's GPUs have no float64
-    return nats, output[CACHE_NAME] if goes_on else None
+    return nats, output[cache_name(model)] if goes_on else None

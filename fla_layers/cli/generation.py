@@ -13,9 +13,10 @@ from transformers.generation import BaseStreamer
 
 from fla_layers.cli.console import CommandError, report
 from fla_layers.cli.data.tokenizing import start_token, text_encoder
-from fla_layers.cli.loading import best_device, end_ids, load_saved
+from fla_layers.cli.loading import best_device, end_ids, load_saved, patch_if_hybrid
 from fla_layers.cli.round_trip import RoundTrip
-from fla_layers.models.shared_prefix import CannotSharePrefixes, shared_prefix_generate
+from fla_layers.integrations import shared_prefix_generate
+from fla_layers.models.shared_prefix import CannotSharePrefixes
 
 
 class FiniteLogitsCheck(LogitsProcessor):
@@ -43,7 +44,7 @@ def continue_prompts(options: argparse.Namespace, prefix: str | None) -> None:
         round_trip.check_suits(f"prompt {number}")
     prompts = [_encode(text, tokenizer) for text in texts]
     # A model may have more ids than its tokenizer, and those have no text.
-    unknown_ids = sorted(set(range(model.config.vocab_size)) - set(tokenizer.get_vocab().values()))
+    unknown_ids = sorted(set(range(model.config.get_text_config().vocab_size)) - set(tokenizer.get_vocab().values()))
     arguments = {
         "max_new_tokens": options.max_new_tokens,
         "num_beams": 1,
@@ -65,6 +66,7 @@ def continue_prompts(options: argparse.Namespace, prefix: str | None) -> None:
         _continue_in_turn(model, tokenizer, prompts, arguments)
     else:
         _check_length(model, max(map(len, prompts)), options)
+        patch_if_hybrid(model)
         _continue_together(model, tokenizer, prompts, arguments)
 
 
@@ -100,7 +102,7 @@ def _continue_together(
     input_ids = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
     mask = torch.arange(width, 0, -1) <= torch.tensor([[len(prompt)] for prompt in prompts])
     streamer = BatchStreamer(ContinuationStreamer(tokenizer, sys.stdout), model.generation_config.eos_token_id or [])
-    own_cache = {"use_cache": True, "cache_implementation": None}  # whatever the model was saved with
+    own_cache: dict[str, Any] = {"use_cache": True, "cache_implementation": None}  # whatever the model was saved with
     started = time.perf_counter()
     try:
         shared_prefix_generate(model, input_ids, mask.to(input_ids), streamer=streamer, **own_cache, **arguments)
@@ -111,14 +113,14 @@ def _continue_together(
 
 def _position_limit(model: Any) -> float:
     """Beyond it, learned positions do not exist and rotary ones give nonsense, unless they are scaled to reach on."""
-    rope = getattr(model.config, "rope_parameters", None) or {}
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     scale = rope["factor"] if rope.get("rope_type") in ("linear", "dynamic", "yarn") and rope.get("factor") else 1
-    limit = getattr(model.config, "max_position_embeddings", None)
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     return int(limit * scale) if limit and limit > 0 else math.inf
 
 
 def _check_length(model: Any, tokens: int, options: argparse.Namespace) -> None:
-    limit = getattr(model.config, "max_position_embeddings", None)
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if limit is not None and tokens + options.max_new_tokens > limit:
         raise CommandError(
             f"{options.prefix_file} and the longest prompt make {tokens:,} tokens, and --max-new-tokens adds "

@@ -15,6 +15,8 @@ from fla_layers.cli.data.tokenizing import start_token
 from fla_layers.cli.flags import check_tokenizer_source
 from fla_layers.cli.output_folder import LOG_NAME, read_log
 from fla_layers.cli.presets import Preset
+from fla_layers.integrations import patch
+from fla_layers.integrations.patching.families import is_hybrid
 from fla_layers.models import FLAConfig, FLAForCausalLM
 from fla_layers.models.fla_checkpoint import is_fla_checkpoint, load_fla_checkpoint
 from fla_layers.runtime.backend import Backend, uses_triton
@@ -50,10 +52,18 @@ def load_saved(source: str, tokenizer: str | None = None, **model_options: Any) 
     loaded = _own_tokenizer(source, from_fla) if tokenizer is None else load_tokenizer(tokenizer)
     with _loading(source):
         model = load_fla_checkpoint(source, **model_options) if from_fla else _load_complete(source, **model_options)
-    if (ids := _id_count(loaded)) > model.config.vocab_size:
+    if (ids := _id_count(loaded)) > (vocab_size := model.config.get_text_config().vocab_size):
         whose = "its tokenizer" if tokenizer is None else f"the tokenizer {tokenizer}"
-        raise CommandError(f"cannot load {source}: {whose} has {ids} ids and its model {model.config.vocab_size}")
+        raise CommandError(f"cannot load {source}: {whose} has {ids} ids and its model {vocab_size}")
     return model, loaded
+
+
+def patch_if_hybrid(model: Any) -> None:
+    if is_hybrid(model):
+        try:
+            patch(model)
+        except ValueError as error:
+            raise CommandError(str(error)) from error
 
 
 def load_tokenizer(source: str) -> PreTrainedTokenizerBase:
@@ -106,6 +116,9 @@ def _load_complete(source: str, **model_options: Any) -> Any:
     unused = sorted(key for key in loading["unexpected_keys"] if key.startswith(f"{model.base_model_prefix}."))
     if unused and isinstance(model, FLAForCausalLM):
         raise ValueError(f"its config has no place for the weight {unused[0]} ({len(unused)} unused in all)")
+    # In older releases, the default attention leaves the cap out without a word.
+    if getattr(model.config, "attn_logit_softcapping", None) and model.config._attn_implementation == "sdpa":
+        model.set_attn_implementation("eager")
     return model
 
 

@@ -1,5 +1,6 @@
 """Other libraries' models and trainers. No other package knows their private names."""
 
 from fla_layers.integrations.patching.api import patch, unpatch
+from fla_layers.integrations.shared_prefix import shared_prefix_generate, shared_prefix_logprobs
 
-__all__ = ["patch", "unpatch"]
+__all__ = ["patch", "shared_prefix_generate", "shared_prefix_logprobs", "unpatch"]

@@ -6,7 +6,7 @@ from fla_layers.layers.checks import check_positive, checked_head_size, checked_
 from fla_layers.layers.mixer import Mixer
 from fla_layers.layers.parts.fusion import project
 from fla_layers.layers.parts.rotary import Rotation, checked_rotary_dim
-from fla_layers.ops.attention import MAX_HEAD_SIZE
+from fla_layers.ops.sparse import MAX_HEAD_SIZE  # the sparse layers share this class, and have the lower limit
 from fla_layers.runtime.backend import Backend
 from fla_layers.runtime.checks import check_flags
 

@@ -10,7 +10,7 @@ from fla_layers.models.config import FLAConfig
 from fla_layers.models.decoder import FLAModel
 from fla_layers.models.fla_checkpoint import load_fla_checkpoint
 from fla_layers.models.sequence_classification import FLAForSequenceClassification
-from fla_layers.models.shared_prefix import shared_prefix_generate, shared_prefix_logprobs
+from fla_layers.models.shared_prefix import PrefixCache
 
 __all__ = [
     "FLACache",
@@ -18,9 +18,8 @@ __all__ = [
     "FLAForCausalLM",
     "FLAForSequenceClassification",
     "FLAModel",
+    "PrefixCache",
     "load_fla_checkpoint",
-    "shared_prefix_generate",
-    "shared_prefix_logprobs",
 ]
 
 AutoConfig.register(FLAConfig.model_type, FLAConfig)

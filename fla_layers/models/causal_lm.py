@@ -77,7 +77,7 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
         cache = either_cache(cache, past_key_values)
         if step_replay is not None:
             step = {"input_ids": input_ids, CACHE_NAME: cache, "output_hidden_states": False, "return_dict": True}
-            return step_replay.step(self.forward, step)
+            return step_replay.step(self.forward, step, step[CACHE_NAME])
         # Not in the signature: Trainer reports no evaluation loss unless it gets every argument named *label*.
         shift_labels = kwargs.pop("shift_labels", None)
         if kwargs.get("process_group") is not None:

@@ -1,6 +1,7 @@
 """The differences between the supported releases of transformers."""
 
 from dataclasses import fields
+from inspect import signature
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +12,12 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 CACHE_NAME = "cache" if "cache" in {field.name for field in fields(CausalLMOutputWithPast)} else "past_key_values"
 # generate takes these for stop strings and assistants, and then hands them on to the model.
 TOKENIZER_ARGUMENTS = ("tokenizer", "assistant_tokenizer")
+
+
+def cache_name(model: PreTrainedModel) -> str:
+    """In older releases, Mamba's models have a name of their own."""
+    is_mamba = CACHE_NAME != "cache" and "cache_params" in signature(type(model).forward).parameters
+    return "cache_params" if is_mamba else CACHE_NAME
 
 
 def either_cache(cache: Any, past_key_values: Any) -> Any:

@@ -176,7 +176,7 @@ def test_a_bad_prefix_file_is_refused(refusal, tmp_path, make, words):
 def test_a_model_that_cannot_share_a_prefix_is_refused(refusal, tmp_path):
     (tmp_path / "prefix.txt").write_text("text")
     flags = ["--prefix-file", tmp_path / "prefix.txt", "--prompt", "a", "--max-new-tokens", "5"]
-    assert "logit soft-capping" in refusal("generate", "--model", save_llama_style(tmp_path / "m", "gemma2"), *flags)
+    assert "attention interface" in refusal("generate", "--model", save_llama_style(tmp_path / "m", "bloom"), *flags)
 
 
 def test_an_encoding_without_a_file_is_refused(refusal, trained):

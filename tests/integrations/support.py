@@ -99,6 +99,16 @@ LLAMA_STYLE = {
     "qwen3_moe": ATTENTION | EXPERTS | WINDOW | dict(use_sliding_window=True),
     "smollm3": ATTENTION | MIXED_WINDOWS | dict(use_sliding_window=True),
 }
+DEEPSEEK = {name: value for name, value in LATENT.items() if "layer_types" not in name and name != "num_local_experts"}
+# `patch` lacks these. For shared prefixes, each needs something of attention that Llama does not.
+UNUSUAL = {
+    "gpt_oss": ATTENTION | MIXED_WINDOWS | dict(num_local_experts=4, num_experts_per_tok=2),
+    "deepseek_v3": DEEPSEEK | dict(n_routed_experts=4, first_k_dense_replace=1, q_lora_rank=8),
+    "gemma4_text": ATTENTION | MIXED_WINDOWS | dict(
+        num_hidden_layers=4, layer_types=MIXED_WINDOWS["layer_types"] * 2, num_kv_shared_layers=2, global_head_dim=512,
+        vocab_size_per_layer_input=VOCABULARY, hidden_size_per_layer_input=8, final_logit_softcapping=3.0,
+    ),
+}  # fmt: skip
 MODELS = HYBRIDS | LLAMA_STYLE
 ONE_OF_EACH_RECURRENCE = ["qwen3_5_text", "kimi_linear", "granitemoehybrid", "mamba2"]
 
@@ -110,7 +120,7 @@ def model_type(name):
 def config_of(name, **options):
     if model_type(name) not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {model_type(name)}")
-    return AutoConfig.for_model(model_type(name), **deepcopy(MODELS[name] | options))
+    return AutoConfig.for_model(model_type(name), **deepcopy((MODELS | UNUSUAL)[name] | options))
 
 
 def randomised(model):
@@ -122,7 +132,7 @@ def randomised(model):
             if weight.squeeze().ndim > 1:
                 weight.copy_(noise * weight.shape[-1] ** -0.5)
             else:
-                weight.copy_(0.3 * noise + (weight == 1).all())
+                weight.copy_(0.3 * noise + bool((weight == 1).all()))
     return model.to(DEVICE).eval()
 
 
@@ -131,8 +141,11 @@ def stock_model(name, **options):
 
 
 def _new_model(name, **options):
-    attention = "eager" if name == "gemma2" else None  # only that caps the scores
-    return randomised(AutoModelForCausalLM.from_config(config_of(name, **options), attn_implementation=attention))
+    attention = "eager" if name in ("gemma2", "gpt_oss") else None  # only that has a cap, and sinks
+    model = randomised(AutoModelForCausalLM.from_config(config_of(name, **options), attn_implementation=attention))
+    for norm in (x for key, x in model.named_parameters() if "q_norm" in key and name == "gemma4_text"):
+        norm.data *= len(norm) ** -0.5  # it leaves the scale of its scores to this weight
+    return model
 
 
 _plain_model = cache(_new_model)

@@ -126,6 +126,7 @@ def test_steep_decays_and_repeated_tokens(name):
 @pytest.mark.parametrize("name", ["qwen3_5_text", "kimi_linear", "falcon_h1-options", "mamba2"])
 @pytest.mark.parametrize("mode", ["bfloat16", "float16", "autocast"])
 @pytest.mark.slow_if(lambda name, mode: name != "qwen3_5_text" and (mode == "float16") != (name == "mamba2"))
+@pytest.mark.slow_if(lambda name, mode: (name, mode) in [("kimi_linear", "bfloat16"), ("qwen3_5_text", "float16")])
 def test_half_precision_is_no_worse_than_transformers_own(name, mode):
     """On one batch, a few tokens make the ratio of the gradients' errors anything from 0.3 to 2.5."""
     stock = stock_model(name, **{"mlp_layer_types": ["dense"] * 2} if name == "kimi_linear" else {})

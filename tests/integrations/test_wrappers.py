@@ -96,7 +96,7 @@ def test_steps_with_lora_are_replayed(name, is_patched_first, monkeypatch):
     assert len(replays) == 2
     with model.disable_adapter():
         assert_generates_as(model, Oracle(stock_model(name)), cuda_graph=True)
-    assert len(replays) == 4
+    assert len(replays) == 5
 
 
 class FourBits(nn.Linear):

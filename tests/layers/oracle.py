@@ -1,4 +1,4 @@
-"""The layers in float64, one document and one token at a time. It shares no code with the package."""
+"""The layers in float64, one document at a time, and mixing token by token. It shares no code with the package."""
 
 import math
 from itertools import pairwise
@@ -33,12 +33,10 @@ def rms_norm(x, weight, eps):
 
 
 def convolve(u, weight, bias):
+    """Tap j of token t meets token t - width + 1 + j, and zeros before the first."""
     width = weight.shape[-1]
-    rows = []
-    for t in range(len(u)):
-        taps = [weight[:, 0, j] * u[t - width + 1 + j] for j in range(width) if t - width + 1 + j >= 0]
-        rows.append(silu(sum(taps) + bias))
-    return torch.stack(rows)
+    padded = torch.cat([u.new_zeros(width - 1, u.shape[1]), u])
+    return silu(sum(weight[:, 0, j] * padded[j : j + len(u)] for j in range(width)) + bias)
 
 
 def gla_document(

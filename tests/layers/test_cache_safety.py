@@ -86,6 +86,7 @@ def test_a_checkpoint_may_make_a_cache_but_not_advance_one_from_outside(kind, re
 
 
 def test_a_compiled_layer_refuses_the_second_run_too():
+    torch.compiler.reset()
     layer, x = make_layer(), make_input(2, 5)
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
     with torch.no_grad():

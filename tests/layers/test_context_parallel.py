@@ -74,6 +74,7 @@ def test_uneven_slices_equal_the_whole(pool, name, case, lengths):
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.slow_if(lambda name: name == "gla")  # it stays with either kind of convolution
 def test_random_slices_documents_and_masks(pool, name):
     """Slices that are empty or shorter than a convolution, and documents that start on a slice's edge."""
     draw = random.Random(0)
@@ -144,7 +145,8 @@ def run_slice_compiled(group, layer, *arguments):
     return run_slice(group, layer, *arguments)
 
 
-@pytest.mark.parametrize("name", ["convolution", "window"])
+@pytest.mark.parametrize("name", ["convolution", "shared convolution", "window"])
+@pytest.mark.slow_if(lambda name: name == "convolution")  # it compiles three convolutions instead of one
 def test_compiled_layers_give_the_same(pool, name):
     assert_slices_match_oracle(pool, name, [23, 7], *make_case("packed", 30), work=run_slice_compiled)
 

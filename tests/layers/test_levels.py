@@ -8,28 +8,31 @@ import torch
 
 from fla_layers.layers import LevelCache
 from tests.helpers import DEVICE, TOLERANCE, assert_close, no_waiting_for_the_gpu
-from tests.layers.oracle import last_query_attention
+from tests.oracles import keep_last, softmax_attention
 
 EXACT = TOLERANCE[torch.float64]
 HEADS, KV_HEADS, HEAD_SIZE = 4, 2, 16
 BYTES_PER_TOKEN = 2 * KV_HEADS * HEAD_SIZE * 8
 
 
-def make_qkv(batch, time, dtype=torch.float64):
-    return [torch.randn(batch, time, heads, HEAD_SIZE).to(DEVICE, dtype) for heads in (HEADS, KV_HEADS, KV_HEADS)]
+def make_qkv(batch, time, dtype=torch.float64, value_size=HEAD_SIZE):
+    shapes = (HEADS, HEAD_SIZE), (KV_HEADS, HEAD_SIZE), (KV_HEADS, value_size)
+    return [torch.randn(batch, time, *shape).to(DEVICE, dtype) for shape in shapes]
 
 
 class Mirror:
     """A cache, beside a plain list of each row's (key, value) pairs with None for a masked token."""
 
-    def __init__(self, rows, rollback=0, dtype=torch.float64, backend="auto", **options):
+    def __init__(self, rows, rollback=0, dtype=torch.float64, backend="auto", value_size=HEAD_SIZE, **options):
         self.cache, self.rows, self.droppable = LevelCache(rollback), [[] for _ in range(rows)], 0
-        self.dtype, self.backend, self.options = dtype, backend, options
+        self.dtype, self.backend, self.value_size, self.options = dtype, backend, value_size, options
         self.leaves, self.losses = [], []  # shared with forks
 
     def feed(self, time, masked=False, lengths=None, gradients=False):
         """Checks a call of `time` tokens in each row, or of packed sequences of `lengths`."""
-        inputs = make_qkv(*((len(self.rows), time) if lengths is None else (1, sum(lengths))), self.dtype)
+        inputs = make_qkv(
+            *((len(self.rows), time) if lengths is None else (1, sum(lengths))), self.dtype, self.value_size
+        )
         real = torch.rand(inputs[0].shape[:2]) < (0.6 if masked else 2)
         for x in inputs:
             x[~real] = torch.nan
@@ -50,13 +53,18 @@ class Mirror:
     def recompute(self, inputs, real, lengths):
         q, k, v = (x.flatten(0, 1).double().cpu() for x in inputs)
         owners = [row for row, length in zip(self.rows, lengths, strict=True) for _ in range(length)]
-        expected = torch.zeros_like(q)
+        expected = q.new_zeros(*q.shape[:2], v.shape[2])
         for token, (row, is_real) in enumerate(zip(owners, real.flatten().tolist(), strict=True)):
             row.append((k[token], v[token]) if is_real else None)
             if is_real:
                 past = (torch.stack(part) for part in zip(*filter(None, row), strict=True))
-                expected[token] = last_query_attention(q[token], *past, **self.options)
-        return expected.view(inputs[0].shape)
+                expected[token] = self.last_query(q[token], *past)
+        return expected.unflatten(0, inputs[0].shape[:2])
+
+    def last_query(self, q, k, v):
+        options = {name: x.cpu() if torch.is_tensor(x) else x for name, x in self.options.items()}
+        visible = keep_last(torch.ones(1, len(k), dtype=torch.bool), options.pop("window", None))
+        return softmax_attention(q[None], k, v, visible, **options)[0][0]
 
     def check_lengths(self):
         assert self.cache.lengths.tolist() == [sum(token is not None for token in row) for row in self.rows]
@@ -97,7 +105,8 @@ def test_any_history_equals_recomputing_each_row(seed, monkeypatch):
         monkeypatch.setattr("fla_layers.layers.caches.levels._FIRST_TAIL", 2)
         monkeypatch.setattr("fla_layers.layers.caches.level_compaction.SHORT", 2)
     rollback, window = choose.choice([0, 6]), choose.choice([None, None, 1, 3, 9])
-    mirrors = [Mirror(choose.randint(1, 3), rollback, window=window, scale=choose.choice([None, 0.4]))]
+    options = {"value_size": 6, "softcap": 1.5, "sink": torch.randn(HEADS, device=DEVICE)} if seed % 3 == 1 else {}
+    mirrors = [Mirror(choose.randint(1, 3), rollback, window=window, scale=choose.choice([None, 0.4]), **options)]
     mirrors[0].feed(4, gradients=True)
     for _ in range(45):
         mirror = mirrors[-1] if choose.random() < 0.8 else choose.choice(mirrors)
@@ -123,9 +132,9 @@ def test_any_history_equals_recomputing_each_row(seed, monkeypatch):
     mirrors[0].check_gradients()
 
 
-@pytest.mark.parametrize(("dtype", "window"), [(torch.float32, None), (torch.float16, 6)])
-def test_levels_and_tails_on_triton(dtype, window):
-    mirror = Mirror(2, rollback=2, dtype=dtype, backend="triton", window=window)
+@pytest.mark.parametrize(("dtype", "options"), [(torch.float32, {"value_size": 6}), (torch.float16, {"window": 6})])
+def test_levels_and_tails_on_triton(dtype, options):
+    mirror = Mirror(2, rollback=2, dtype=dtype, backend="triton", **options)
     mirror.feed(9, masked=True, gradients=True)
     mirror = mirror.fork([1, 0, 1])
     mirror.feed(1, masked=True)
@@ -133,6 +142,16 @@ def test_levels_and_tails_on_triton(dtype, window):
     mirror.drop(1)
     mirror.feed(3, gradients=True)
     mirror.check_gradients()
+
+
+def test_a_step_keeps_the_gradient_of_a_sink_that_alone_needs_one():
+    sink = torch.randn(HEADS, dtype=torch.float64, device=DEVICE, requires_grad=True)
+    mirror, step = Mirror(2, sink=sink), make_qkv(2, 1)
+    mirror.feed(5)
+    output = mirror.cache.attend(*step, sink=sink)
+    expected = mirror.recompute(step, torch.ones(2, 1), [1, 1])
+    mirror.feed(1)  # must not write where the backward pass reads
+    assert_close(*(torch.autograd.grad(x.sum(), sink)[0] for x in (output, expected)), EXACT)
 
 
 def addresses(cache):
@@ -326,6 +345,10 @@ def test_a_fork_may_have_no_rows():
         ({"k": None}, TypeError, "k must be a tensor"),
         ({"v": torch.zeros(2, 2, 2, 16)}, ValueError, "v has shape"),
         ({"v": torch.zeros(2, 1, 2, 16, device="meta")}, ValueError, "v is on meta"),
+        ({"v": torch.zeros(2, 1, 2, 8)}, ValueError, "v has shape .*value_size=16"),
+        ({"sink": 1.0}, TypeError, "sink must be a tensor"),
+        ({"sink": torch.zeros(2)}, ValueError, "sink has shape"),
+        ({"softcap": -1.0}, ValueError, "softcap is -1.0"),
         ({"mask": torch.ones(2, 4)}, ValueError, "mask has shape"),
         ({"cu_seqlens": torch.tensor([0, 1, 1])}, ValueError, "batch size 1"),
         ({"window": 0}, ValueError, "window is 0"),

@@ -27,8 +27,8 @@ def inputs(dtype, value_size=16, step=1, device=DEVICE):
     return [torch.randn(1, TIME, heads, size * step, device=device, dtype=dtype)[..., ::step] for heads, size in shapes]
 
 
-def truth(q, k, v):
-    return softmax_attention(q[0], k[0], v[0], torch.ones(TIME, TIME, dtype=torch.bool).tril())[0][None]
+def truth(q, k, v, **options):
+    return softmax_attention(q[0], k[0], v[0], torch.ones(TIME, TIME, dtype=torch.bool).tril(), **options)[0][None]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -79,6 +79,13 @@ def test_other_cards(monkeypatch, capability, hip, has_flash, dtype, expected):
     monkeypatch.setattr(sdpa.F, "scaled_dot_product_attention", sdpa_stand_in)
     with pytest.raises(LookupError, match=expected):
         sdpa.causal_attention(*(x.as_subclass(OnGpu) for x in inputs(dtype, device="cpu")), None)
+
+
+@pytest.mark.parametrize("name", ["sink", "softcap"])
+def test_what_pytorch_lacks_goes_to_our_kernel(name):
+    q, k, v = inputs(torch.float32)
+    options = {name: torch.randn(4, device=DEVICE) if name == "sink" else 1.5}
+    assert_close(sdpa.causal_attention(q, k, v, None, **options), truth(q, k, v, **options), TOLERANCE[torch.float32])
 
 
 def test_the_math_kernel_runs_if_it_is_asked_for():

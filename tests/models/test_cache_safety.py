@@ -51,13 +51,13 @@ def test_generate_continues_only_the_text_that_was_read(reader, changed):
 
 @pytest.mark.parametrize("reader", ["forward", "embeddings"])
 @pytest.mark.parametrize("changed", [False, True])
-def test_a_text_of_embeddings_is_compared_too(reader, changed, caplog):
+def test_a_text_of_embeddings_is_compared_too(reader, changed, logged):
     model, text = make_model(), make_tokens(2, 9)
     cache, embeddings = READERS[reader](model, text[:, :6]), model.model.embeddings(text).detach()
     embeddings[1, 2, 7] += 0.5 * changed
     actual, expected = (model.generate(inputs_embeds=embeddings, **TURN, **given) for given in ({"cache": cache}, {}))
     assert_close(torch.stack(actual.logits), torch.stack(expected.logits), 1e-6)
-    assert ("other tokens" in caplog.text) == changed
+    assert ("other tokens" in logged()) == changed
 
 
 def test_padding_in_other_places_is_noticed():

@@ -49,6 +49,15 @@ def another_thread_synchronizes():
     return in_a_thread(torch.cuda.synchronize)
 
 
+def test_a_capture_that_fails_without_a_warm_up_is_tried_again_after_one(replays):
+    model, options = make(mixers=HYBRID), {"input_ids": make_tokens(2, 5), "suppress_tokens": [0], "cuda_graph": True}
+    generate(model, **options)
+    happened = in_the_next_capture(model.model.layers[0].mlp, wait_for_the_device)
+    type(model.model.layers[0].mlp).__module__ = "torch"  # a class of anyone else's always gets a warm-up
+    assert_matches_one_pass(model, generate(model, **options))
+    assert happened and len(replays) == 8 + 7
+
+
 @pytest.mark.parametrize("where", ["embeddings", "layers.0.mlp", "layers.1.attn", "layers.1.attn.o_proj", "norm"])
 @pytest.mark.parametrize(
     "spoil", [wait_for_the_device, pytest.param(another_thread_synchronizes, marks=pytest.mark.gpu)]
@@ -146,7 +155,7 @@ def test_threads_that_generate_side_by_side_each_replay(replays):
     with ThreadPoolExecutor(4) as pool:
         outputs = list(pool.map(lambda n: model.generate(tokens, max_new_tokens=20, do_sample=n % 2 == 1), range(16)))
     assert all(torch.equal(output, expected) for output in outputs[::2])
-    assert len(replays) == 16 * 18
+    assert 16 * 18 <= len(replays) <= 16 * 19 and len(set(replays)) == 16
 
 
 GENERATES_WITHOUT_A_GRAPH = """

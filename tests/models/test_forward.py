@@ -125,6 +125,7 @@ def test_gradient_checkpointing_recomputes_the_same_gradients(mixers, reentrant)
         *(pytest.param(mixer, "positions", "inductor", marks=pytest.mark.gpu) for mixer in ("gla", "cascade")),
     ],
 )
+@pytest.mark.slow_if(lambda case: case == "dense")  # test_fusion.py compiles a dense batch
 def test_trains_as_one_compiled_graph(mixer, case, compiler):
     torch.compiler.reset()
     model, tokens = make_model(torch.float32, num_hidden_layers=1, mixers=[mixer]).train(), make_tokens(1, 20)

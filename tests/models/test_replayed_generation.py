@@ -58,7 +58,7 @@ def test_two_turns_of_a_padded_batch_match_one_pass(monkeypatch, replays, option
     monkeypatch.setattr(cache_growth, "FIRST_RESERVATION", 8)
     model = make(**options)
     first = generate(model, **left_padded(2, 7), max_new_tokens=17, suppress_tokens=[0])
-    assert (len(replays), len(set(replays))) == (16 - graphs, graphs)
+    assert (len(replays), len(set(replays))) == (15, graphs), "only the first reservation has a warm-up"
     assert_matches_one_pass(model, first)
 
     cache, text = first[CACHE_NAME], torch.cat([first.sequences, make_tokens(2, 2)], 1)
@@ -77,7 +77,7 @@ def test_a_cache_that_stopped_early_is_continued_by_a_graph(replays):
     first = generate(model, input_ids=make_tokens(1, 5), max_new_tokens=50, stopping_criteria=enough, **options)
     second = generate(model, input_ids=first.sequences, cache=first[CACHE_NAME], max_new_tokens=5, **options)
     assert_matches_one_pass(model, second)
-    assert len(replays) == 2 + 3
+    assert len(replays) == 2 + 4
 
 
 @pytest.mark.parametrize("case", ["sampling", "embeddings", "ids on the CPU", "lora", "prompt tuning"])

@@ -35,11 +35,11 @@ def tokens_skipped(model, tokens, cache, name="cache", **options):
 
 @pytest.mark.parametrize(("name", "padded"), [("cache", False), ("past_key_values", True)])
 @every_model
-def test_the_returned_cache_continues(mixers, name, padded, caplog):
+def test_the_returned_cache_continues(mixers, name, padded, logged):
     model = make_model(mixers=mixers)
     first = turn(model, left_padded(2, 7)["input_ids"] if padded else make_tokens(2, 7))
     assert tokens_skipped(model, with_reply(first), first["past_key_values"], name) == 10
-    assert "whole text again" not in caplog.text
+    assert "whole text again" not in logged()
 
 
 @pytest.mark.parametrize(
@@ -77,16 +77,16 @@ def test_one_cached_row_starts_a_whole_batch(mixers):
 
 @pytest.mark.parametrize("second_turn", [{}, BEAMS], ids=str)
 @with_and_without_softmax
-def test_after_beam_search_the_text_is_read_again(mixers, second_turn, caplog):
+def test_after_beam_search_the_text_is_read_again(mixers, second_turn, logged):
     model = make_model(mixers=mixers)
     first = turn(model, make_tokens(2, 7), **BEAMS)
     assert tokens_skipped(model, with_reply(first), first["past_key_values"], **second_turn) == 0
-    assert "running beams" in caplog.text
+    assert "running beams" in logged()
 
 
 @pytest.mark.parametrize(("padding", "skipped"), [("hidden", 0), ("moved left", 0), ("kept as text", 10)])
 @with_and_without_softmax
-def test_a_batch_in_which_a_row_ended_early(mixers, padding, skipped, caplog):
+def test_a_batch_in_which_a_row_ended_early(mixers, padding, skipped, logged):
     model, prompt = make_model(mixers=mixers), make_tokens(2, 7)
     ends_first_row = [lambda *_, **__: torch.tensor([True, False], device=prompt.device)]
     first = turn(model, prompt, eos_token_id=0, stopping_criteria=ends_first_row)
@@ -96,7 +96,7 @@ def test_a_batch_in_which_a_row_ended_early(mixers, padding, skipped, caplog):
         tokens = tokens.gather(1, (tokens != 0).long().argsort(stable=True))
     options = {"attention_mask": torch.ones_like(tokens)} if padding == "kept as text" else {}
     assert tokens_skipped(model, tokens, first["past_key_values"], **options) == skipped
-    assert ("attention_mask differs" in caplog.text) == (skipped == 0)
+    assert ("attention_mask differs" in logged()) == (skipped == 0)
 
 
 @pytest.mark.parametrize(
@@ -108,18 +108,18 @@ def test_a_batch_in_which_a_row_ended_early(mixers, padding, skipped, caplog):
     ],
     ids=["rows swapped", "last cached token edited", "row left out"],
 )
-def test_a_changed_text_is_read_again(change, reason, caplog):
+def test_a_changed_text_is_read_again(change, reason, logged):
     model = make_model()
     first = turn(model, make_tokens(2, 7))
     assert tokens_skipped(model, change(with_reply(first)), first["past_key_values"]) == 0
-    assert reason in caplog.text
+    assert reason in logged()
 
 
-def test_assisted_decoding_reads_the_text_again_for_its_hidden_states(caplog):
+def test_assisted_decoding_reads_the_text_again_for_its_hidden_states(logged):
     model = make_model()
     first = turn(model, make_tokens(1, 7))
     assert tokens_skipped(model, with_reply(first), first["past_key_values"], output_hidden_states=True, **LOOKUP) == 0
-    assert "hidden states" in caplog.text
+    assert "hidden states" in logged()
 
 
 def test_the_noted_text_follows_forks_and_drops():

@@ -12,7 +12,13 @@ from fla_layers.integrations.patching import attention, decoder, generation, hea
 from fla_layers.integrations.patching.comparisons import compare_attention, compare_head, compare_mixer, compare_part
 from fla_layers.integrations.patching.families import FAMILIES, Family
 from fla_layers.integrations.patching.gated_attention import may_be_gated
-from fla_layers.integrations.patching.recognition import is_attention, is_mixer, modeling_module
+from fla_layers.integrations.patching.recognition import (
+    RECURRENT,
+    count_layers,
+    is_attention,
+    is_mixer,
+    modeling_module,
+)
 from fla_layers.integrations.patching.swaps import HUB_KERNEL, Swap, foreign_method, remove_swaps
 from fla_layers.integrations.patching.twins import likeness
 from fla_layers.runtime.checks import check_flags
@@ -146,9 +152,8 @@ def _swaps_of_layers(model: Any, stack: Any, family: Family) -> list[Swap]:
             raise _refusal(model, f"{name} ({type(module).__name__}) cannot be replaced: {reason}")
 
     found = sum(swap.function is mixers.forward for swap in swaps)
-    kinds = getattr(stack.config, "layer_types", None) or ()
-    expected = sum(kind in ("linear_attention", "hybrid") for kind in kinds[: len(stack.layers)])
-    if found < expected or (family.recurrence is not None and not kinds):
+    lacks_types = family.recurrence is not None and not getattr(stack.config, "layer_types", None)
+    if lacks_types or found < count_layers(stack, RECURRENT):
         raise _refusal(model, f"only {found} of its recurrent layers have a conv1d, expected all in its layer_types")
     return swaps
 

@@ -50,3 +50,8 @@ FAMILIES = {
     "granite": Family(logits_divisor="logits_scaling"),
     **dict.fromkeys(_LLAMA_STYLE, Family()),
 }
+
+
+def is_hybrid(model: Any) -> bool:
+    """Whether `model` is of a family with recurrent layers."""
+    return FAMILIES.get(model.config.model_type, Family()).recurrence is not None

@@ -145,16 +145,15 @@ class Decoding:
             self._running = StepReplay(self.model, self._steps, required=bool(self.cuda_graph)), cache
             self.cache_name = next(name for name in CACHE_NAMES if inputs.get(name) is not None)
         replay, cache = self._running
-        step = {"input_ids": ids, "position_ids": inputs["position_ids"], CACHE_NAME: cache}
-        output = replay.step(partial(self._forward, forward), step)
+        step = {"input_ids": ids, "position_ids": inputs["position_ids"], self.cache_name: cache}
+        output = replay.step(partial(self._forward, forward), step, cache)
         cache.seen_tokens += 1
         return output
 
     def _forward(self, forward: Callable[..., Any], **step: Any) -> Any:
-        cache = step[self.cache_name] = step.pop(CACHE_NAME)
         if getattr(self.model.config.get_text_config(), "output_router_logits", False):
             step["output_router_logits"] = False
-        cache.begin_step()
+        step[self.cache_name].begin_step()
         output = forward(**step, use_cache=True, return_dict=True)
         return type(output)(logits=output.logits, **{name: self._cache for name in output if name in CACHE_NAMES})
 

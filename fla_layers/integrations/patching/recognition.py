@@ -7,6 +7,14 @@ from torch import nn
 
 from fla_layers.integrations.patching.swaps import is_patched
 
+# Among a config's `layer_types`.
+ATTENDING = ("full_attention", "sliding_attention", "hybrid")
+RECURRENT = ("linear_attention", "hybrid")
+
+
+def count_layers(decoder: Any, kinds: tuple[str, ...]) -> int:
+    return sum(kind in kinds for kind in (getattr(decoder.config, "layer_types", None) or ())[: len(decoder.layers)])
+
 
 def modeling_module(module: nn.Module) -> Any:
     """The Python module of transformers' model that defines its class or a base of it, or None."""

@@ -19,25 +19,28 @@ def _sizes(mixer: Any) -> list[int]:
     return [mixer.intermediate_size, mixer.conv_dim, mixer.num_heads]
 
 
-def _project(mixer: Any, x: Tensor) -> tuple[Tensor, Tensors, Tensor]:
+def _project(mixer: Any, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensors, Tensor]:
     gate, joined, logits = project_in_parts(x, None, mixer.in_proj, _sizes(mixer), "auto")
-    return joined, (logits,), gate
+    return joined, _gates(mixer, logits, mask), gate
 
 
-def _project_with_multipliers(mixer: Any, x: Tensor) -> tuple[Tensor, Tensors, Tensor]:
+def _project_with_multipliers(mixer: Any, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensors, Tensor]:
     parts = project_in_parts(x * mixer.ssm_in_multiplier, None, mixer.in_proj, _sizes(mixer), "auto")
     factors = mixer.mup_vector.split(_sizes(mixer), -1)
     gate, joined, logits = ((part * factor).to(part.dtype) for part, factor in zip(parts, factors, strict=True))
-    return joined, (logits,), gate
+    return joined, _gates(mixer, logits, mask), gate
+
+
+def _gates(mixer: Any, logits: Tensor, mask: Tensor | None) -> Tensors:
+    low, high = mixer.time_step_limit or (0, math.inf)
+    limit = None if low == 0 and high == math.inf else (float(low), float(high))
+    return step_gates(logits, mixer.A_log, mixer.dt_bias, None, mask, dt_limit=limit)
 
 
 def _recur(
-    mixer: Any, tokens: Tensors, mask: Tensor | None, cu_seqlens: Tensor | None, state: Tensor | None,
-    keep_state: bool, in_place: bool,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-    (joined, logits), (low, high) = tokens, mixer.time_step_limit or (0, math.inf)
-    limit = None if low == 0 and high == math.inf else (float(low), float(high))
-    g, dt = step_gates(logits, mixer.A_log, mixer.dt_bias, None, mask, dt_limit=limit)
+    mixer: Any, tokens: Tensors, cu_seqlens: Tensor | None, state: Tensor | None, keep_state: bool, in_place: bool
+) -> tuple[Tensor, Tensor | None]:
+    joined, g, dt = tokens
     key_size, of_keys = mixer.n_groups * mixer.ssm_state_size, (mixer.n_groups, mixer.ssm_state_size)
     x, k, q = joined.split([mixer.intermediate_size, key_size, key_size], 2)
     q, k, x = q.unflatten(2, of_keys), k.unflatten(2, of_keys), x.unflatten(2, (mixer.num_heads, mixer.head_dim))

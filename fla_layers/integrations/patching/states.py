@@ -9,8 +9,8 @@ from torch import Tensor
 from fla_layers.layers.caches.recurrent import Tensors
 from fla_layers.layers.checks import check_none
 
-# From tokens, their mask, a state and whether that may be overwritten, to the heads and the next state.
-Recur = Callable[[Tensors, Tensor | None, Tensor | None, bool], tuple[Tensor, Tensor]]
+# From tokens, a state and whether that may be overwritten, to the heads and the next state.
+Recur = Callable[[Tensors, Tensor | None, bool], tuple[Tensor, Tensor]]
 
 _MASK_WHILE_RECORDING = (
     "attention_mask hides a token after the first real one, expected only left padding while the cache records its "
@@ -40,10 +40,9 @@ class CachedStates:
         # Releases that can take tokens back ask for the state after each of the last few.
         singles = min(getattr(layer, "recurrent_states_to_keep", 0), time) if layer.record_past else 0
         sizes = [time - singles] * (time > singles or time == 0) + [1] * singles
-        masks = [None] * len(sizes) if mask is None else mask.split(sizes, 1)
         heads, states, state = [], [], self.state
-        for part_of_mask, *part in zip(masks, *(x.split(sizes, 1) for x in tokens), strict=True):
-            output, state = recur(tuple(part), part_of_mask, state, False)
+        for part in zip(*(x.split(sizes, 1) for x in tokens), strict=True):
+            output, state = recur(part, state, False)
             heads.append(output)
             states.append(self._turned(state))
 
@@ -73,7 +72,7 @@ class StepStates:
 
     def advance(self, recur: Recur, tokens: Tensors, mask: Tensor | None, inputs: Tensor, history: Tensor) -> Tensor:
         self.history.copy_(history)
-        return recur(tokens, None, self.state, True)[0]
+        return recur(tokens, self.state, True)[0]
 
     def give_back(self, steps: int) -> None:
         self._layer.conv_states[0] = self._stored

@@ -45,8 +45,7 @@ class KeyBuffer:
         """Takes and returns [B, heads, tokens, D], as transformers does."""
         keys, values = self._tensors
         new = key[:, :, 0].to(keys.dtype), value[:, :, 0].to(values.dtype)
-        backend: Any = "auto" if key.shape == value.shape else "torch"  # latent attention keeps two sizes
-        append_token(keys.flatten(0, 1), values.flatten(0, 1), self._used, *new, None, backend)
+        append_token(keys.flatten(0, 1), values.flatten(0, 1), self._used, *new, None, "auto")
         return keys.transpose(1, 2), values.transpose(1, 2)
 
     def give_back(self, length: int) -> None:

@@ -58,6 +58,8 @@ class Swap:
     def remove(self) -> None:
         """Where someone has wrapped the method since, it stays inside their wrapper and only calls the original."""
         attributes, self.is_installed = vars(self.module), False
+        if others := [swap for swap in attributes.pop(SWAPS, ()) if swap is not self]:
+            attributes[SWAPS] = others
         for slot in (self.name, HOOKED_FORWARD):
             if getattr(_swap_of(attributes.get(slot)), "key", None) != self.key:
                 continue

@@ -66,6 +66,11 @@ class LayerCache:
         """A new cache whose row i continues row `rows[i]` of this one."""
         raise NotImplementedError
 
+    @classmethod
+    def joined(cls: type[_Cache], caches: Sequence[_Cache]) -> _Cache:
+        """A new cache with the rows of all `caches`, none of which is empty or has a rollback."""
+        raise NotImplementedError
+
     def drop(self, n: int) -> None:
         """Forgets the last `n` tokens, masked ones included."""
         raise NotImplementedError

@@ -95,6 +95,19 @@ def without_latest(levels: Sequence[CacheLevel], counts: list[int]) -> list[Cach
     return kept
 
 
+def read(levels: Sequence[CacheLevel], row: int, start: int, stop: int) -> tuple[Tensor, Tensor]:
+    """Copies of a row's keys and values, counted through the levels from `start` up to `stop`."""
+    keys, values = [], []
+    for level in levels:
+        ((first, size),) = _spans(level, [row])
+        if start < size and stop > 0:
+            wanted = slice(first + max(start, 0), first + min(stop, size))
+            keys.append(level.k[wanted])
+            values.append(level.v[wanted])
+        start, stop = start - size, stop - size
+    return torch.cat(keys), torch.cat(values)
+
+
 def _spans(level: CacheLevel, rows: Sequence[int]) -> list[tuple[int, int]]:
     """The start and size of each row's keys."""
     sizes = level.read_sizes()

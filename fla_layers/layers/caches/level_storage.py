@@ -26,8 +26,8 @@ class Group(NamedTuple):
 class CacheLevel:
     """Keys and values that are never written again, so that any number of caches can hold them."""
 
-    k: Tensor  # [keys, Hkv, D]
-    v: Tensor
+    k: Tensor  # [keys, Hkv, K]
+    v: Tensor  # [keys, Hkv, V]
     rows: list[int]  # group i serves rows[i] to rows[i + 1], which a fork may have left empty
     starts: list[int]  # and has the slots from starts[i] to starts[i + 1]
     row_table: Tensor  # those two on the device
@@ -88,12 +88,12 @@ class Tail:
 
     # Tensors made in inference mode could not be written outside it.
     @torch.inference_mode(False)
-    def __init__(self, like: Tensor, rows: int, capacity: int, past: Sequence[CacheLevel]) -> None:
-        """`like` has the dtype, device and last two sizes of the keys. `past` is what comes before the tail."""
+    def __init__(self, like: tuple[Tensor, Tensor], rows: int, capacity: int, past: Sequence[CacheLevel]) -> None:
+        """`like` has the dtype, device and last two sizes of keys and values. `past` comes before the tail."""
         self.capacity = self.free = capacity
         self.captured = False
-        k, v = (like.new_empty(rows * capacity, *like.shape[-2:]) for _ in "kv")
-        self.used = torch.zeros(rows, dtype=torch.int64, device=like.device)
+        k, v = (x.new_empty(rows * capacity, *x.shape[-2:]) for x in like)
+        self.used = torch.zeros(rows, dtype=torch.int64, device=k.device)
         self.level = CacheLevel.of(k, v, [*range(rows + 1)], [capacity] * rows, self.used)
         # Ready for the op, since building them is a good part of a step's time on the host.
         self.step_levels = [level.seen_by(level.row_table) for level in (*past, self.level)]
@@ -105,7 +105,7 @@ class Tail:
         return tokens <= self.free and (not self.used.is_inference() or torch.is_inference_mode_enabled())
 
     def append(self, k: Tensor, v: Tensor, mask: Tensor | None, backend: Backend) -> None:
-        """Puts [rows, Hkv, D] after each row's keys. Those that `mask` leaves out are not counted in `used`."""
+        """Puts [rows, Hkv, K or V] after each row's keys. Those that `mask` leaves out are not counted in `used`."""
         append_token(self.level.k, self.level.v, self.used, k, v, mask, backend)
 
     def begin_with(self, level: CacheLevel, rows: list[int]) -> None:

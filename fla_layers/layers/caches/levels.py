@@ -33,7 +33,20 @@ class LevelCache(LayerCache):
 
     A call of several tokens, or one that needs gradients, adds its keys as a level. Other calls write in place into a
     tail. Inside, rows are kept in tree order, in which the rows that share a group of keys are neighbours.
+
+    Attributes:
+        forgets: Whether keys that have left the window are freed.
     """
+
+    forgets = True
+
+    @classmethod
+    def holding(cls, levels: Sequence[CacheLevel], lengths: list[int], window: int | None) -> "LevelCache":
+        """A cache whose rows have `lengths` keys in `levels`, of which there is at least one."""
+        cache, k, v = cls(), levels[0].k, levels[0].v
+        cache._adapt_to(k[None], v[None], len(lengths), window)
+        cache.levels, cache._lengths = levels, index_table(lengths, k.device)
+        return cache
 
     def reset(self) -> None:
         super().reset()
@@ -41,7 +54,7 @@ class LevelCache(LayerCache):
         self.levels: Sequence[CacheLevel] = ()
         self._tail: Tail | None = None
         self._next_tail = 0  # what `reserve` asked for before the number of rows was known
-        self._like: Tensor | None = None  # [0, Hkv, D], with the keys' dtype and device
+        self._like: tuple[Tensor, Tensor] | None = None  # keys and values of no tokens: [0, Hkv, K or V]
         self.window: int | None = None
         self._lengths: Tensor | None = None  # without the tail
         self._droppable = Droppable()
@@ -100,6 +113,11 @@ class LevelCache(LayerCache):
         table = index_table(chosen, device)
         forked._lengths, forked._droppable = self._lengths.index_select(0, table), self._droppable.fork(table)
         return forked
+
+    def read(self, row: int, start: int, stop: int) -> tuple[Tensor, Tensor]:
+        """Copies of a row's keys and values from one position up to another, if none has been forgotten."""
+        self._seal()
+        return compaction.read(self.levels, self._places[row], start, stop)
 
     def drop(self, n: int) -> None:
         self._check_drop(n, self._droppable.tokens)
@@ -160,25 +178,33 @@ class LevelCache(LayerCache):
         *,
         scale: float | None = None,
         window: int | None = None,
+        sink: Tensor | None = None,
+        softcap: float | None = None,
         backend: Backend = "auto",
     ) -> Tensor:
         """Appends `k` and `v`, and attends causally over the past and them. A call that fails changes nothing.
 
         Args:
-            q: [B, T, H, D], the shape of the result.
-            k, v: [B, T, Hkv, D].
+            q: [B, T, H, K]. The result is [B, T, H, V].
+            k, v: [B, T, Hkv, K] and [B, T, Hkv, V].
             mask: [B, T], zero at tokens to skip. They may hold NaN, and their output is zero.
             cu_seqlens: Boundaries within a batch of one row. Sequence n, which may be empty, continues row n.
             window: How many keys a query sees, its own included. It is the same in all calls.
+            sink, softcap: As in `cascade_attention`.
         """
         q, k, v = self._checked(q, k, v, cu_seqlens, window)
         mask = None if mask is None else boolean_mask(mask, q)
         rows = self.check_rows_continue(q, cu_seqlens)
-        options = {"scale": scale, "window": window, "backend": backend, "check_tables": False}
+        if sink is not None:
+            check_dtype("sink", sink)
+        options = {
+            "scale": scale, "window": window, "sink": sink, "softcap": softcap, "backend": backend,
+            "check_tables": False,
+        }  # fmt: skip
         with advancing(self):
-            self._adapt_to(k, rows, window)
+            self._adapt_to(k, v, rows, window)
             needs_gradients = torch.is_grad_enabled() and (
-                any(x.requires_grad for x in (q, k, v)) or any(level.requires_grad for level in self.levels)
+                any(x is not None and x.requires_grad for x in (q, k, v, sink, *self.levels))
             )
             if q.shape[1] == 1 and rows and cu_seqlens is None and not needs_gradients:
                 output = self._step(q, k, v, mask, options)
@@ -191,12 +217,12 @@ class LevelCache(LayerCache):
     ) -> tuple[Tensor, Tensor, Tensor]:
         for name, x in (("q", q), ("k", k), ("v", v)):
             check_dtype(name, x)
-            check_device(name, x, (q if self._like is None else self._like).device)
+            check_device(name, x, (q if self._like is None else self._like[0]).device)
         check_shape("q", q, batch=None, time=None, heads=None, head_size=None)
-        kv_heads, head_size = (None, q.shape[3]) if self._like is None else self._like.shape[1:]
+        kv_heads, head_size = (None, q.shape[3]) if self._like is None else self._like[0].shape[1:]
         check_shape("k", k, batch=q.shape[0], time=q.shape[1], kv_heads=kv_heads, head_size=head_size)
-        if v.shape != k.shape:
-            raise ValueError(f"v has shape {list(v.shape)}, expected {list(k.shape)} like k")
+        value_size = None if self._like is None else self._like[1].shape[2]
+        check_shape("v", v, batch=k.shape[0], time=k.shape[1], kv_heads=k.shape[2], value_size=value_size)
         if cu_seqlens is not None:
             check_boundaries("cu_seqlens", cu_seqlens, q)
         if window is not None:
@@ -208,20 +234,20 @@ class LevelCache(LayerCache):
             raise TypeError(f"q, k and v have dtypes {q.dtype}, {k.dtype} and {v.dtype}, expected one dtype")
         return q, k, v
 
-    def _adapt_to(self, k: Tensor, rows: int, window: int | None) -> None:
+    def _adapt_to(self, k: Tensor, v: Tensor, rows: int, window: int | None) -> None:
         if self._like is None:
             self._places, self.window = [*range(rows)], window
             self._lengths = torch.zeros(rows, dtype=torch.int64, device=k.device)
-        elif self._like.dtype == k.dtype:
+        elif self._like[0].dtype == k.dtype:
             return
         if self._tail is not None:
             self._next_tail = self._tail.free
         self._seal()
         self.levels = [level.cast(k.dtype) for level in self.levels]
-        self._like = k.new_empty(0, *k.shape[2:])
+        self._like = k.new_empty(0, *k.shape[2:]), v.new_empty(0, *v.shape[2:])
 
     def _step(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Tensor:
-        tail = self._writable_tail(k)
+        tail = self._writable_tail(k, v)
         self._droppable = self._droppable.after(1, mask, self.rollback)
         if self._tree_order is not None:
             order = self._tree_order[0]
@@ -243,7 +269,7 @@ class LevelCache(LayerCache):
         tail.free -= 1
         return self._in_row_order(output).unsqueeze(1)
 
-    def _writable_tail(self, k: Tensor) -> Tail:
+    def _writable_tail(self, k: Tensor, v: Tensor) -> Tail:
         tail = self._tail
         if is_being_captured(k):
             if tail is None or tail.free < 1 or self.rollback:
@@ -261,7 +287,7 @@ class LevelCache(LayerCache):
             self._join_if_many()
         # Tails that double stay few without any copy.
         capacity = 0 if tail is None else min(2 * tail.capacity, self.window or 2 * tail.capacity)
-        self._tail = Tail(k, len(self._places), self._next_tail or max(capacity, _FIRST_TAIL), self.levels)
+        self._tail = Tail((k, v), len(self._places), self._next_tail or max(capacity, _FIRST_TAIL), self.levels)
         self._next_tail = 0
         return self._tail
 
@@ -275,11 +301,11 @@ class LevelCache(LayerCache):
         needs_gradients: bool,
         options: dict[str, Any],
     ) -> Tensor:
-        shape, rows, device = q.shape, len(self._places), q.device
+        shape, rows, device = (*q.shape[:3], v.shape[3]), len(self._places), q.device
         counts = [shape[1]] * rows if cu_seqlens is None else sequence_lengths(q, cu_seqlens)
         self._droppable = self._droppable.after(shape[1], mask, self.rollback)
         if not sum(counts):
-            return q.clone()
+            return q.reshape(shape).clone()
         self._seal()
         self._join_if_many()
         if needs_gradients:
@@ -325,6 +351,6 @@ class LevelCache(LayerCache):
             self.levels = compaction.with_small_levels_joined(self.levels)
 
     def _forget(self) -> None:
-        if self.window is not None:
+        if self.window is not None and self.forgets:
             reach = self.window - 1 + self._droppable.tokens
             self.levels = compaction.within_reach(self.levels, len(self._places), reach)

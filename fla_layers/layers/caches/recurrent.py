@@ -81,6 +81,11 @@ class RecurrentCache(LayerCache):
         self.check_whole()
         return self._mapped(lambda x: x.index_select(0, to_device(rows, x.device)), self._state)
 
+    @classmethod
+    def joined(cls, caches: Sequence["RecurrentCache"]) -> "RecurrentCache":
+        parts = zip(*(cache.state for cache in caches), strict=True)
+        return caches[0]._mapped(lambda x: x, tuple(map(torch.cat, parts)))
+
     def drop(self, n: int) -> None:
         droppable = self.waiting[0].shape[1] if self.waiting else 0
         self._check_drop(n, droppable)

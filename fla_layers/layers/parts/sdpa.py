@@ -20,10 +20,13 @@ def causal_attention(
     *,
     scale: float | None = None,
     window: int | None = None,
+    sink: Tensor | None = None,
+    softcap: float | None = None,
     backend: Backend = "auto",
 ) -> Tensor:
     """For [B, T, heads, D]."""
-    if backend == "auto" and window is None and cu_seqlens is None and q.numel() > 0:
+    is_plain = window is None and sink is None and softcap is None
+    if backend == "auto" and is_plain and cu_seqlens is None and q.numel() > 0:
         q = follow_autocast(q)
         if largest_group := _sdpa_group_size(q, k, v):
             return _causal_sdpa(q, k, v, scale, largest_group)
@@ -34,6 +37,8 @@ def causal_attention(
         causal=True,
         window=window,
         scale=scale,
+        sink=sink,
+        softcap=softcap,
         cu_seqlens_q=cu_seqlens,
         cu_seqlens_k=cu_seqlens,
         backend=backend,

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from copy import copy
 from operator import gt
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from fla_layers.layers.caches.base import Droppable, LayerCache, checked_rows, storage_bytes
-from fla_layers.layers.sparse.row_layout import RowStore, Sizes, as_sizes, per_row, total
+from fla_layers.layers.sparse.row_layout import RowStore, Sizes, as_sizes, joined_sizes, per_row, total
 from fla_layers.runtime.checks import check_integers
 from fla_layers.runtime.sequences import to_device
 
@@ -79,6 +80,14 @@ class SparseCache(LayerCache):
         }
         forked.is_writable = not any(x.requires_grad for store in forked.stores.values() for x in store.tensors)
         return forked
+
+    @classmethod
+    def joined(cls, caches: Sequence["SparseCache"]) -> "SparseCache":
+        joined, lengths = copy(caches[0]), cast(list[Tensor], [cache.lengths for cache in caches])
+        joined.lengths, joined.reserved = torch.cat(lengths), (0,)
+        joined.bounds = joined_sizes([(cache.bounds, len(rows)) for cache, rows in zip(caches, lengths, strict=True)])
+        joined.stores = {name: RowStore.joined([cache.stores[name] for cache in caches]) for name in joined.stores}
+        return joined
 
     def drop(self, n: int) -> None:
         self._check_drop(n, self.droppable.tokens)

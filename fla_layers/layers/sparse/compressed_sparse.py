@@ -6,8 +6,7 @@ from fla_layers.layers.parts.rotary import checked_rotary_dim
 from fla_layers.layers.sparse.base import IndexedLayer, list_length
 from fla_layers.layers.sparse.call import SparseCall
 from fla_layers.layers.sparse.compressed import CompressedAttention, Compressor, Queries, Rope
-from fla_layers.ops.attention import MAX_HEAD_SIZE
-from fla_layers.ops.sparse import MAX_TOP_K, Scoring, select_entries
+from fla_layers.ops.sparse import MAX_HEAD_SIZE, MAX_TOP_K, Scoring, select_entries
 from fla_layers.runtime.backend import Backend
 from fla_layers.runtime.checks import check_integers, check_sizes
 

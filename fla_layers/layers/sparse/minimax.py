@@ -8,8 +8,15 @@ from fla_layers.layers.parts.rotary import Rotation, checked_rotary_dim
 from fla_layers.layers.projected_attention import ProjectedAttention
 from fla_layers.layers.sparse.base import IndexedLayer, list_length
 from fla_layers.layers.sparse.call import SparseCall
-from fla_layers.ops.attention import MAX_HEAD_SIZE
-from fla_layers.ops.sparse import MAX_BLOCK_SIZE, MAX_TOP_K, Scoring, attend, group_scoring, select_blocks
+from fla_layers.ops.sparse import (
+    MAX_BLOCK_SIZE,
+    MAX_HEAD_SIZE,
+    MAX_TOP_K,
+    Scoring,
+    attend,
+    group_scoring,
+    select_blocks,
+)
 from fla_layers.runtime.backend import Backend
 from fla_layers.runtime.checks import check_integers, check_sizes
 

@@ -24,6 +24,11 @@ def per_row(function: Callable[..., int], *arguments: Sizes) -> Sizes:
     return as_sizes(list(map(function, *(sizes * rows if len(sizes) == 1 else sizes for sizes in arguments))))
 
 
+def joined_sizes(parts: Sequence[tuple[Sizes, int]]) -> Sizes:
+    """Of several batches, each with its number of rows."""
+    return as_sizes([size for sizes, rows in parts for size in (sizes * rows if len(sizes) == 1 else sizes)])
+
+
 def total(sizes: Sizes, rows: int) -> int:
     return sizes[0] * rows if len(sizes) == 1 else sum(sizes)
 
@@ -78,6 +83,14 @@ class RowStore(NamedTuple):
     def empty(cls, rows: int, like: Sequence[Tensor]) -> "RowStore":
         """`like` has the dtype, the device and all but the first two sizes of each tensor."""
         return cls(tuple(x.new_zeros(rows, 0, *x.shape[2:]) for x in like), RowLayout(rows, (0,), None))
+
+    @classmethod
+    def joined(cls, stores: Sequence["RowStore"]) -> "RowStore":
+        """The rows of all, in order."""
+        parts = [(store.layout.sizes, store.layout.rows) for store in stores]
+        layout = RowLayout.of(sum(rows for _, rows in parts), joined_sizes(parts), stores[0].tensors[0].device)
+        columns = zip(*(store.tensors for store in stores), strict=True)
+        return cls(tuple(torch.cat([x.flatten(0, 1) for x in xs]).unflatten(0, layout.shape) for xs in columns), layout)
 
     def resized(self, sizes: Sizes, rows: Tensor | None = None) -> "RowStore":
         """A copy of all rows or of `rows`, each cut or extended to its new size. Added slots may hold anything."""

@@ -12,6 +12,11 @@ class CacheGrowth:
         self._max_steps = max_steps
         self._steps = self._reserved = 0
 
+    @property
+    def has_room(self) -> bool:
+        """Whether there may be a next step, within the present reservation."""
+        return self._steps < self._reserved
+
     def give_up(self) -> None:
         self._reserved = self._steps
 

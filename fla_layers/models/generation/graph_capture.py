@@ -6,7 +6,7 @@ the capture fails, they fail for good, and the allocator frees nothing any more.
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from ctypes import byref, c_ulonglong, c_void_p
 from functools import cache
@@ -87,6 +87,8 @@ class GraphCapture:
         self._device = device
         with torch.cuda.device(device):
             self._stream, self._pool = private_stream(), torch.cuda.MemPool()
+        # For each model, the kinds of step that have been captured here, and so need no warm-up.
+        self.known_steps: weakref.WeakKeyDictionary[Any, set[Hashable]] = weakref.WeakKeyDictionary()
 
     @classmethod
     def borrow(cls, device: torch.device) -> "GraphCapture":
@@ -111,6 +113,15 @@ class GraphCapture:
                 torch.cuda.empty_cache()  # a capture can neither use cached memory nor free it
             with self._on_stream(), _without_autocast_cache(), torch.cuda.use_mem_pool(self._pool):
                 return DriverGraph(step)
+
+    def start(self, graph: DriverGraph) -> None:
+        """Replays it after the current stream's work so far. That stream goes on beside it, until `join`."""
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._stream):
+            graph.replay()
+
+    def join(self) -> None:
+        torch.cuda.current_stream(self._device).wait_stream(self._stream)
 
     @contextmanager
     def _on_stream(self) -> Iterator[None]:

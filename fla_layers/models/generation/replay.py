@@ -14,9 +14,9 @@ from fla_layers.layers import LayerCache
 from fla_layers.layers.registry import is_shipped
 from fla_layers.models.base import FLAPreTrainedModel
 from fla_layers.models.block import FLABlock
-from fla_layers.models.compat import CACHE_NAME
 from fla_layers.models.generation.cache_growth import CacheGrowth
 from fla_layers.models.generation.graph_capture import DriverGraph, GraphCapture, obstacle_in_allocator
+from fla_layers.runtime.backend import autocast_dtype
 from fla_layers.runtime.checks import check_flags
 
 MIN_STEPS = 8  # fewer would not repay the capture
@@ -79,11 +79,12 @@ def _has_foreign_forward(model: nn.Module) -> bool:
 
 
 def _has_hooks(module: nn.Module) -> bool:
-    # transformers leaves idle hooks on a model that was once asked for its hidden states.
-    return any(
-        getattr(hook, "__module__", None) != "transformers.utils.output_capturing"
-        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    )
+    return any(map(is_foreign_hook, (*module._forward_hooks.values(), *module._forward_pre_hooks.values())))
+
+
+def is_foreign_hook(hook: Callable[..., Any]) -> bool:
+    """transformers leaves idle hooks on a model that was once asked for its hidden states."""
+    return getattr(hook, "__module__", None) != "transformers.utils.output_capturing"
 
 
 def _changeable_modules(model: nn.Module) -> list[nn.Module]:
@@ -118,15 +119,20 @@ class _ModuleSnapshot:
 
 
 class StepReplay:
-    """In each of the cache's reservations, the first step runs as usual, the second is captured and all replay it."""
+    """In each of the cache's reservations, one step is captured and the others replay it.
+
+    The first of its kind runs as usual before that, as a warm-up.
+    """
 
     def __init__(self, model: Any, max_steps: int, required: bool) -> None:
         self.device, self._growth, self._required = model.device, CacheGrowth(max_steps), required
-        self._changeable = _changeable_modules(model)
+        self._model, self._changeable = model, _changeable_modules(model)
         # Someone else's mixer may keep something in its cache on the host, where a replay would not advance it.
         self._watches_caches = any(hasattr(module, "static_step") for module in self._changeable)
+        # Only a warm-up shows whether other code is fit for a capture.
+        self._has_known_code = all(type(module).__module__.startswith("peft.") for module in self._changeable)
         self._capture: GraphCapture | None = None
-        self._has_failed = False
+        self._has_failed = self._is_ahead = False
         self._start_reservation(0)
 
     def _start_reservation(self, steps: int) -> None:
@@ -136,36 +142,73 @@ class StepReplay:
         self._inputs: dict[str, Tensor] = {}  # those that the graph reads
 
     def close(self) -> None:
+        self._catch_up()
         self._start_reservation(0)
         if self._capture is not None:
             self._capture.give_back()
             self._capture = None
 
-    def step(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
-        """Returns `forward(**inputs)`. From one step to the next, only the values in tensors may differ."""
-        cache = inputs[CACHE_NAME]
+    def step(self, forward: Callable[..., Any], inputs: dict[str, Any], cache: Any) -> Any:
+        """Returns `forward(**inputs)`, which advances `cache`. Between steps, only the values in tensors may differ."""
+        if self._catch_up():
+            self._growth.before_step(cache)
+            with cache.replaying(inputs["input_ids"]):
+                return self._output()
         # A logits processor or a stopping criterion may have forked the cache, or switched adapters.
         if self._warm is not None and not all(layer.steps_in_place for layer in cache.layer_caches):
             self._growth.give_up()
-        if self._warm is not None and self._warm.has_changed():
+        has_changed = self._warm is not None and self._warm.has_changed()
+        if has_changed:
             self._warm = self._graph = None
         if size := self._growth.before_step(cache):
             self._start_reservation(size)
         if not self._worthwhile:
             return forward(**inputs)
         capture = self._capture = self._capture or GraphCapture.borrow(self.device)
-        if self._warm is None:
-            return self._warm_up(capture, partial(forward, **inputs), cache.layer_caches)
         if self._graph is not None:
             for name, fixed in self._inputs.items():
                 fixed.copy_(inputs[name])
         else:
-            self._graph = self._try_capture(capture, forward, inputs)
+            known = capture.known_steps.setdefault(self._model, set())
+            kind: Any = type(cache), inputs["input_ids"].shape, autocast_dtype(next(self._model.parameters()))
+            is_steady = self._has_known_code and not has_changed and all(x.steps_in_place for x in cache.layer_caches)
+            if self._warm is None and not (kind in known and is_steady):
+                return self._warm_up(capture, partial(forward, **inputs), cache.layer_caches)
+            known.discard(kind)
+            self._graph = self._try_capture(capture, forward, inputs, cache)
             if self._graph is None:
                 return forward(**inputs)
+            known.add(kind)
         with cache.replaying(inputs["input_ids"]):
             self._graph.replay()
-        output = self._graph.result
+        return self._output()
+
+    def run_ahead(self, tokens: Tensor) -> None:
+        """Starts the next step on `tokens` [B, 1], one position on, before the host knows whether it is needed.
+
+        So the GPU does not idle between steps. If the text ends here, the cache has read a token more than it says.
+        """
+        if self._graph is None or self._warm is None or self._capture is None or self._is_ahead:
+            return
+        if (
+            self._growth.has_room
+            and self._inputs.keys() <= {"input_ids", "position_ids"}
+            and not self._warm.has_changed()
+        ):
+            self._inputs["input_ids"].copy_(tokens)
+            if "position_ids" in self._inputs:
+                self._inputs["position_ids"].add_(1)
+            self._is_ahead = True
+            self._capture.start(self._graph)
+
+    def _catch_up(self) -> bool:
+        was_ahead, self._is_ahead = self._is_ahead, False
+        if was_ahead and self._capture is not None:
+            self._capture.join()
+        return was_ahead
+
+    def _output(self) -> Any:
+        output = self._graph.result  # type: ignore[union-attr]
         return type(output)(**{**output, **_copies(output)})
 
     def _warm_up(self, capture: GraphCapture, step: Callable[[], Any], caches: list[Any]) -> Any:
@@ -177,12 +220,18 @@ class StepReplay:
             raise ValueError("cuda_graph is True, but a mixer's cache does not step in place")
         return output
 
-    def _try_capture(self, capture: GraphCapture, forward: Callable, inputs: dict[str, Any]) -> DriverGraph | None:
-        self._inputs, cache = _copies(inputs), inputs[CACHE_NAME]
+    def _try_capture(
+        self, capture: GraphCapture, forward: Callable, inputs: dict[str, Any], cache: Any
+    ) -> DriverGraph | None:
+        self._inputs = _copies(inputs)
+        was_warmed, self._warm = self._warm is not None, self._warm or _ModuleSnapshot(self._changeable)
         before = [(part, vars(part).copy()) for part in (cache, *cache.layer_caches)]
         try:
             return capture.capture(partial(forward, **inputs | self._inputs))
         except Exception as error:
+            if not was_warmed:  # it may have met something new, so the next step warms up
+                self._warm = None
+                return None
             obstacle = "the step cannot be captured: it waits for the GPU, or another thread did, or memory ran out"
             if self._required:
                 raise ValueError(f"cuda_graph is True, but {obstacle}") from error

@@ -1,7 +1,6 @@
-"""Runs a padded batch as the tree of its shared prefixes, so that each shared token is computed once."""
+"""The tree of shared prefixes: how it is found, walked and kept between calls."""
 
-from fla_layers.models.shared_prefix.generate import shared_prefix_generate
-from fla_layers.models.shared_prefix.logprobs import shared_prefix_logprobs
-from fla_layers.models.shared_prefix.refusals import CannotSharePrefixes
+from fla_layers.models.shared_prefix.errors import CannotSharePrefixes
+from fla_layers.models.shared_prefix.prefix_cache import PrefixCache
 
-__all__ = ["CannotSharePrefixes", "shared_prefix_generate", "shared_prefix_logprobs"]
+__all__ = ["CannotSharePrefixes", "PrefixCache"]

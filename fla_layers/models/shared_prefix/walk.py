@@ -1,6 +1,6 @@
 """Takes recurrences and attention through a prefix tree. The rest of a model sees the tree's tokens as one row."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,8 @@ from fla_layers.runtime.sequences import to_device
 
 # (the level's number, its inputs, its boundaries) -> its output
 RunLevel = Callable[[int, Tensors, Tensor | None], Tensor]
+# (a cache to advance, inputs, their boundaries) -> their output
+CallLevel = Callable[[Any, Tensors, Tensor | None], Tensor]
 
 
 class TreeWalk(LayerCache):
@@ -29,8 +31,22 @@ class TreeWalk(LayerCache):
 
     is_tree = True
 
-    def __init__(self, tree: PrefixTree, device: torch.device, keep_caches: bool) -> None:
+    def __init__(
+        self, tree: PrefixTree, device: torch.device, keep_caches: bool, roots: Sequence[Sequence[Any]] | None = None
+    ) -> None:
+        """With `roots` the walk serves a `PrefixCache`, and forgets nothing.
+
+        They are the caches that hold the tree's roots, for each mixer in turn, with None for a row without a past.
+        They are empty if no row has one.
+        """
         super().__init__()
+        self._roots = roots
+        # With `roots`: each level's sequences with tokens, and their rows of each cache that is no `LevelCache`.
+        self._kept = (
+            []
+            if roots is None
+            else [(level.cu_seqlens.diff().nonzero()[:, 0].tolist(), list[Any]()) for level in tree.levels]
+        )
         self.tree, self.keep_caches = tree, keep_caches
         self.caches: list[Any] = []  # for each mixer in turn, with the rows of the batch
         self.rotations = {}
@@ -39,7 +55,12 @@ class TreeWalk(LayerCache):
         self._collect = None if tree.collect is None else to_device(tree.collect, device)
         self._sizes = [level.size for level in tree.levels]
         self._rows = [_rows(level) for level in tree.levels]
-        self._parents = [to_device(level.parents, device) for level in tree.levels]
+        chosen = [*(level.parents for level in tree.levels), tree.leaves]
+        counts = [int(chosen[0].max()) + 1, *map(len, chosen[:-1])]
+        *self._parents, self._leaves = [  # None where each sequence goes on once, in its place
+            None if rows.tolist() == [*range(count)] else to_device(rows, device)
+            for rows, count in zip(chosen, counts, strict=True)
+        ]
         self._boundaries = [to_device(level.cu_seqlens, device) for level in tree.levels]
         # Not on first use, since a checkpoint's second run must have the ops of its first.
         self._attention_tables = [] if keep_caches or len(tree.levels) == 1 else _attention_tables(tree.levels, device)
@@ -57,20 +78,22 @@ class TreeWalk(LayerCache):
     def advance(self, recurrence: Recurrence, inputs: Tensors, mask: None = None, cu_seqlens: None = None) -> Tensor:
         """As `RecurrentCache.advance`. Each level starts from its parents' rows of the state."""
         state: Tensors = ()
+        if self._roots:
+            state = self._root(RecurrentCache(), lambda c, x, at: c.advance(recurrence, x, None, at), inputs).state
 
         def run_level(index: int, inputs: Tensors, cu_seqlens: Tensor | None) -> Tensor:
             nonlocal state
-            state = tuple([x.index_select(0, self._parents[index].to(x.device)) for x in state])
+            state = _rows_of(state, self._parents[index])
             cu_seqlens = None if cu_seqlens is None else self._boundaries[index].to(inputs[0].device)
             keep_state = self.keep_caches or index < len(self._sizes) - 1
             output, state = recurrence(inputs, None, cu_seqlens, state, keep_state=keep_state)
+            if self._kept:
+                self._keep(index, _cache_of(state))
             return output
 
         output = self._walk(run_level, inputs)
         if self.keep_caches:
-            cache = RecurrentCache()
-            cache.state = state
-            self.caches.append(cache.fork(self.tree.leaves))
+            self.caches.append(_cache_of(_rows_of(state, self._leaves)))
         return output
 
     def positions_of(self, x: Tensor, mask: None, cu_seqlens: None) -> Tensor:
@@ -80,7 +103,7 @@ class TreeWalk(LayerCache):
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, mask: None = None, cu_seqlens: None = None, **options: Any
     ) -> Tensor:
-        """As `LevelCache.attend`, over [1, tokens, heads, D]. `options` are `scale`, `window` and `backend`."""
+        """As `LevelCache.attend`, over [1, tokens, heads, D]. `options` are its keywords."""
         if self.keep_caches:
             return self._walk_with(LevelCache(), lambda cache, x, at: cache.attend(*x, None, at, **options), (q, k, v))
         if len(self._sizes) == 1:
@@ -90,18 +113,42 @@ class TreeWalk(LayerCache):
         levels = [*(KVLevel(k, v, *tables) for tables in ancestors), KVLevel(k, v, *own, causal=True)]
         return _select(cascade_attention(q, levels, check_tables=False, **options)[0].unsqueeze(0), self._collect)
 
-    def _walk_with(self, cache: Any, call: Callable[[Any, Tensors, Tensor | None], Tensor], inputs: Tensors) -> Tensor:
-        """Calls `call(cache, inputs, cu_seqlens)` on each level, with forks of an empty cache."""
+    def states_after(self, level: int, sequence: int) -> list[LayerCache]:
+        """With `roots`: a copy of each cache that is no `LevelCache`, as a sequence with tokens left it."""
+        sequences, caches = self._kept[level]
+        return [cache.fork([sequences.index(sequence)]) for cache in caches]
+
+    def _keep(self, level: int, cache: LayerCache) -> None:
+        sequences, caches = self._kept[level]
+        caches.append(cache if len(sequences) == cache.batch_size else cache.fork(sequences))
+
+    def _walk_with(self, cache: Any, call: CallLevel, inputs: Tensors) -> Tensor:
+        """Calls `call` on each level, with forks of an empty cache or of the roots."""
+        cache = self._root(cache, call, inputs) if self._roots else cache
+        if self._kept and type(cache) is LevelCache:
+            cache.forgets = False
 
         def run_level(index: int, inputs: Tensors, cu_seqlens: Tensor | None) -> Tensor:
             nonlocal cache
-            cache = cache.fork(self.tree.levels[index].parents) if index else cache
-            return call(cache, inputs, cu_seqlens)
+            cache = cache.fork(self.tree.levels[index].parents) if index or self._roots else cache
+            output = call(cache, inputs, cu_seqlens)
+            if self._kept and type(cache) is not LevelCache:
+                self._keep(index, cache)
+            return output
 
         output = self._walk(run_level, inputs)
         if self.keep_caches:
             self.caches.append(cache.fork(self.tree.leaves))
         return output
+
+    def _root(self, empty: Any, call: CallLevel, inputs: Tensors) -> Any:
+        """The next mixer's cache with a row for each root."""
+        parts = self._roots[len(self.caches)]  # type: ignore[index]
+        if len(parts) == 1:
+            return parts[0]
+        if None in parts:  # a sequence without tokens leaves a row without a past
+            call(empty, tuple([x[:, :0] for x in inputs]), torch.zeros(2, dtype=torch.int64, device="cpu"))
+        return type(empty).joined([empty if part is None else part for part in parts])
 
     def _walk(self, run_level: RunLevel, inputs: Tensors) -> Tensor:
         """Cuts [1, tokens, ...] inputs into levels, and joins their outputs."""
@@ -150,3 +197,13 @@ def _attention_tables(levels: list[TreeLevel], device: torch.device) -> list[Ten
 
 def _select(x: Tensor, tokens: Tensor | None) -> Tensor:
     return x if tokens is None else x.index_select(1, tokens.to(x.device))
+
+
+def _rows_of(state: Tensors, rows: Tensor | None) -> Tensors:
+    return state if rows is None else tuple([x.index_select(0, rows.to(x.device)) for x in state])
+
+
+def _cache_of(state: Tensors) -> RecurrentCache:
+    cache = RecurrentCache()
+    cache.state = state
+    return cache

@@ -94,6 +94,7 @@ def test_one_process_has_the_gradients_of_separate_documents(tmp_path, start, fl
 
 
 @pytest.mark.parametrize("flags", [[], ["--fsdp", "--gradient-checkpointing"]], ids=["ddp", "fsdp"])
+@pytest.mark.slow_if(lambda flags: "--fsdp" in flags)  # FSDP2 stays with slices, and in a resumed run
 def test_two_processes_have_the_gradients_of_the_joint_batch(tmp_path, start, flags):
     err = forked_run(tmp_path, *start, *ONE_JOINT_STEP, "--gradient-accumulation", 2, *flags)
     assert err.count(f"{'FSDP2' if flags else 'DDP'} over 2 processes") == 1

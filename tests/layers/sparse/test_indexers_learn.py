@@ -39,6 +39,7 @@ def in_place(layer, x):
     ids=["in place", "reentrant", "checkpoint", "compiled", "row by row"],
 )
 def test_the_way_of_calling_changes_no_gradient(run):
+    torch.compiler.reset()
     layer, x = make("msa"), make_input(2, 21)
     expected = gradients(layer(x).square().sum(), [*layer.parameters()])
     run(layer, x).square().sum().backward()

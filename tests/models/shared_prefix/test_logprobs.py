@@ -149,9 +149,46 @@ def test_logits_exist_for_a_chunk_at_a_time(name):
 
 def test_by_default_a_long_batch_has_an_eighth_of_its_logits_at_a_time():
     model, input_ids = llama_style(), torch.arange(1, 41, device=DEVICE)[:, None].expand(40, 100)
+    floor = 1024 if DEVICE == "cuda" else 256
     with counting_tokens(model.lm_head) as counts:
         shared_prefix_logprobs(model, input_ids)
-    assert max(counts) == 500
+    assert max(counts) == max(500, floor)
+
+
+@both_kinds
+@pytest.mark.parametrize("kept", [1, 3, 5])
+def test_only_the_kept_columns_get_logits(name, kept):
+    stem = [*range(1, 10)]
+    rows = [[*stem, 20, 21, 22], [*stem, 20, 23, 0], [*stem, 24, 0, 0], [0] * 10 + [5, 6], [*stem[:6], *[0] * 6]]
+    model, input_ids = MODELS[name](), torch.tensor(rows, device=DEVICE)
+    with counting_tokens(model.lm_head) as counts:
+        actual = shared_prefix_logprobs(model, input_ids, input_ids != 0, logits_to_keep=kept, chunk_size=4)
+    assert sum(counts) == {1: 2, 3: 7, 5: 9}[kept]
+    expected = plain_logprobs(model, input_ids, (input_ids != 0).long())[:, -kept:]
+    assert_close(actual, expected, TOLERANCE[torch.float32])
+    assert_close(*(gradients(model, x.sin().sum()) for x in (actual, expected)), TOLERANCE[torch.float32])
+
+
+def test_kept_columns_of_padding_give_every_weight_a_zero_gradient():
+    model, input_ids = llama_style(), F.pad(BATCH[0], (0, 2))
+    logprobs = shared_prefix_logprobs(model, input_ids, input_ids != 0, logits_to_keep=2)
+    assert logprobs.shape == (len(input_ids), 2) and not logprobs.any()
+    assert not any(gradient.any() for gradient in named_gradients(model, logprobs.sum()).values())
+
+
+@both_kinds
+@pytest.mark.parametrize("temperature", [1.0, 0.01])
+def test_entropy_is_that_of_the_plain_batch(name, temperature):
+    model, (input_ids, mask) = MODELS[name]().double(), BATCH
+    logits = model(input_ids=input_ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp_min(0)).logits
+    expected = torch.distributions.Categorical(logits=logits[:, :-1] / temperature).entropy() * mask[:, :-1]
+    score = partial(shared_prefix_logprobs, model, *BATCH, temperature=temperature, chunk_size=9)
+    logprobs, actual = score(return_entropy=True)
+    assert torch.equal(logprobs, score())
+    assert_close(actual, expected, TOLERANCE[torch.float32])
+    assert_close(*(gradients(model, x.sin().sum()) for x in (actual, expected)), TOLERANCE[torch.float32])
+    with torch.no_grad():
+        assert_close(score(return_entropy=True)[1], actual, TOLERANCE[torch.float64])
 
 
 def checkpoint_from_outside(model):
@@ -299,7 +336,6 @@ def with_a_layer_of_its_own():
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda: llama_style("gemma2"), "logit soft-capping"),
         (lambda: llama_style(attention_dropout=0.1).train(), "attention dropout"),
         (lambda: llama_style("roberta", is_decoder=True), "positions start after the pad id"),
         (with_a_layer_of_its_own, "only 1 of its 2 layers"),
@@ -329,6 +365,8 @@ def test_models_are_refused_and_left_as_they_were(make, words):
         ([[1, VOCAB_SIZE]], None, {}, f"input_ids holds {VOCAB_SIZE}, expected ids below"),
         ([[1, 2]], None, {"temperature": 0}, "temperature is 0"),
         ([[1, 2]], None, {"chunk_size": 0}, "chunk_size is 0"),
+        ([[1, 2]], None, {"logits_to_keep": 0}, "logits_to_keep is 0"),
+        ([[1, 2]], None, {"logits_to_keep": 2}, "logits_to_keep is 2, expected less than the 2 columns"),
     ],
 )
 def test_bad_arguments_are_named(input_ids, mask, options, words):

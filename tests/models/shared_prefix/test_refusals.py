@@ -60,8 +60,6 @@ def test_other_inputs_and_searches_are_refused():
 @pytest.mark.parametrize(
     ("model_type", "options", "words"),
     [
-        ("gemma2", {}, "logit soft-capping"),
-        ("gpt_oss", {"num_local_experts": 4}, "attention sinks"),
         ("falcon", {"alibi": True, "head_dim": ...}, "ALiBi"),
         ("bloom", {}, "do not call transformers' attention interface"),
         ("mamba", {}, "linear_attention"),
@@ -77,7 +75,7 @@ def test_other_inputs_and_searches_are_refused():
         ("stablelm", {}, "keyword arguments"),
         ("llama", {"is_causal": False}, "causal"),
         ("llama", {"sliding_window": 4}, "limits its cache but not its masks"),
-        ("llama", {"head_dim": 512}, "keys have size 512"),
+        ("llama", {"head_dim": 514}, "keys have size 514"),
     ],
 )
 def test_models_are_refused_by_their_feature(model_type, options, words):

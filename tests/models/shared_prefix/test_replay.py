@@ -42,9 +42,17 @@ def test_replayed_steps_equal_generate(monkeypatch, every_prefix_a_level, replay
     monkeypatch.setattr(cache_growth, "FIRST_RESERVATION", 10)
     model, batch = llama_style(**architecture), left_padded(random_rows(0, longest_piece=40))
     actual, _ = assert_same_as_generate(model, *batch, max_new_tokens=24, **options)
-    assert (len(replays), len(set(replays))) == (18, 2), "reservations of 10, 10 and 3 steps; the last is too short"
+    assert (len(replays), len(set(replays))) == (19, 2), "reservations of 10, 10 and 3 steps; the last is too short"
     assert actual[CACHE_NAME].get_seq_length() == actual.sequences.shape[1] - 1
     assert "forward" not in vars(model)
+
+
+def test_a_step_starts_before_the_stop_check_and_one_too_many_changes_nothing(replays):
+    model, batch = llama_style(), left_padded([[1, 2, 3], [1, 2, 3]])
+    options = {"max_new_tokens": 12, "stopping_criteria": [lambda ids, _: ids.shape[1] == 9]}
+    actual, _ = assert_same_as_generate(model, *batch, **options)
+    assert actual.sequences.shape[1] == 9 and actual[CACHE_NAME].get_seq_length() == 8
+    assert len(replays) == 5, "a warm-up, four steps, and one that nobody needed"
 
 
 @pytest.mark.parametrize(("name", "graphs"), [("gla with convolution", 1), ("hybrid", 2)])
@@ -53,7 +61,7 @@ def test_our_models_replay_too(monkeypatch, every_prefix_a_level, replays, name,
     model, batch = MODELS[name](), left_padded(random_rows(0))
     options = {"max_new_tokens": 17, "return_dict_in_generate": True, "output_logits": True, "suppress_tokens": [0]}
     first = shared_prefix_generate(model, *batch, **options)
-    assert (len(replays), len(set(replays))) == (16 - graphs, graphs)
+    assert (len(replays), len(set(replays))) == (15, graphs), "only the first reservation has a warm-up"
     text, options["max_new_tokens"] = first.sequences, 2
     second = model.generate(text, attention_mask=text != 0, cache=first[CACHE_NAME], **options)
     text = second.sequences[:, :-1]

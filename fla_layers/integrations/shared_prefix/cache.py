@@ -1,4 +1,4 @@
-"""The cache of a Llama-style model whose rows share prefixes."""
+"""The cache of one of transformers' models whose rows share prefixes."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -6,8 +6,19 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
+from fla_layers.layers.caches.recurrent import Recurrence, Tensors
 from fla_layers.models.cache import ModelCache
-from fla_layers.models.shared_prefix.refusals import CannotSharePrefixes
+from fla_layers.models.shared_prefix.errors import CannotSharePrefixes
+
+
+def attention_options(rule: Any, scale: float | None, extras: dict[str, Any]) -> dict[str, Any]:
+    """From the arguments of transformers' attention interface to those of `LevelCache.attend`."""
+    return {
+        "scale": scale,
+        "window": rule.window,
+        "sink": extras.get("s_aux"),
+        "softcap": extras.get("softcap") or None,
+    }
 
 
 class SharedPrefixCache(ModelCache):
@@ -20,7 +31,7 @@ class SharedPrefixCache(ModelCache):
 
     def __init__(self) -> None:
         super().__init__()
-        self.layer_caches = []  # a `LevelCache` for each call of attention in a forward pass
+        self.layer_caches = []  # one for each call of attention or of a recurrence in a forward pass
         self.is_open = True  # whether its model's attention is the cascade
         self._turn = 0
 
@@ -33,13 +44,19 @@ class SharedPrefixCache(ModelCache):
     def attend(
         self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Any, scale: float | None, extras: dict[str, Any]
     ) -> Tensor:
-        # By turn, since some models have no layer index, and others attend twice in a layer.
-        levels = self.layer_caches[self._turn]
+        return self._next_cache(q).attend(q, k, v, **attention_options(rule, scale, extras))
+
+    def advance(self, recurrence: Recurrence, inputs: Tensors) -> Tensor:
+        return self._next_cache(inputs[0]).advance(recurrence, inputs, None)
+
+    def _next_cache(self, x: Tensor) -> Any:
+        """By turn, since some models have no layer index, and others mix twice in a layer."""
+        cache = self.layer_caches[self._turn]
         self._turn += 1
         if self._turn == len(self.layer_caches):
             self._turn = 0
-            self.seen_tokens += q.shape[1]
-        return levels.attend(q, k, v, scale=scale, window=rule.window)
+            self.seen_tokens += x.shape[1]
+        return cache
 
     # The rest is transformers' interface.
 
@@ -77,7 +94,9 @@ class SharedPrefixCache(ModelCache):
         )
 
     def _refuse_state(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise CannotSharePrefixes("cannot share prefixes in a model with recurrent or convolution layers of its own")
+        raise CannotSharePrefixes(
+            "cannot share prefixes in a model with a recurrence or a convolution that patch lacks"
+        )
 
     crop = reset = batch_repeat_interleave = batch_select_indices = _refuse_reuse
     has_previous_state = get_conv_state = get_recurrent_state = _refuse_state

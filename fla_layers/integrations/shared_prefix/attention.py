@@ -1,6 +1,5 @@
-"""Cascade attention for Llama-style models, through transformers' attention interface."""
+"""Cascade attention for transformers' models, through its attention interface."""
 
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -11,8 +10,10 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
-from fla_layers.models.shared_prefix.cache import SharedPrefixCache
-from fla_layers.models.shared_prefix.refusals import CannotSharePrefixes, all_modules, refusal
+from fla_layers.integrations.shared_prefix.cache import SharedPrefixCache, attention_options
+from fla_layers.integrations.shared_prefix.refusals import all_modules
+from fla_layers.layers.caches.recurrent import Recurrence, Tensors
+from fla_layers.models.shared_prefix.errors import CannotSharePrefixes, refusal
 from fla_layers.models.shared_prefix.walk import TreeWalk
 from fla_layers.ops.attention import MAX_HEAD_SIZE
 
@@ -21,8 +22,6 @@ IMPLEMENTATION = "fla_layers_cascade"
 # Arguments that reach an attention function without changing what it computes.
 _IGNORED = ("position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep", "output_router_logits")
 _FEATURES = {
-    "softcap": "logit soft-capping",
-    "s_aux": "attention sinks",
     "dropout": "attention dropout, which model.eval() turns off",
     "position_bias": "a position bias",
 }
@@ -73,14 +72,15 @@ def make_mask_rule(
     return MaskRule(mask_function, local_size, use_vmap)
 
 
-class TreeAttention:
-    """The attention of a pass over a prefix tree. It checks each layer, so that later steps need not."""
+class TreePass:
+    """The `cascade=` of a pass over a prefix tree. It checks each layer, so that later steps need not."""
 
     def __init__(self, walk: TreeWalk, longest: int, has_gaps: bool) -> None:
         """`longest` is the length that a row may reach; `has_gaps`, whether one has padding between its tokens."""
         self._walk, self.longest, self._has_gaps = walk, longest, has_gaps
         self.rules: list[MaskRule] = []  # those met so far
-        self.callers: list[nn.Module] = []  # the module of each call so far
+        self.callers: list[nn.Module] = []  # the module of each call of attention so far
+        self.recurrences = 0
         self.switched = ExitStack()  # holds a layer that is being run again
 
     def attend(
@@ -90,13 +90,17 @@ class TreeAttention:
         if obstacle := _obstacle_in_arguments(module, rule, extras) or self._obstacle_in_shapes(q, k, v, rule):
             raise refusal(module, obstacle)
         self.callers.append(module)
-        return self._walk.attend(q, k, v, scale=scale, window=rule.window)
+        return self._walk.attend(q, k, v, **attention_options(rule, scale, extras))
+
+    def advance(self, recurrence: Recurrence, inputs: Tensors) -> Tensor:
+        self.recurrences += 1
+        return self._walk.advance(recurrence, inputs)
 
     def _obstacle_in_shapes(self, q: Tensor, k: Tensor, v: Tensor, rule: MaskRule) -> str | None:
         if not q.shape[:2] == k.shape[:2] == (1, len(self._walk.tree.tokens)):
             return "its queries and keys are not one for each token"
-        if k.shape != v.shape or k.shape[3] > MAX_HEAD_SIZE:
-            return f"its keys have size {k.shape[3]} and its values {v.shape[3]}, not one size up to {MAX_HEAD_SIZE}"
+        if max(k.shape[3], v.shape[3]) > MAX_HEAD_SIZE:
+            return f"its keys have size {k.shape[3]} and its values {v.shape[3]}, expected at most {MAX_HEAD_SIZE}"
         if self._has_gaps and rule.window is not None and rule.window < self.longest:
             return "its sliding window would count the zeros between the tokens of attention_mask; pad at the ends only"
         if rule not in self.rules:
@@ -111,7 +115,7 @@ def _obstacle_in_arguments(module: nn.Module, rule: Any, extras: dict[str, Any])
     is_causal, window = extras.pop("is_causal", None), extras.pop("sliding_window", None)
     for name, value in extras.items():
         is_off = value is None or (isinstance(value, int | float) and not value)
-        if not is_off and name not in _IGNORED:
+        if not is_off and name not in (*_IGNORED, "softcap", "s_aux"):
             return f"it uses {_FEATURES.get(name, 'an unknown option of attention')} ({name})"
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         return "its attention is not causal"
@@ -129,7 +133,7 @@ def _attention(
     value: Tensor,
     attention_mask: Any = None,
     scaling: float | None = None,
-    cascade: TreeAttention | SharedPrefixCache | None = None,
+    cascade: TreePass | SharedPrefixCache | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
     if cascade is None:
@@ -157,25 +161,26 @@ def cascade_attention_in(model: nn.Module) -> Iterator[None]:
             config._attn_implementation_internal = implementation
 
 
-def switch_for_recomputation(attention: TreeAttention) -> None:
+@contextmanager
+def switching_for_recomputation(layers: list[nn.Module]) -> Iterator[None]:
     """Gradient checkpointing runs layers again after `cascade_attention_in` has ended, perhaps among ordinary calls.
 
-    So hooks switch each layer whenever it gets `attention`, for as long as a checkpoint keeps that alive.
+    Within this, hooks switch each of `layers` whenever it gets a `TreePass`.
     """
-    hooks = ExitStack()
-    for module in set(attention.callers):
-        hooks.enter_context(module.register_forward_pre_hook(_switch, with_kwargs=True))
-        hooks.enter_context(module.register_forward_hook(_switch_back, with_kwargs=True, always_call=True))
-    weakref.finalize(attention, hooks.close)
+    with ExitStack() as hooks:
+        for module in set(layers):
+            hooks.enter_context(module.register_forward_pre_hook(_switch, with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(_switch_back, with_kwargs=True, always_call=True))
+        yield
 
 
 def _switch(module: Any, args: tuple, inputs: dict[str, Any]) -> None:
-    if isinstance(inputs.get("cascade"), TreeAttention) and module.config._attn_implementation != IMPLEMENTATION:
+    if isinstance(inputs.get("cascade"), TreePass) and module.config._attn_implementation != IMPLEMENTATION:
         inputs["cascade"].switched.enter_context(cascade_attention_in(module))
 
 
 def _switch_back(module: nn.Module, args: tuple, inputs: dict[str, Any], output: Any) -> None:
-    if isinstance(inputs.get("cascade"), TreeAttention):
+    if isinstance(inputs.get("cascade"), TreePass):
         inputs["cascade"].switched.close()
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fla_layers.models.loss import has_sharded_parts, head_for_chunks
-from fla_layers.models.shared_prefix.refusals import refusal
+from fla_layers.models.shared_prefix.errors import refusal
 from fla_layers.runtime.backend import accumulator_dtype, autocast_is_on
 from fla_layers.runtime.sequences import to_device
 

@@ -7,7 +7,9 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.generation import GenerationMode
 
+from fla_layers.integrations.patching.recognition import ATTENDING, RECURRENT
 from fla_layers.layers.checks import MASK_DTYPES, check_mask_values
+from fla_layers.models.shared_prefix.errors import CannotSharePrefixes, refusal
 from fla_layers.runtime.checks import INDEX_DTYPES, check_dtype, check_shape
 
 _MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
@@ -20,6 +22,8 @@ _LOOP_ARGUMENTS = (
     "tokenizer",
     "logits_to_keep",
 )
+
+_IN_HYBRIDS = (*RECURRENT, "mlp", "moe")
 
 _NO_GUESSES = "guessed tokens are not checked against a shared cache"
 _NO_ROWS = "the prompt is not computed row by row"
@@ -39,14 +43,6 @@ _OPTIONS: dict[str, tuple[tuple[Any, ...], str]] = {
 }
 
 
-class CannotSharePrefixes(ValueError):
-    """A model or an option for which sharing prefixes would change the result, or is not implemented."""
-
-
-def refusal(model: object, obstacle: str) -> CannotSharePrefixes:
-    return CannotSharePrefixes(f"cannot share prefixes in {type(model).__name__}: {obstacle}")
-
-
 def all_modules(model: Any) -> list[Any]:
     """Several times as fast as `model.modules()`, whose generators nest."""
     found, seen = [model], {model, None}
@@ -64,6 +60,12 @@ def language_model(model: Any) -> Any:
         if isinstance(module, PreTrainedModel) and isinstance(module, GenerationMixin):
             return module
     raise TypeError(f"model is a {type(model).__name__}, expected a transformers model that can generate")
+
+
+def check_adapters(model: Any) -> None:
+    adapters = vars(language_model(model)).get("peft_config", {}).values()
+    if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
+        raise refusal(model, "its adapter looks for alora_invocation_tokens in each row")
 
 
 def check_batch(input_ids: Tensor, attention_mask: Tensor | None) -> None:
@@ -94,15 +96,21 @@ def checked_options(model: Any, generate_kwargs: dict[str, Any]) -> GenerationCo
     return options
 
 
-def check_llama_style(model: Any) -> None:
-    """Tokens must meet only in causal softmax attention. What only a forward pass shows is refused there."""
+def check_architecture(model: Any, is_hybrid: bool) -> None:
+    """Tokens must meet only in causal softmax attention and, if `is_hybrid`, in a recurrence that `patch` knows.
+
+    What only a forward pass shows is refused there.
+    """
     if model.config.is_encoder_decoder:
         raise refusal(model, "it is an encoder-decoder")
     config = model.config.get_text_config(decoder=True)
-    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if others := kinds - {"full_attention", "sliding_attention", *(_IN_HYBRIDS if is_hybrid else ())}:
         raise refusal(model, f"it has layers of type {', '.join(sorted(others))}")
-    if getattr(model, "_is_stateful", False):
-        raise refusal(model, "it has recurrent layers of its own")
+    if getattr(model, "_is_stateful", False) and not is_hybrid:
+        raise refusal(model, "it has recurrent layers that patch does not know")
+    if is_hybrid and kinds.isdisjoint(ATTENDING):
+        return
     if getattr(config, "alibi", False):
         raise refusal(model, "it uses ALiBi")
     if getattr(config, "attn_temperature_tuning", False):
