@@ -1,31 +1,35 @@
 """Teach a small model by GRPO to write out, in order, the digits hidden in a line of letters.
 
-It starts from random weights and never sees an answer, only a reward. The completions of a group have one prompt,
-which both sampling and learning compute once. There is no KL term: a random model is nothing to stay close to.
+It starts from random weights and never sees an answer, only a reward. The trainer is TRL's, except that sampling and
+learning compute a prompt once for all its completions. It needs `pip install 'fla-layers[trl]'`, and no download.
 """
 
 import argparse
+import random
 import sys
 import time
 from pathlib import Path
 from statistics import fmean
+from tempfile import TemporaryDirectory
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import torch
-from torch import Tensor
+from datasets import Dataset
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast, PrinterCallback, TrainerCallback, set_seed
+from trl import GRPOConfig
 
-from fla_layers import FLAConfig, FLAForCausalLM, shared_prefix_generate, shared_prefix_logprobs
+from fla_layers import FLAConfig, FLAForCausalLM
 from fla_layers.cli import flags
+from fla_layers.integrations.trl import SharedPrefixGRPOTrainer
 
-DIGITS, LETTERS = "0123", "abcd"
-ALPHABET = DIGITS + LETTERS + "="  # a token's id is its place here
+DIGITS, LETTERS, END = "0123", "abcd", "."
+ALPHABET = DIGITS + LETTERS + "=" + END  # a token's id is its place here
 PROMPT_LENGTH, ANSWER_LENGTH = 24, 3
 
 PROMPTS_PER_STEP, GROUP_SIZE = 32, 8
-UPDATES_PER_STEP = 2  # the first has a ratio of 1, so the clip acts only on the later ones
-CLIP_RANGE = 0.2
-LEARNING_RATE = 3e-4
 TEST_PROMPTS = 1000
 STEPS_PER_REPORT = 20
 
@@ -39,101 +43,95 @@ def new_model() -> FLAForCausalLM:
         num_heads=2,
         mixers=["gla", "cascade"],
         use_short_conv=True,
+        eos_token_id=ALPHABET.index(END),
     )
     return FLAForCausalLM(config)
 
 
-def new_problems(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Random prompts [count, PROMPT_LENGTH] such as "ab3cda0db2c=", and their answers [count, ANSWER_LENGTH]."""
-    answers = torch.randint(len(DIGITS), (count, ANSWER_LENGTH))
-    letters = len(DIGITS) + torch.randint(len(LETTERS), (count, PROMPT_LENGTH - 1))
-    places = torch.rand(letters.shape).topk(ANSWER_LENGTH).indices.sort().values
-    prompts = torch.cat([letters.scatter(1, places, answers), torch.full((count, 1), ALPHABET.index("="))], 1)
-    return prompts.to(device), answers.to(device)
+def new_tokenizer() -> PreTrainedTokenizerFast:
+    characters = Tokenizer(models.BPE({token: index for index, token in enumerate(ALPHABET)}, merges=[]))
+    characters.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(tokenizer_object=characters, eos_token=END, pad_token=END)
 
 
-def reward(completions: Tensor, answers: Tensor) -> Tensor:
-    """The share of each completion's tokens that are right."""
-    return (completions == answers).float().mean(1)
+def new_problem() -> dict[str, str]:
+    """A prompt such as "ab3cda0db2c=", and its answer."""
+    line, answer = random.choices(LETTERS, k=PROMPT_LENGTH - 1), random.choices(DIGITS, k=ANSWER_LENGTH)
+    for place, digit in zip(sorted(random.sample(range(len(line)), ANSWER_LENGTH)), answer, strict=True):
+        line[place] = digit
+    return {"prompt": "".join(line) + "=", "answer": "".join(answer)}
 
 
-def sample(model: FLAForCausalLM, prompts: Tensor) -> Tensor:
-    """Each prompt followed by a completion."""
-    # The samples must come from the distribution that is scored, and generate would keep only 50 tokens by default.
-    return shared_prefix_generate(
-        model, prompts, do_sample=True, temperature=1.0, top_k=0, top_p=1.0, max_new_tokens=ANSWER_LENGTH
+def reward(completions: list[str], answer: list[str], **_: Any) -> list[float]:
+    """The share of each answer's digits that are in their place. TRL passes the dataset's columns by name."""
+    return [sum(map(str.__eq__, *pair)) / ANSWER_LENGTH for pair in zip(completions, answer, strict=True)]
+
+
+def sample(model: Any, tokenizer: PreTrainedTokenizerFast, prompts: list[str]) -> list[str]:
+    inputs = tokenizer(prompts, return_tensors="pt").to(model.device)
+    sequences = model.eval().generate(**inputs, do_sample=True, max_new_tokens=ANSWER_LENGTH)
+    return tokenizer.batch_decode(sequences[:, PROMPT_LENGTH:], skip_special_tokens=True)
+
+
+class Progress(TrainerCallback):
+    def __init__(self) -> None:
+        self._start = time.perf_counter()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        if "reward" in logs:
+            step, seconds = state.global_step, time.perf_counter() - self._start
+            print(f"step {step:4}  mean reward {logs['reward']:.3f}  {seconds:4.0f} s", flush=True)
+
+
+def train(model: FLAForCausalLM, tokenizer: PreTrainedTokenizerFast, steps: int, seed: int, folder: str) -> None:
+    # There is no KL term, as by default: a random model is nothing to stay close to.
+    config = GRPOConfig(
+        folder,
+        seed=seed,
+        max_steps=steps,
+        per_device_train_batch_size=PROMPTS_PER_STEP * GROUP_SIZE,
+        num_generations=GROUP_SIZE,
+        max_completion_length=ANSWER_LENGTH,
+        learning_rate=6e-4,
+        lr_scheduler_type="constant",
+        adam_beta2=0.99,
+        # The defaults suit a large model on a GPU.
+        bf16=False,
+        gradient_checkpointing=False,
+        pad_to_multiple_of=None,
+        dataloader_pin_memory=False,
+        logging_steps=STEPS_PER_REPORT,
+        save_strategy="no",
+        disable_tqdm=True,
     )
-
-
-def completion_logprobs(model: FLAForCausalLM, sequences: Tensor) -> Tensor:
-    # Column t scores token t + 1. If completions end at an EOS token, also mask the padding here and in the loss.
-    return shared_prefix_logprobs(model, sequences)[:, PROMPT_LENGTH - 1 :]
-
-
-def group_advantages(rewards: Tensor) -> Tensor:
-    """How much better each of the rewards [prompts, group] is than its group, in standard deviations."""
-    spread = rewards.std(1, keepdim=True) + 1e-4  # a group's rewards may all be equal
-    return (rewards - rewards.mean(1, keepdim=True)) / spread
-
-
-def clipped_loss(logprobs: Tensor, sampling_logprobs: Tensor, advantages: Tensor) -> Tensor:
-    """Takes log-probabilities [completions, tokens] and advantages [completions]."""
-    ratios = (logprobs - sampling_logprobs).exp()
-    clipped_ratios = ratios.clamp(1 - CLIP_RANGE, 1 + CLIP_RANGE)
-    return -torch.minimum(ratios * advantages[:, None], clipped_ratios * advantages[:, None]).mean()
-
-
-def grpo_step(model: FLAForCausalLM, optimizer: torch.optim.Optimizer) -> float:
-    """Samples a group for each of some fresh prompts, learns from them, and returns their mean reward."""
-    prompts, answers = new_problems(PROMPTS_PER_STEP, model.device)
-    sequences = sample(model, prompts.repeat_interleave(GROUP_SIZE, 0))
-    rewards = reward(sequences[:, PROMPT_LENGTH:], answers.repeat_interleave(GROUP_SIZE, 0))
-    advantages = group_advantages(rewards.view(PROMPTS_PER_STEP, GROUP_SIZE)).flatten()
-
-    for update in range(UPDATES_PER_STEP):
-        logprobs = completion_logprobs(model, sequences)
-        if update == 0:
-            sampling_logprobs = logprobs.detach()  # the weights are still those that sampled
-        optimizer.zero_grad()
-        clipped_loss(logprobs, sampling_logprobs, advantages).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-    return rewards.mean().item()
-
-
-def train(model: FLAForCausalLM, steps: int) -> None:
-    optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, betas=(0.9, 0.99))
-    start, rewards = time.perf_counter(), []
-    for step in range(1, steps + 1):
-        rewards.append(grpo_step(model, optimizer))
-        if step % STEPS_PER_REPORT == 0 or step == steps:
-            print(f"step {step:4}  mean reward {fmean(rewards):.3f}  {time.perf_counter() - start:4.0f} s", flush=True)
-            rewards.clear()
-
-
-def text(ids: Tensor) -> str:
-    return "".join(ALPHABET[token] for token in ids.tolist())
+    problems = Dataset.from_list([new_problem() for _ in range(steps * PROMPTS_PER_STEP)])
+    trainer = SharedPrefixGRPOTrainer(model, reward, config, problems, processing_class=tokenizer)
+    trainer.remove_callback(PrinterCallback)
+    trainer.add_callback(Progress())
+    trainer.train()
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--steps", type=flags.count, default=300, help="batches to learn from (default: %(default)s)")
+    parser.add_argument("--steps", type=flags.count, default=200, help="batches to learn from (default: %(default)s)")
     parser.add_argument("--seed", type=flags.seed, default=0, help="of all that is random (default: %(default)s)")
     options = parser.parse_args(arguments)
 
-    torch.manual_seed(options.seed)
+    set_seed(options.seed)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    model = new_model().to(device)
-    prompts, answers = new_problems(TEST_PROMPTS, device)
-    before = sample(model, prompts)[:, PROMPT_LENGTH:]
+    model, tokenizer = new_model().to(device), new_tokenizer()
+    tests = Dataset.from_list([new_problem() for _ in range(TEST_PROMPTS)]).to_dict()
+    prompts, answers = tests["prompt"], tests["answer"]
+    before = sample(model, tokenizer, prompts)
     print(f"Training {model.num_parameters():,} parameters on {device}", flush=True)
-    train(model, options.steps)
-    after = sample(model, prompts)[:, PROMPT_LENGTH:]
+    with TemporaryDirectory() as folder:
+        train(model, tokenizer, options.steps, options.seed, folder)
+    after = sample(model, tokenizer, prompts)
 
     print(f"\nMean reward on {TEST_PROMPTS} fresh prompts (ignoring the prompt earns {1 / len(DIGITS):.2f} at best)")
-    print(f"  before  {reward(before, answers).mean():.3f}\n  after   {reward(after, answers).mean():.3f}\n")
+    print(f"  before  {fmean(reward(before, answers)):.3f}\n  after   {fmean(reward(after, answers)):.3f}\n")
     for prompt, answer, old, new in zip(prompts[:5], answers, before, after, strict=False):
-        print(f"{text(prompt)}  answer {text(answer)}  before {text(old)}  after {text(new)}")
+        print(f"{prompt}  answer {answer}  before {old:3}  after {new}")
 
 
 if __name__ == "__main__":
