@@ -24,9 +24,12 @@ SUITES = OP_SUITES | {
     "context-parallel": "training",
     "patch": "patch",
     "parity": "parity",
+    "trl": "trl",
+    "trl-cpu": "trl",
     "llama-1b": "shared_prefix",
     "smollm2": "shared_prefix",
     "logprobs": "logprobs",
+    "hybrid-prefixes": "hybrid_prefixes",
 }
 
 

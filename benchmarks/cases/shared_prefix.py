@@ -13,6 +13,8 @@ from benchmarks.case import Case
 from benchmarks.measure import DEVICE, difference, now_ms
 from benchmarks.runner import Runner, Suite
 from fla_layers import shared_prefix_generate
+from fla_layers.layers import LevelCache
+from fla_layers.models.cache import ModelCache
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [
@@ -65,11 +67,14 @@ def smollm2_batch() -> Batch:
 
 
 def llama_batch(shape: dict[str, Any] = LLAMA_1B, rows: int = 64, shared: int = 8192, new_tokens: int = 128) -> Batch:
-    """Random weights. Each row ends in 8 tokens of its own; with no padding, plain generate needs no mask."""
-    config = LlamaConfig(**shape, pad_token_id=0)
     with torch.device(DEVICE):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-        input_ids = torch.randint(1, config.vocab_size, (rows, shared + 8))
+        model = AutoModelForCausalLM.from_config(LlamaConfig(**shape, pad_token_id=0), dtype=torch.bfloat16)
+    return random_batch(model.eval(), rows, shared, new_tokens)
+
+
+def random_batch(model: Any, rows: int, shared: int, new_tokens: int) -> Batch:
+    """Each row ends in 8 tokens of its own; with no padding, plain generate needs no mask."""
+    input_ids = torch.randint(1, model.config.vocab_size, (rows, shared + 8), device=DEVICE)
     input_ids[1:, :shared] = input_ids[0, :shared]
     return Batch(model, input_ids, torch.ones_like(input_ids), new_tokens, full_warm_up=True)
 
@@ -106,6 +111,13 @@ def storage_bytes(root: object) -> int:
     return sum(sizes.values())
 
 
+def key_value_bytes(cache: Any) -> int:
+    """Without the recurrent states, of which each row has its own on both sides."""
+    if isinstance(cache, ModelCache):
+        return sum(layer.nbytes for layer in cache.layer_caches if isinstance(layer, LevelCache))
+    return storage_bytes([[getattr(layer, name, None) for name in ("keys", "values")] for layer in cache.layers])
+
+
 def time_call(generate: Callable[..., Any], batch: Batch) -> tuple[dict[str, float], Tensor, Tensor]:
     """The figures of one call, its new tokens, and the scores of the first."""
     first = FirstToken()
@@ -119,22 +131,25 @@ def time_call(generate: Callable[..., Any], batch: Batch) -> tuple[dict[str, flo
         logits_processor=[first],
         return_dict_in_generate=True,
     )
-    ended = now_ms()
+    ended, cache = now_ms(), output["cache" if "cache" in output else "past_key_values"]
     figures = {
         "prefill_ms": first.time - started,
         "decode_ms": (ended - first.time) / (batch.new_tokens - 1),
         "total_ms": ended - started,
-        "cache_bytes": storage_bytes(output["cache" if "cache" in output else "past_key_values"]),
+        "cache_bytes": storage_bytes(cache),
+        "key_value_bytes": key_value_bytes(cache),
     }
     return figures, output.sequences[:, -batch.new_tokens :], first.scores.nan_to_num(torch.nan, neginf=0)
 
 
-def compare(batch: Batch, with_peer: bool) -> dict[str, Any]:
+def compare(batch: Batch, with_peer: bool, rounds: int = 1) -> dict[str, Any]:
+    """The figures of each side are those of its median call."""
     short = Batch(batch.model, batch.input_ids[:, -32:], batch.attention_mask[:, -32:], 3, False)
 
     def warm_and_time(generate: Callable[..., Any]) -> tuple[dict[str, float], Tensor, Tensor]:
         time_call(generate, batch if batch.full_warm_up else short)
-        return time_call(generate, batch)
+        calls = [time_call(generate, batch) for _ in range(rounds)]
+        return sorted(calls, key=lambda call: call[0]["total_ms"])[rounds // 2]
 
     ours, tokens, scores = warm_and_time(partial(shared_prefix_generate, batch.model))
     result = {

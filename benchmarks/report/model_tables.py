@@ -1,6 +1,7 @@
 """The tables on whole models. Each function returns the paragraphs of one run."""
 
 from statistics import fmean
+from typing import Any
 
 from benchmarks.report.cells import Result, Run, grouped, measured, optional, table
 
@@ -111,3 +112,35 @@ def logprobs(run: Run) -> list[str]:
     ]
     header = ["Model", "Shared + own tokens", "Kernel time, ms", "Wall time, ms", "Peak MiB", "Gradients differ by"]
     return [table(header, rows)]
+
+
+def hybrid_prefixes(run: Run) -> list[str]:
+    figures: dict[str, list[tuple[Any, ...]]] = {
+        "generate": [
+            ("in all, ms", "total_ms"),
+            ("prefill, ms", "prefill_ms"),
+            ("decoding, ms a step", "decode_ms", "{:.2f}"),
+            ("keys and values, GB", "key_value_bytes", "{:.2f}", 1e9),
+            ("those and the states, GB", "cache_bytes", "{:.2f}", 1e9),
+        ],
+        "forward + backward": [("ms", "wall_ms"), ("peak MiB", "peak_mib")],
+        "new turn": [("ms to the first token", "first_token_ms")],
+    }
+    rows = []
+    for result in measured(run):
+        work = f"{result['case']}, {result['work']}"
+        if result.get("micro_batch", result.get("rows")) != result.get("rows"):
+            work += f" (plain: {result['micro_batch']} rows at a time)"
+        rows += [[f"{work}: {name}", _plain_over_ours(result, *figure)] for name, *figure in figures[result["work"]]]
+    return [table(["Work", "Plain / shared = ratio"], rows)]
+
+
+def trainers(run: Run) -> list[str]:
+    rows = []
+    for result in measured(run):
+        sides = result | ({"plain": result["peer"]} if "peer" in result else {})
+        figures = [
+            _plain_over_ours(sides, key) if result["ours"].get(key) else "" for key in ("ms", "sampling_ms", "peak_mib")
+        ]
+        rows.append([result["case"], str(result["prompts"]), *figures])
+    return [table(["Trainer", "Prompts a step", "Step, ms", "Of that sampling, ms", "Peak MiB"], rows)]

@@ -34,7 +34,7 @@ SECTIONS: dict[str, tuple[tuple[str, ...], Callable[..., list[str]]]] = {
     "cascade": (("cascade",), op_tables.cascade),
     **{
         suite: ((suite,), TABLES[suite])
-        for suite in ("training", "generation", "parity", "patch", "llama-1b", "logprobs")
+        for suite in ("training", "generation", "parity", "patch", "llama-1b", "logprobs", "hybrid-prefixes", "trl")
     },
 }
 SUITES = [suite for suites, _ in SECTIONS.values() for suite in suites]

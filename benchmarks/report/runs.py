@@ -18,6 +18,9 @@ TABLES: dict[str, Callable[[Run], list[str]]] = {
     "llama-1b": model_tables.shared_prefix,
     "smollm2": model_tables.shared_prefix,
     "logprobs": model_tables.logprobs,
+    "trl": model_tables.trainers,
+    "trl-cpu": model_tables.trainers,
+    "hybrid-prefixes": model_tables.hybrid_prefixes,
 }
 # The keys under which the suites keep each kind of time.
 TIMES = {"Device": ("ms", "kernel_ms"), "Eager or wall": ("eager_ms", "wall_ms", "ms_per_token", "total_ms")}

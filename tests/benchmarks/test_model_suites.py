@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.cases import (
     generation,
+    hybrid_prefixes,
     load_suite,
     logprobs,
     models,
@@ -17,9 +18,11 @@ from benchmarks.cases import (
 from benchmarks.measure import python_calls
 from benchmarks.report.runs import describe
 from benchmarks.runner import Runner
+from fla_layers import patch
 from fla_layers.cli.console import CommandError
 from fla_layers.cli.data.corpus import Piece
 from fla_layers.cli.presets import PRESETS
+from tests.integrations.support import stock_model
 
 
 @pytest.fixture
@@ -72,6 +75,25 @@ def test_logprobs_gives_the_ratio_on_the_clock(run_small, with_peer):
     wall = [result[side]["wall_ms"] for side in ("plain", "ours") if side in result]
     assert f"| {' / '.join(f'{ms:,.0f}' for ms in wall)} {'=' if with_peer else '|'}" in text
     assert ("2 / 2 = 1.0" in text) == with_peer
+
+
+@pytest.mark.parametrize(
+    ("work", "settings", "figure"),
+    [
+        ("generate", {"rows": 3, "shared": 40, "new_tokens": 2}, "total_ms"),
+        ("forward + backward", {"rows": 3, "shared": 40, "own": 4}, "wall_ms"),
+        ("new turn", {"cached": 40, "turn": 3, "new_tokens": 1}, "first_token_ms"),
+    ],
+)
+def test_hybrid_prefixes_gives_the_ratio_on_the_clock(run_small, monkeypatch, work, settings, figure):
+    monkeypatch.setattr(hybrid_prefixes, "build", lambda *_: patch(stock_model("qwen3_5_text")))
+    monkeypatch.setattr(hybrid_prefixes, "peak_mib", lambda call: 3.0)
+    (result,), text = run_small("hybrid-prefixes", f"0.8B: {work}", True, **settings)
+    plain, ours = result["plain"], result["ours"]
+    assert f"| {plain[figure]:,.0f} / {ours[figure]:,.0f} = " in text
+    if work == "generate":
+        token = 2 * 2 * 16 * 4  # keys and values of two heads, in float32
+        assert (plain["key_value_bytes"], ours["key_value_bytes"]) == (3 * 49 * token, (40 + 3 * 9) * token)
 
 
 def test_parity_batches_hold_each_row_of_the_text_once(monkeypatch):
