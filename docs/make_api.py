@@ -15,7 +15,13 @@ from pathlib import Path
 from typing import Any
 
 PAGE = Path(__file__).with_name("api.md")
-MODULES = ["fla_layers", "fla_layers.layers", "fla_layers.ops", "fla_layers.models.shared_prefix"]
+MODULES = [
+    "fla_layers",
+    "fla_layers.layers",
+    "fla_layers.ops",
+    "fla_layers.models.shared_prefix",
+    "fla_layers.integrations.trl",
+]
 INTRODUCTION = """# API reference
 
 `make docs` writes this page from the docstrings. The [other pages](../README.md#docs) have examples and limits."""

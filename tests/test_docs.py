@@ -25,13 +25,19 @@ from transformers import AutoTokenizer
 tokenizer = AutoTokenizer.from_pretrained("runs/mine")
 document, questions = "The fox is red. ", ["What is red?", "Is it?"]
 """
-COMPLETIONS = """
+MODEL = """
 import torch, fla_layers
 model = fla_layers.FLAForCausalLM.from_pretrained("runs/mine")
+"""
+COMPLETIONS = """
 input_ids, advantages = torch.tensor([[1, 2, 3, 4], [1, 2, 5, 0]]), torch.tensor([1.0, -1.0])
 attention_mask, completion_mask = input_ids > 0, input_ids > 2
 """
-GIVEN = {"README.md": QUESTIONS, "docs/generating.md": QUESTIONS, "docs/shared-prefix-training.md": COMPLETIONS}
+GIVEN = {
+    "README.md": QUESTIONS,
+    "docs/shared-prefixes.md": QUESTIONS + MODEL,
+    "docs/shared-prefix-training.md": MODEL + COMPLETIONS,
+}
 ONE_RANK = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 
 
