@@ -218,7 +218,8 @@ def append_token(
 def checksums(tensors: Sequence[Tensor], backend: Backend = "auto") -> Tensor:
     """An int64 for each of some tensors on one device. It sums the bits, so that no change is rounded away.
 
-    Each 512 bytes have an odd weight of their own, so rows that change places show too.
+    Each word of 8 bytes has an odd, pseudo-random weight, so values that change places show too. Its upper half counts
+    in its lower one as well, or two changes of sign would cancel.
     """
 
     def in_words(x: Tensor) -> Tensor:

@@ -24,6 +24,8 @@ from fla_layers.runtime.export import is_exporting
 from fla_layers.runtime.sequences import owners
 
 CHECKSUM_GROUP = 64  # words of 8 bytes
+CHECKSUM_FACTOR = 0x5851F42D4C957F2D
+_CHECKSUM_CHUNK = 2**17  # words, so that the temporaries stay in the cache
 
 
 def log_decay(inputs: LogDecay) -> Tensor:
@@ -195,10 +197,20 @@ def losses_leaving_gradient(chunk: tuple[Tensor, Tensor, float | None]) -> Tenso
 
 
 def checksums(tensors: Sequence[Tensor]) -> Tensor:
+    def weights(numbers: Tensor) -> Tensor:
+        x = numbers * CHECKSUM_FACTOR
+        return x * (x >> 32) | 1
+
+    device = tensors[0].device
+    lanes = weights(-1 - torch.arange(CHECKSUM_GROUP, device=device))
+
+    def sums_of_groups(words: Tensor) -> Tensor:
+        words = F.pad(words, (0, missing)) if (missing := -len(words) % CHECKSUM_GROUP) else words
+        return (words >> 32).add_(words).view(-1, CHECKSUM_GROUP).mul_(lanes).sum(1)
+
     def checksum(x: Tensor) -> Tensor:
         words = x.detach().as_subclass(Tensor).view(-1).view(torch.int64)
-        whole = len(words) - len(words) % CHECKSUM_GROUP
-        groups = torch.cat([words[:whole].view(-1, CHECKSUM_GROUP).sum(1), words[whole:].sum(0, keepdim=True)])
-        return (groups * torch.arange(1, 2 * len(groups), 2, device=x.device)).sum()
+        groups = torch.cat([sums_of_groups(chunk) for chunk in words.split(_CHECKSUM_CHUNK)])
+        return (groups * weights(1 + torch.arange(len(groups), device=device))).sum()
 
     return torch.stack([checksum(x) for x in tensors])

@@ -234,6 +234,7 @@ CHANGES = {
     "fused step": lambda model: optimizer_step(model, fused=True),
     "load_state_dict": lambda model: model.load_state_dict(model.state_dict()),
     "one weight through data": lambda model: model.get_input_embeddings().weight.data[SYSTEM[0], 0].neg_(),
+    "a column through data": lambda model: model.get_input_embeddings().weight.data[:2, -1].neg_(),
     "set_adapter": lambda model: model.set_adapter("other"),
     "disable": lambda model: model.base_model.disable_adapter_layers(),
     "merge": lambda model: model.merge_adapter(),

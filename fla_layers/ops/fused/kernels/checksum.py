@@ -7,11 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops.fused.pytorch import CHECKSUM_GROUP
+from fla_layers.ops.fused.pytorch import CHECKSUM_FACTOR, CHECKSUM_GROUP
 from fla_layers.runtime.launch import Launch
 from fla_layers.runtime.sequences import index_table
 
 _PARTS = 512  # of each tensor, so that a single large one fills the card
+_FACTOR = tl.constexpr(CHECKSUM_FACTOR)
 
 
 def checksums(tensors: Sequence[Tensor]) -> Tensor:
@@ -24,6 +25,12 @@ def checksums(tensors: Sequence[Tensor]) -> Tensor:
 
 
 @triton.jit
+def _weights(numbers: tl.tensor) -> tl.tensor:
+    x = numbers.to(tl.int64) * _FACTOR
+    return x * (x >> 32) | 1
+
+
+@triton.jit
 def checksum_kernel(sums: tl.tensor, table: tl.tensor, GROUPS: tl.constexpr, GROUP: tl.constexpr) -> None:
     index, part = tl.program_id(0), tl.program_id(1).to(tl.int64)
     words, size = tl.load(table + 2 * index).to(tl.pointer_type(tl.int64)), tl.load(table + 2 * index + 1)
@@ -33,5 +40,6 @@ def checksum_kernel(sums: tl.tensor, table: tl.tensor, GROUPS: tl.constexpr, GRO
     for first in range(part * GROUPS, tl.cdiv(size, GROUP), tl.num_programs(1) * GROUPS):
         group = first + tl.arange(0, GROUPS)[:, None].to(tl.int64)
         word = group * GROUP + tl.arange(0, GROUP)
-        total += tl.load(words + word, word < size, 0) * (2 * group + 1)
-    tl.atomic_add(sums + index, tl.sum(total))
+        bits = tl.load(words + word, word < size, 0)
+        total += (bits + (bits >> 32)) * _weights(1 + group)
+    tl.atomic_add(sums + index, tl.sum(total * _weights(-1 - tl.arange(0, GROUP))))
