@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fla_layers.ops.fused import checks, plan, pytorch
+from fla_layers.ops.fused import plan
 from fla_layers.ops.fused.records import (
     Activation,
     Append,
@@ -169,11 +169,7 @@ def short_convolution(
     Returns:
         The output [B, T, C], and the next history or None, both in x's dtype.
     """
-    inputs = Convolution(x, weight, bias, history, cu_seqlens, lengths, bool(output_history), backend)
-    if output_history and needs_gradient(x, weight, bias, history):  # the kernel's history has no gradient
-        output, _ = plan.convolution(inputs._replace(output_history=False))
-        return output, pytorch.next_history(checks.cast_convolution(inputs).placed())
-    return plan.convolution(inputs)
+    return plan.convolution(Convolution(x, weight, bias, history, cu_seqlens, lengths, bool(output_history), backend))
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, *, backend: Backend = "auto") -> Tensor:

@@ -23,9 +23,10 @@ def _plan(stage: str, inputs: Any) -> Callable[[Any], Any] | None:
     return None if path is pytorch else plan_stage(path, stage, inputs)
 
 
-def _backward_op(name: str) -> Callable[..., Any]:
+def _backward_op(name: str, results: int = 1) -> Callable[..., Any]:
+    """For an op whose first so many `results` have gradients."""
     op = define_op(f"{name}_backward", plan=partial(_plan, f"{name}_backward"))
-    return lambda saved, cotangent, *_: op((*saved, cotangent))
+    return lambda saved, *cotangents: op((*saved, *cotangents[:results]))
 
 
 def _save_decay(inputs: LogDecay, decay: Tensor) -> tuple[LogDecay]:
@@ -40,7 +41,7 @@ log_decay = _define(
 convolution = _define(
     "short_convolution", check=checks.check_convolution, cast=checks.cast_convolution,
     plan=partial(_plan, "convolution"), expression=pytorch.convolution,
-    save=lambda inputs, _: (inputs,), backward=_backward_op("convolution"),
+    save=lambda inputs, _: (inputs,), backward=_backward_op("convolution", 2),
 )  # fmt: skip
 cross_entropy = _define(
     "cross_entropy", check=checks.check_cross_entropy, plan=partial(_plan, "cross_entropy"),
@@ -48,16 +49,13 @@ cross_entropy = _define(
     backward=_backward_op("cross_entropy"),
 )  # fmt: skip
 append_token = _define("append_token", plan=partial(_plan, "append"), expression=pytorch.append_token)
-_step_gates_backward = define_op("step_gates_backward", plan=partial(_plan, "step_gates_backward"))
 step_gates = _define(
     "step_gates", check=checks.check_step_gates, plan=partial(_plan, "step_gates"), expression=pytorch.step_gates,
-    save=lambda inputs, _: (inputs,), backward=lambda saved, *cotangents: _step_gates_backward((*saved, *cotangents)),
+    save=lambda inputs, _: (inputs,), backward=_backward_op("step_gates", 2),
 )  # fmt: skip
-_normed_rotary_backward = define_op("normed_rotary_backward", plan=partial(_plan, "normed_rotary_backward"))
 normed_rotary = _define(
     "normed_rotary", check=checks.check_normed_rotary, plan=partial(_plan, "normed_rotary"),
-    expression=pytorch.normed_rotary, save=lambda inputs, _: (inputs,),
-    backward=lambda saved, *cotangents: _normed_rotary_backward((*saved, *cotangents)),
+    expression=pytorch.normed_rotary, save=lambda inputs, _: (inputs,), backward=_backward_op("normed_rotary", 2),
 )  # fmt: skip
 
 

@@ -115,7 +115,7 @@ def normed_rotary(inputs: NormedRotary) -> tuple[Tensor, Tensor | None]:
 
 def convolution(inputs: Convolution) -> tuple[Tensor, Tensor | None]:
     inputs = inputs.placed()
-    return _convolve(*inputs[:5]), next_history(inputs) if inputs.output_history else None
+    return _convolve(*inputs[:5]), _next_history(inputs) if inputs.output_history else None
 
 
 def _convolve(
@@ -152,7 +152,7 @@ def _filter(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.silu(total).to(inputs.dtype)
 
 
-def next_history(inputs: Convolution) -> Tensor:
+def _next_history(inputs: Convolution) -> Tensor:
     """The last inputs of each sequence, in memory of their own: a view would keep all of `x` alive."""
     x, weight, _, history, boundaries, lengths = inputs[:6]
     (batch, time, channels), reach = x.shape, weight.shape[2] - 1

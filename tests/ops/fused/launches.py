@@ -3,6 +3,7 @@
 import torch
 
 from fla_layers.ops import fused
+from fla_layers.runtime.records import tensors_of
 
 
 def launch_fused(dtype):
@@ -10,10 +11,9 @@ def launch_fused(dtype):
         return torch.empty(shape, dtype=dtype, requires_grad=True)
 
     def run(op, *arguments, **options):
-        result = op(*arguments, **options, backend="triton")
-        result = result[0] if isinstance(result, tuple) else result
-        if result is not None and result.requires_grad:
-            result.backward(result.detach())
+        results = [y for y in tensors_of([op(*arguments, **options, backend="triton")]) if y.requires_grad]
+        if results:
+            torch.autograd.backward(results, [y.detach() for y in results])
 
     infer, x, out_weight = torch.no_grad()(run), new(1, 64, 8192), new(1, 8192)
     for clamp_min in (None, -1.0):
@@ -31,7 +31,7 @@ def launch_fused(dtype):
     boundaries, lengths = torch.tensor([0, 7, 64]), torch.tensor([1, 1])
     infer(fused.short_convolution, x, *taps, True, cu_seqlens=boundaries, lengths=lengths)
     infer(fused.short_convolution, x[0, :2, None], *taps, True, lengths=lengths)
-    run(fused.short_convolution, x, *taps, cu_seqlens=boundaries)
+    run(fused.short_convolution, x, *taps, True, cu_seqlens=boundaries, lengths=lengths)
 
     infer(fused.append_token, x[0], x[0], lengths, x[0, :2], x[0, :2], lengths.bool())
     infer(fused.checksums, [x])

@@ -11,6 +11,7 @@ from tests.ops.fused.harness import assert_matches, convolution, every_path, ran
 CASES = {
     "dense": (2, 35, 4, False, None, None),
     "two chunks": (1, 130, 3, True, [0, 130], None),
+    "padding that begins just after a run": (2, 40, 4, False, None, [33, 34]),
     "short": (2, 2, 6, True, None, None),
     "padded step": (3, 1, 4, True, None, [1, 0, 1]),
     "one tap": (1, 5, 1, True, None, None),
@@ -44,6 +45,14 @@ def test_matches_the_oracle(case, backend, dtype):
     assert torch.equal(history.double(), expected[1])
 
 
+@pytest.mark.parametrize("result", [0, 1], ids=["output", "history"])
+def test_gradients_through_one_result_alone(result, backend):
+    inputs = randn(2, 2, 8), randn(8, 1, 4), None, randn(2, 3, 8)
+    assert_matches(
+        lambda *x: short_convolution(*x, True, backend=backend)[result], lambda *x: convolution(*x)[result], *inputs
+    )
+
+
 def test_nan_stays_in_its_sequence(backend):
     x, weight = randn(1, 9, 16), randn(16, 1, 4)
     x.data[0, 3:5] = torch.nan
@@ -58,7 +67,7 @@ def test_bad_boundaries_stay_inside_the_tensors(accesses, monkeypatch):
     inputs = Convolution(x, weight, None, history, boundaries, torch.tensor([99, -4, 2]), True, "triton")
     monkeypatch.setattr(Convolution, "placed", lambda unchecked: unchecked)
     kernels.bind_convolution(inputs)(inputs)
-    kernels.bind_convolution_backward((inputs, x))((inputs, x))
+    kernels.bind_convolution_backward((inputs, x, history))((inputs, x, history))
     assert accesses and all(accesses)
 
 
@@ -68,6 +77,7 @@ def test_empty_input_keeps_the_history(batch, time, backend):
     output, following = short_convolution(randn(batch, time, 8), randn(8, 1, 4), None, history, True, backend=backend)
     assert output.shape == (batch, time, 8)
     assert torch.equal(following, history)
+    assert torch.equal(torch.autograd.grad(following, history, history)[0], history)
 
 
 @pytest.mark.parametrize(

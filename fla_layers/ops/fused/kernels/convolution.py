@@ -61,6 +61,12 @@ def _in_history(position: tl.tensor, channel: tl.tensor, span: tl.tuple, C: tl.c
 
 
 @triton.jit
+def _end(lengths: tl.tensor, span: tl.tuple) -> tl.tensor:
+    """The position that the next history comes before."""
+    return span[2] if lengths is None else clip(tl.load(lengths + span[0]), 0, span[2])
+
+
+@triton.jit
 def _read(
     x: tl.tensor, history: tl.tensor, position: tl.tensor, channel: tl.tensor, span: tl.tuple,
     C: tl.constexpr, W: tl.constexpr,
@@ -100,9 +106,7 @@ def convolution_kernel(
     tl.store(y + element, silu, inside)
     if next_history is not None:  # noqa: SIM102
         if chunk == 0:
-            end, back = span[2], tl.arange(0, BH)[:, None] - BH
-            if lengths is not None:
-                end = clip(tl.load(lengths + span[0]), 0, end)
+            end, back = _end(lengths, span), tl.arange(0, BH)[:, None] - BH
             slot, is_kept = _in_history(back, channel, span, C, W)
             tl.store(next_history + slot, _read(x, history, end + back, channel, span, C, W), is_kept)
 
@@ -123,8 +127,9 @@ def bind_convolution(inputs: Convolution) -> Callable[[Convolution], tuple[Tenso
 
 @triton.jit(do_not_specialize=_SIZES)
 def convolution_backward_kernel(
-    x: tl.tensor, bias: tl.tensor, history: tl.tensor, dy: tl.tensor, dx: tl.tensor, d_history: tl.tensor,
-    shares: tl.tensor, weight: tl.tensor, boundaries: tl.tensor, sequences: tl.tensor, time: tl.tensor,
+    x: tl.tensor, bias: tl.tensor, history: tl.tensor, lengths: tl.tensor, dy: tl.tensor, d_next_history: tl.tensor,
+    dx: tl.tensor, d_history: tl.tensor, shares: tl.tensor, weight: tl.tensor, boundaries: tl.tensor,
+    sequences: tl.tensor, time: tl.tensor,
     C: tl.constexpr, W: tl.constexpr, BT: tl.constexpr, BC: tl.constexpr, RUN: tl.constexpr, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each row of the tile walks over RUN tokens and W - 1 more, and keeps the last W inputs and gradients at hand.
@@ -134,7 +139,7 @@ def convolution_backward_kernel(
     number, chunk, channel, span = _locate(boundaries, sequences, time, C, BT, BC)
     first, zeros = chunk * BT + RUN * tl.arange(0, BT // RUN)[:, None], tl.zeros([BT // RUN, BC], tl.float32)
     offset = zeros if bias is None else zeros + tl.load(bias + channel, channel < C, 0.0).to(tl.float32)
-    taps, inputs, d_sums, d_taps, d_bias = (), (), (), (), zeros
+    taps, inputs, d_sums, d_taps, d_bias, end = (), (), (), (), zeros, _end(lengths, span)
     for tap in tl.static_range(W):
         taps += (tl.load(weight + channel * W + tap, channel < C, 0.0).to(tl.float32),)
         inputs += (_read(x, history, first - W + tap, channel, span, C, W),)
@@ -162,6 +167,9 @@ def convolution_backward_kernel(
             d_taps, d_bias = updated, d_bias + own
 
             finished = step - (W - 1)  # the token whose last reader this was
+            if d_next_history is not None:
+                element, inside = _in_history(first + finished - end, channel, span, C, W)
+                d_input += tl.load(d_next_history + element, inside, 0.0).to(tl.float32)
             element, inside = _in_tokens(first + finished, channel, span, C)
             tl.store(dx + element, d_input, inside & (finished >= 0) & (finished < RUN))
             if d_history is not None:
@@ -183,17 +191,18 @@ def _pushed(window: tl.tuple, newest: tl.tensor, W: tl.constexpr) -> tl.tuple:
     return moved
 
 
-def bind_convolution_backward(task: tuple[Convolution, Tensor]) -> Callable[[Any], tuple[Tensor | None, ...]]:
+def bind_convolution_backward(task: tuple[Convolution, Any, Any]) -> Callable[[Any], tuple[Tensor | None, ...]]:
     inputs = task[0]
     chunks, (channels, _, width) = inputs.sequences.chunk_count(_BACKWARD_TILE[0]), inputs.weight.shape
     new_shares = allocator((chunks, width + 1, channels), torch.float32, inputs.x.device)
     launch = _launch(convolution_backward_kernel, _BACKWARD_TILE, inputs, **_BACKWARD_OPTIONS)
 
-    def gradients(task: tuple[Convolution, Tensor]) -> tuple[Tensor | None, ...]:
-        x, weight, bias, history, boundaries = task[0].placed()[:5]
+    def gradients(task: tuple[Convolution, Tensor | None, Tensor | None]) -> tuple[Tensor | None, ...]:
+        x, weight, bias, history, boundaries, lengths = task[0].placed()[:6]
+        dy, d_following = torch.zeros_like(x) if task[1] is None else task[1], task[2] if width > 1 else None
         history, d_history = (None, None) if history is None or width == 1 else (history, torch.empty_like(history))
         dx, shares = torch.empty_like(x), new_shares()
-        launch(x, bias, history, task[1], dx, d_history, shares, weight, boundaries)
+        launch(x, bias, history, lengths, dy, d_following, dx, d_history, shares, weight, boundaries)
         totals = shares.sum(0)
         return dx, totals[:width].T[:, None], None if bias is None else totals[width], d_history
 
