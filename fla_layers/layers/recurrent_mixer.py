@@ -144,14 +144,15 @@ class RecurrentMixer(Mixer):
         count = len(self.convolutions)
         if 0 < len(state) <= count:
             raise ValueError(f"state has {len(state)} tensors, expected the recurrence's and {count} histories")
-        inputs, histories = self._convolve(inputs, mask, cu_seqlens, state[-count:], keep_state)
+        inputs, histories = self._convolve(inputs, mask, cu_seqlens, state[-count:], keep_state, in_place)
         heads, state = self._recur(inputs, mask, cu_seqlens, state[:-count], keep_state=keep_state, in_place=in_place)
         return heads, (*state, *histories) if keep_state else ()
 
     def _convolve(
-        self, inputs: Tensors, mask: Tensor | None, cu_seqlens: Tensor | None, histories: Tensors, keep_state: bool
-    ) -> tuple[Tensors, Tensors]:
-        layout = convolution_layout(inputs[0], mask, cu_seqlens, with_histories=keep_state)
+        self, inputs: Tensors, mask: Tensor | None, cu_seqlens: Tensor | None, histories: Tensors, keep_state: bool,
+        in_place: bool = False,
+    ) -> tuple[Tensors, Tensors]:  # fmt: skip
+        layout = convolution_layout(inputs[0], mask, cu_seqlens, keep_state, in_place)
         outputs, following = list(inputs), []
         for index, name in enumerate(self.convolutions):
             history = histories[index] if histories else None

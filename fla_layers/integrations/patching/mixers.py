@@ -68,7 +68,7 @@ def _mix(mixer: Any, kind: Recurrence, x: Tensor, layout: TokenLayout, states: A
     # Zeros at a row's ends stand for no token at all, and spare the convolution a reordering.
     joined = zero_masked(joined, mask)
     skipped = mask if layout.has_gaps or states is not None else None
-    how = convolution_layout(joined, skipped, cu_seqlens, states is not None)
+    how = convolution_layout(joined, skipped, cu_seqlens, states is not None, layout.step_cache is not None)
     history = None if states is None else states.history
     convolved, history = convolve(joined, mixer.conv1d.weight, mixer.conv1d.bias, history, how, "auto")
 
@@ -90,7 +90,7 @@ def _mix_on_shared_prefixes(mixer: Any, kind: Recurrence, x: Tensor, cascade: An
         *, keep_state: bool = True, in_place: bool = False,
     ) -> tuple[Tensor, Tensors]:  # fmt: skip
         matrix, history = state or (None, None)
-        how = convolution_layout(inputs[0], None, cu_seqlens, keep_state)
+        how = convolution_layout(inputs[0], None, cu_seqlens, keep_state, in_place)
         convolved, history = convolve(inputs[0], mixer.conv1d.weight, mixer.conv1d.bias, history, how, "auto")
         heads, matrix = kind.recur(mixer, (convolved, *inputs[1:]), cu_seqlens, matrix, keep_state, in_place)
         return heads, (matrix, history) if keep_state else ()  # type: ignore[return-value]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fla_layers.layers.checks import boolean_mask
 from fla_layers.layers.parts.positions import inverse, real_tokens_first, reorder, zero_masked
-from fla_layers.ops import short_convolution
+from fla_layers.ops.fused import convolution_step, short_convolution
 from fla_layers.runtime.backend import Backend
 from fla_layers.runtime.checks import check_integers
 from fla_layers.runtime.sequences import boundaries_of, to_device
@@ -20,10 +20,11 @@ class ConvolutionLayout(NamedTuple):
     with_histories: bool
     lengths: Tensor | None  # the number of real tokens in each sequence
     orders: tuple[Tensor, Tensor] | None  # to where each sequence's masked tokens come last, and back
+    in_place: bool  # whether this is a step that may overwrite the histories
 
 
 def convolution_layout(
-    x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, with_histories: bool
+    x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, with_histories: bool, in_place: bool = False
 ) -> ConvolutionLayout:
     lengths, orders, time = None, None, x.shape[1]
     if mask is not None and with_histories:
@@ -34,14 +35,16 @@ def convolution_layout(
     if mask is not None and time > 1:
         order = real_tokens_first(mask, cu_seqlens)
         orders = order, inverse(order)
-    return ConvolutionLayout(cu_seqlens, with_histories, lengths, orders)
+    return ConvolutionLayout(cu_seqlens, with_histories, lengths, orders, in_place and time == 1)
 
 
 def convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, layout: ConvolutionLayout, backend: Backend
 ) -> tuple[Tensor, Tensor | None]:
     """`short_convolution` over the real tokens alone."""
-    cu_seqlens, with_histories, lengths, orders = layout
+    cu_seqlens, with_histories, lengths, orders, in_place = layout
+    if in_place and history is not None:
+        return convolution_step(x, weight, bias, history, lengths, backend)
     x = x if orders is None else reorder(x, orders[0])
     output, history = short_convolution(
         x, weight, bias, history, with_histories, cu_seqlens=cu_seqlens, lengths=lengths, backend=backend

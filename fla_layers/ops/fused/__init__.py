@@ -1,6 +1,7 @@
 from fla_layers.ops.fused.api import (
     append_token,
     checksums,
+    convolution_step,
     cross_entropy,
     gated_rms_norm,
     linear_cross_entropy,
@@ -20,6 +21,7 @@ __all__ = [
     "append_token",
     "check_gate_activation",
     "checksums",
+    "convolution_step",
     "cross_entropy",
     "gated_rms_norm",
     "linear_cross_entropy",

@@ -172,6 +172,13 @@ def short_convolution(
     return plan.convolution(Convolution(x, weight, bias, history, cu_seqlens, lengths, bool(output_history), backend))
 
 
+def convolution_step(
+    x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor, lengths: Tensor | None, backend: Backend
+) -> tuple[Tensor, Tensor | None]:
+    """`short_convolution` of [B, 1, C] without gradients. The next history may be `history` itself, overwritten."""
+    return plan.convolution(Convolution(x, weight, bias, history, None, lengths, True, backend, may_overwrite=True))
+
+
 def cross_entropy(logits: Tensor, labels: Tensor, *, backend: Backend = "auto") -> Tensor:
     """The loss of each token, in float32 (float64 if `logits` are). The kernels make no float32 copy of `logits`.
 

@@ -75,6 +75,7 @@ class Convolution(NamedTuple):
     lengths: Tensor | None
     output_history: bool
     backend: Backend
+    may_overwrite: bool = False  # the history, in a step without gradients
 
     @property
     def sequences(self) -> Sequences:

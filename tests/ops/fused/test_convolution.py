@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fla_layers.ops import short_convolution
-from fla_layers.ops.fused import kernels
+from fla_layers.ops.fused import convolution_step, kernels
 from fla_layers.ops.fused.records import Convolution
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.ops.fused.harness import assert_matches, convolution, every_path, randn
@@ -51,6 +51,23 @@ def test_gradients_through_one_result_alone(result, backend):
     assert_matches(
         lambda *x: short_convolution(*x, True, backend=backend)[result], lambda *x: convolution(*x)[result], *inputs
     )
+
+
+@every_path
+@pytest.mark.parametrize("width", [1, 4])
+@torch.no_grad()
+def test_steps_that_may_overwrite_the_history_match_the_oracle(width, backend, dtype):
+    rows, channels = (64, 6144) if DEVICE == "cuda" else (3, 24)  # a race needs a busy card
+    x, weight = randn(rows, 5, channels, dtype=dtype), randn(channels, 1, width, dtype=dtype)
+    first = history = randn(rows, width - 1, channels, dtype=dtype)
+    expected = convolution(x.double(), weight.double(), None, history.double(), None, [0] + [5] * (rows - 1))
+    outputs = []
+    for token in x.split(1, 1):
+        output, history = convolution_step(token, weight, None, history, table([0] + [1] * (rows - 1)), backend)
+        outputs.append(output)
+    assert_close(torch.cat(outputs, 1)[1:], expected[0][1:], TOLERANCE[dtype])
+    assert torch.equal(history.double(), expected[1])
+    assert (history is first) == (backend == "triton")
 
 
 def test_nan_stays_in_its_sequence(backend):

@@ -108,7 +108,9 @@ def convolution_kernel(
         if chunk == 0:
             end, back = _end(lengths, span), tl.arange(0, BH)[:, None] - BH
             slot, is_kept = _in_history(back, channel, span, C, W)
-            tl.store(next_history + slot, _read(x, history, end + back, channel, span, C, W), is_kept)
+            kept = _read(x, history, end + back, channel, span, C, W)
+            tl.debug_barrier()  # a step overwrites the history, which other threads must have read
+            tl.store(next_history + slot, kept, is_kept)
 
 
 def bind_convolution(inputs: Convolution) -> Callable[[Convolution], tuple[Tensor, Tensor | None]]:
@@ -117,8 +119,8 @@ def bind_convolution(inputs: Convolution) -> Callable[[Convolution], tuple[Tenso
     new_history = allocator((inputs.sequences.size, reach, channels), inputs.x.dtype, inputs.x.device)
 
     def convolve(inputs: Convolution) -> tuple[Tensor, Tensor | None]:
-        x, weight, bias, history, boundaries, lengths, output_history, _ = inputs.placed()
-        y, following = torch.empty_like(x), new_history() if output_history else None
+        x, weight, bias, history, boundaries, lengths, output_history, _, may_overwrite = inputs.placed()
+        y, following = torch.empty_like(x), history if may_overwrite else new_history() if output_history else None
         launch(x, bias, history if reach else None, lengths, y, following if reach else None, weight, boundaries)
         return y, following
 
