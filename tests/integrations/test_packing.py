@@ -100,6 +100,17 @@ def test_packed_rows_with_padding(name):
     assert_same(logits, torch.cat([oracle(document[None]).logits[0] for document in documents]))
 
 
+def test_packed_attention_with_a_soft_cap_keeps_no_scores():
+    (model, oracle), ids, shapes = both("gemma2"), tokens(1, 23), set()
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: shapes.add(x.shape[-2:]) or x, lambda x: x):
+        logits = model(ids, **marks_of("all", 1, [16, 7])).logits
+    expected = torch.cat([oracle(document).logits for document in ids.split([16, 7], 1)], 1)
+    (logits.square().sum() + expected.square().sum()).backward()
+    assert_same(logits, expected)
+    assert_same_gradients(model, oracle)
+    assert (23, 23) not in shapes
+
+
 @pytest.mark.parametrize("name", ["qwen3_5_text", "granitemoehybrid"])
 def test_gradients_flow_through_a_cache(name):
     (model, oracle), ids = both(name), tokens(2, 9)
