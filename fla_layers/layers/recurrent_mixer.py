@@ -19,8 +19,8 @@ from fla_layers.layers.context_group import (
     recur_in_turns,
 )
 from fla_layers.layers.mixer import Mixer, keywords
-from fla_layers.layers.parts.convolution import convolution_layout
-from fla_layers.layers.parts.fusion import gated_read_out
+from fla_layers.layers.parts.convolution import ShortConvolution, convolution_layout
+from fla_layers.layers.parts.fusion import gated_read_out, plain_parameters
 from fla_layers.layers.parts.positions import inverse, real_tokens_first, reorder
 from fla_layers.runtime.backend import accumulator_dtype
 from fla_layers.runtime.sequences import boundaries_of, sequence_lengths, to_device
@@ -152,11 +152,14 @@ class RecurrentMixer(Mixer):
         self, inputs: Tensors, mask: Tensor | None, cu_seqlens: Tensor | None, histories: Tensors, keep_state: bool,
         in_place: bool = False,
     ) -> tuple[Tensors, Tensors]:  # fmt: skip
+        modules = [getattr(self, name) for name in self.convolutions]
+        # Other code may read a history after the convolution has.
+        in_place = in_place and all(type(x) is ShortConvolution for x in modules) and all(plain_parameters(*modules))
         layout = convolution_layout(inputs[0], mask, cu_seqlens, keep_state, in_place)
         outputs, following = list(inputs), []
-        for index, name in enumerate(self.convolutions):
+        for index, convolution in enumerate(modules):
             history = histories[index] if histories else None
-            outputs[index], history = getattr(self, name)(inputs[index], history, backend=self.backend, layout=layout)
+            outputs[index], history = convolution(inputs[index], history, backend=self.backend, layout=layout)
             following.append(history)
         return tuple(outputs), tuple(following)
 

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 
+from fla_layers.layers import ShortConvolution
 from tests.helpers import TOLERANCE, assert_close
 from tests.layers.support import (
     CONVOLUTION,
@@ -127,3 +128,24 @@ def test_only_a_reserved_cache_can_be_captured(name):
     unreserved = cache.detach()
     with pytest.raises(ValueError, match="cannot be captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         layer(token, cache=unreserved)
+
+
+class Repeating(ShortConvolution):
+    def forward(self, *args, **kwargs):
+        super().forward(*args, **kwargs)
+        return super().forward(*args, **kwargs)
+
+
+@pytest.mark.parametrize("how", ["hook", "subclass"])
+@torch.no_grad()
+def test_a_convolution_that_runs_twice_finds_the_same_history(how):
+    layer, x = make_layer(**CONVOLUTION).float(), make_input(1, 4).float()
+    expected, cache = layer(x)[:, 2:], reserved(layer, x[:, :2])
+    if how == "hook":
+        layer.k_conv1d.register_forward_hook(
+            lambda conv, args, named, _: conv.forward(*args, **named), with_kwargs=True
+        )
+    else:
+        layer.k_conv1d.__class__ = Repeating
+    layer.backend = "triton"
+    assert_close(feed(layer, cache, x[:, 2:], [1, 1]), expected, TOLERANCE[torch.float32])
