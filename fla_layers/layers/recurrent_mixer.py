@@ -153,9 +153,9 @@ class RecurrentMixer(Mixer):
         in_place: bool = False,
     ) -> tuple[Tensors, Tensors]:  # fmt: skip
         modules = [getattr(self, name) for name in self.convolutions]
-        # Other code may read a history after the convolution has.
-        in_place = in_place and all(type(x) is ShortConvolution for x in modules) and all(plain_parameters(*modules))
-        layout = convolution_layout(inputs[0], mask, cu_seqlens, keep_state, in_place)
+        # A hook or a subclass may read a history after the convolution has.
+        is_plain = all(plain_parameters(*modules)) and all(type(x) is ShortConvolution for x in modules)
+        layout = convolution_layout(inputs[0], mask, cu_seqlens, keep_state, in_place and is_plain)
         outputs, following = list(inputs), []
         for index, convolution in enumerate(modules):
             history = histories[index] if histories else None
