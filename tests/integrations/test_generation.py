@@ -209,7 +209,10 @@ def test_steps_are_replayed_under_accelerates_mixed_precision(replays):
     assert replays
 
 
-def test_steps_with_soft_capped_scores_are_replayed(replays):
+@pytest.mark.parametrize("heads_fit_the_kernel", [True, False])
+def test_steps_with_soft_capped_scores_are_replayed(replays, heads_fit_the_kernel, monkeypatch):
+    if not heads_fit_the_kernel:
+        monkeypatch.setattr("fla_layers.integrations.patching.attention.MAX_HEAD_SIZE", 0)
     (model, oracle), inputs = both("gemma2", layer_types=["full_attention"] * 2), left_padded()
     assert_follows(oracle, model.generate(**inputs, **exactly(9)), inputs["attention_mask"])
     assert replays

@@ -64,34 +64,32 @@ def _attend(
     if False in (options.get("is_causal"), module.is_causal, getattr(module.config, "is_causal", None)):
         raise ValueError(f"{type(module).__name__} is not causal, expected that with packed documents or a CUDA graph")
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    is_step = layout.step_cache is not None
-    if _needs_scores(view, options, is_step) or max(k.shape[3], v.shape[3]) > MAX_HEAD_SIZE:
+    if _needs_scores(view, options) or max(k.shape[3], v.shape[3]) > MAX_HEAD_SIZE:
+        is_step = layout.step_cache is not None
         visible = layout.step_cache.visible(window) if is_step else _visible_in_documents(q, layout, window)
         bias = torch.zeros_like(visible, dtype=q.dtype).masked_fill(~visible, torch.finfo(q.dtype).min)
         return modeling_module(module).eager_attention_forward(module, query, key, value, bias[:, None], **options)
-    if is_step:
-        return layout.step_cache.attend(q, k, v, options.get("scaling"), window), None
-    return _attend_in_documents(q, k, v, layout, options.get("scaling"), window, options.get("softcap") or None), None
+    scoring = {"scale": options.get("scaling"), "window": window, "softcap": options.get("softcap") or None}
+    if layout.step_cache is not None:
+        return layout.step_cache.attend(q, k, v, **scoring), None
+    return _attend_in_documents(q, k, v, layout, **scoring), None
 
 
-def _needs_scores(view: _ModuleView, options: dict[str, Any], is_step: bool) -> bool:
-    """Dropout, a step's soft cap, or whatever else the layer adds to the arguments that it got itself."""
-    known = *view._given, "scaling", "sliding_window", "is_causal", *(() if is_step else ("softcap",))
+def _needs_scores(view: _ModuleView, options: dict[str, Any]) -> bool:
+    """Dropout, or whatever else the layer adds to the arguments that it got itself."""
     for name, value in options.items():
         is_off = value is None or (isinstance(value, int | float) and not value)
-        if not is_off and name not in known:
+        if not is_off and name not in (*view._given, "scaling", "sliding_window", "softcap", "is_causal"):
             return True
     return bool(options.get("output_attentions", view.config.output_attentions))
 
 
-def _attend_in_documents(
-    q: Tensor, k: Tensor, v: Tensor, layout: TokenLayout, scale: float | None, window: int | None, softcap: float | None
-) -> Tensor:
+def _attend_in_documents(q: Tensor, k: Tensor, v: Tensor, layout: TokenLayout, **options: Any) -> Tensor:
     mask, cu_seqlens = layout.of(q)
     tokens = [x.flatten(0, 1)[None] for x in (q, k, v)]
     order = None if mask is None else real_tokens_first(mask, cu_seqlens)
     queries, keys, values = tokens if order is None else [reorder(x, order) for x in tokens]
-    output = causal_attention(queries, keys, values, cu_seqlens, scale=scale, window=window, softcap=softcap)
+    output = causal_attention(queries, keys, values, cu_seqlens, **options)
     return (output if order is None else reorder(output, inverse(order)))[0].unflatten(0, q.shape[:2])
 
 

@@ -95,11 +95,11 @@ class StepCache(ModelCache):
     def replaying(self, input_ids: Tensor) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-        """For [B, 1 or capacity, heads, D]."""
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        """For [B, 1 or capacity, heads, D]. `options` are those of `cascade_attention`."""
         tables = self._cu_seqlens_q, self._cu_seqlens_k
         level = KVLevel(k.flatten(0, 1), v.flatten(0, 1), *tables, causal=True, used_keys=self._used_keys)
-        return cascade_attention(q[:, 0], [level], scale=scale, window=window, check_tables=False)[0][:, None]
+        return cascade_attention(q[:, 0], [level], check_tables=False, **options)[0][:, None]
 
     def visible(self, window: int | None) -> Tensor:
         """[B, 1, capacity]: the keys that each row's query sees."""
