@@ -50,7 +50,7 @@ def obstacle_in_model(model: Any, is_inside_forward: bool = False) -> str | None
         return elsewhere
     if model.training:
         return "the model is in training mode"
-    if all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
+    if has_global_hooks():
         return "a forward hook is set on all modules"
     for name, module in model.named_modules():
         if any(weight is not None and weight.device != device for weight in module._parameters.values()):
@@ -80,6 +80,10 @@ def _has_foreign_forward(model: nn.Module) -> bool:
 
 def _has_hooks(module: nn.Module) -> bool:
     return any(map(is_foreign_hook, (*module._forward_hooks.values(), *module._forward_pre_hooks.values())))
+
+
+def has_global_hooks() -> bool:
+    return bool(all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks)
 
 
 def is_foreign_hook(hook: Callable[..., Any]) -> bool:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from fla_layers.models.generation.replay import is_foreign_hook
+from fla_layers.models.generation.replay import has_global_hooks, is_foreign_hook
 from fla_layers.models.shared_prefix.errors import refusal
 from fla_layers.ops.fused import checksums
 from fla_layers.runtime.backend import autocast_dtype
@@ -76,7 +76,9 @@ def _plain_tensors(x: Any) -> list[Tensor]:
 
 @contextmanager
 def refusing_hooks_that_intervene(model: nn.Module, modules: list[nn.Module]) -> Iterator[None]:
-    """What a hook will do cannot be known, so one that changes a value is refused. Those that only look may stay."""
+    """What a hook will do cannot be known, so one that changes a value is refused. A module's own may only look."""
+    if has_global_hooks():
+        raise refusal(model, "a forward hook is set on all modules, and prefix_cache would not notice what it changes")
     thread, seen = get_ident(), list[list[Tensor]]()
 
     def tensors(values: tuple) -> list[Tensor]:

@@ -284,6 +284,16 @@ def test_a_hook_that_steers_the_model_is_refused(hook):
     assert tokens_read(model, cache, SYSTEM) == 1
 
 
+@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook"])
+def test_a_hook_on_all_modules_is_refused(kind):
+    model, cache = llama_style(), PrefixCache()
+    register = getattr(torch.nn.modules.module, f"register_module_{kind}")
+    tokens_read(model, cache, SYSTEM)
+    with register(lambda *_: None), pytest.raises(CannotSharePrefixes, match="on all modules"):
+        tokens_read(model, cache, SYSTEM)
+    assert tokens_read(model, cache, SYSTEM) == 1
+
+
 def test_another_model_is_refused_until_it_is_cleared():
     model, cache = llama_style(), PrefixCache()
     tokens_read(model, cache, SYSTEM)
