@@ -29,8 +29,14 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message} (see --help)")
 
 
+def add_device_flag(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--device", metavar="NAME", help="cpu, cuda, cuda:1, mps... (default: a GPU if there is one)")
+
+
 def add_compute_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("arithmetic").add_argument
+    group = parser.add_argument_group("arithmetic")
+    add_device_flag(group)
+    add = group.add_argument
     add(
         "--precision",
         default="auto",

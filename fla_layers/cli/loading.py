@@ -140,6 +140,19 @@ def best_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
+def resolve_device(name: str | None) -> torch.device:
+    """The device that --device names, or else the best. It becomes the current one, on which kernels launch."""
+    best = best_device()
+    if name is None or name == "cpu":
+        return torch.device(name or best)
+    present = [] if best.type == "cpu" else [f"{best.type}:{n}" for n in range(torch.accelerator.device_count())]
+    if name not in (best.type, *present):
+        raise CommandError(f"--device is {name!r}, expected one that this machine has: {', '.join(['cpu', *present])}")
+    if (device := torch.device(name)).index is not None:
+        torch.accelerator.set_device_index(device.index)
+    return device
+
+
 def resolve_precision(precision: str, device: torch.device) -> str:
     gpu_has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if precision == "auto":

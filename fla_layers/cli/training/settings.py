@@ -32,7 +32,7 @@ DEFAULTS = {
 DATA_SETTINGS = ("data", "encoding", "text_column", "dataset_config", "split")
 FIXED_FOR_A_RUN = ("model", "tokenizer", "seed", "sequence_length")
 PATH_SETTINGS = ("data", "model", "tokenizer")
-FOR_ONE_COMMAND = ("command", "imports", "output_dir", "resume", "overwrite", "share_gpus")
+FOR_ONE_COMMAND = ("command", "imports", "output_dir", "resume", "overwrite", "share_gpus", "device")
 
 
 def resolve_settings(options: argparse.Namespace, resumed: Checkpoint | None, ranks: Ranks) -> argparse.Namespace:
