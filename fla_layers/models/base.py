@@ -6,7 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast, SequenceClassifierOutput
+from transformers.modeling_outputs import (
+    BaseModelOutputWithPast,
+    CausalLMOutputWithPast,
+    SequenceClassifierOutput,
+    TokenClassifierOutput,
+)
 
 from fla_layers.layers.mixer import Mixer, check_context_parallel
 from fla_layers.layers.registry import is_shipped
@@ -127,4 +132,9 @@ class FLACausalLMOutput(CausalLMOutputWithPast):
 
 @dataclass
 class FLAClassifierOutput(SequenceClassifierOutput):
+    indexer_loss: Tensor | None = None
+
+
+@dataclass
+class FLATokenClassifierOutput(TokenClassifierOutput):
     indexer_loss: Tensor | None = None

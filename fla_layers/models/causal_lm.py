@@ -16,7 +16,14 @@ from fla_layers.models.decoder import FLAModel
 from fla_layers.models.generation.mixin import FLAGenerationMixin
 from fla_layers.models.generation.replay import StepReplay
 from fla_layers.models.inputs import later_starts, loss_mask
-from fla_layers.models.loss import averaged, shifted, summed_loss, summed_loss_in_chunks, within_documents
+from fla_layers.models.loss import (
+    averaged,
+    indexer_share,
+    shifted,
+    summed_loss,
+    summed_loss_in_chunks,
+    within_documents,
+)
 from fla_layers.runtime.checks import check_shape, check_tensor
 
 
@@ -126,8 +133,8 @@ class FLAForCausalLM(FLAPreTrainedModel, FLAGenerationMixin):
         else:
             loss, logits = self._language_loss(hidden, labels, shift_labels, count, return_logits)
             if scored is not None and indexer_loss_mask is not None:
-                share = _indexer_share(indexer_loss_mask, attention_mask, scored.sum() if count is None else count)
-                loss = loss + share.to(loss) * self.model.weighted_indexer_loss(decoded).to(loss)
+                share = indexer_share(indexer_loss_mask, attention_mask, scored.sum() if count is None else count, loss)
+                loss = loss + share * self.model.weighted_indexer_loss(decoded).to(loss)
         if cache is not None:
             cache.is_midway = False
         return FLACausalLMOutput(
@@ -167,14 +174,6 @@ def _scored_positions(tokens: Tensor, name: str, targets: Tensor, kept: slice | 
     has_label = targets.to(scored.device) != -100
     scored[:, kept] = F.pad(has_label, (0, 1))[:, 1:] if name == "labels" else has_label
     return scored
-
-
-def _indexer_share(counted: Tensor, attention_mask: Tensor | None, labels: Tensor | int) -> Tensor:
-    """Turns the indexers' mean into their sum, divided by the same number of labels as the language loss."""
-    if attention_mask is not None:
-        # After left padding, the first label is scored on a masked token, which the mean leaves out.
-        counted = counted & attention_mask[:, attention_mask.shape[1] - counted.shape[1] :].to(counted)
-    return counted.sum() / torch.as_tensor(labels).to(counted.device)
 
 
 def _check_labels_of_slice(labels: Tensor | None, shift_labels: Tensor | None, count: Tensor | int | None) -> None:

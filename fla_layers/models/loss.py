@@ -100,3 +100,11 @@ def averaged(total: Tensor, targets: Tensor, count: Tensor | int | None) -> Tens
     labelled = (targets != IGNORED).sum().to(total.device)
     count = labelled if count is None else count
     return total.where(labelled > 0, total.detach()) / (count.to(total.device) if isinstance(count, Tensor) else count)
+
+
+def indexer_share(counted: Tensor, attention_mask: Tensor | None, labels: Tensor | int, like: Tensor) -> Tensor:
+    """Turns the indexers' mean into their sum, divided by the same number of labels as the head's loss."""
+    if attention_mask is not None:
+        # After left padding, the first label is scored on a masked token, which the mean leaves out.
+        counted = counted & attention_mask[:, attention_mask.shape[1] - counted.shape[1] :].to(counted)
+    return counted.sum().to(like) / torch.as_tensor(labels).to(like.device)

@@ -9,6 +9,7 @@ _CLASSES = {
     "AutoModel": "FLAModel",
     "AutoModelForCausalLM": "FLAForCausalLM",
     "AutoModelForSequenceClassification": "FLAForSequenceClassification",
+    "AutoModelForTokenClassification": "FLAForTokenClassification",
 }
 AUTO_MAP = {auto_class: f"{_STUB_MODULE}.{name}" for auto_class, name in _CLASSES.items()}
 

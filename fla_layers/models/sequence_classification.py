@@ -1,31 +1,24 @@
-"""The classifier."""
+"""The classifier of sequences."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 from transformers.utils import can_return_tuple
 
-from fla_layers.models.base import FLAClassifierOutput, FLAPreTrainedModel
-from fla_layers.models.config import FLAConfig
-from fla_layers.models.decoder import FLAModel
-from fla_layers.models.inputs import check_other_arguments, find_boundaries, mask_of_new_tokens
+from fla_layers.models.base import FLAClassifierOutput
+from fla_layers.models.classifier import Classifier
+from fla_layers.models.inputs import find_boundaries, mask_of_new_tokens
 from fla_layers.runtime.checks import check_shape
 
 
-class FLAForSequenceClassification(FLAPreTrainedModel):
+class FLAForSequenceClassification(Classifier):
     """Maps each sequence, a row or a packed document, to `config.num_labels` logits, read at its last token."""
 
     # The loss is a mean over this call's sequences, so Trainer has to scale it when it accumulates gradients.
     accepts_loss_kwargs = False
-
-    def __init__(self, config: FLAConfig) -> None:
-        super().__init__(config)
-        self.num_labels = cast(int, config.num_labels)
-        self.model = FLAModel(config)
-        self.score = nn.Linear(config.hidden_size, self.num_labels, bias=False)
-        self.post_init()
+    _score_has_bias = False
 
     @can_return_tuple
     def forward(
@@ -50,25 +43,14 @@ class FLAForSequenceClassification(FLAPreTrainedModel):
             attention_mask: Without it, a sequence ends at its last token that is not `config.pad_token_id`.
             labels: [sequences] class indices or, for regression and multi-label tasks, [sequences, num_labels].
         """
-        check_other_arguments(kwargs)
-        if use_cache:
-            raise ValueError("use_cache is True, expected False: a classifier reads each sequence in one call")
         cu_seqlens = cu_seq_lens_q if cu_seqlens is None else cu_seqlens
         teaches_indexers = labels is not None and self.model.adds_indexer_loss(return_indexer_loss)
-        decoded = self.model(
-            input_ids,
-            attention_mask,
-            position_ids,
-            inputs_embeds=inputs_embeds,
-            use_cache=False,
-            cu_seqlens=cu_seqlens,
-            seq_idx=seq_idx,
-            return_indexer_loss=return_indexer_loss,
-            head_takes_indexer_loss=teaches_indexers,
+        decoded = self._decode(
+            use_cache, kwargs, input_ids=input_ids, attention_mask=attention_mask, position_ids=position_ids,
+            inputs_embeds=inputs_embeds, cu_seqlens=cu_seqlens, seq_idx=seq_idx,
+            return_indexer_loss=return_indexer_loss, head_takes_indexer_loss=teaches_indexers,
             indexer_loss_mask=indexer_loss_mask,
-            return_dict=True,
-            **kwargs,
-        )
+        )  # fmt: skip
         hidden = decoded.last_hidden_state
         real = mask_of_new_tokens(attention_mask, hidden, past_tokens=0)
         if cu_seqlens is None:

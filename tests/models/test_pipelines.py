@@ -2,10 +2,10 @@ import pytest
 import torch
 from transformers import pipeline
 
-from fla_layers import FLAForSequenceClassification
+from fla_layers import FLAForSequenceClassification, FLAForTokenClassification
 from fla_layers.cli.data.byte_tokenizer import byte_tokenizer
 from tests.helpers import DEVICE
-from tests.models.support import greedy_by_full_passes, make_model, with_and_without_softmax
+from tests.models.support import HYBRID, greedy_by_full_passes, make_model, with_and_without_softmax
 
 TEXTS = ["Hi", "A longer text, naïve too"]
 
@@ -40,3 +40,14 @@ def test_text_classification(mixers, padding_side, tmp_path):
     for text, result in zip(TEXTS, classify(TEXTS, batch_size=2), strict=True):
         score, index = model(encode(text)).logits[0].softmax(0).max(0)
         assert result == {"label": "abc"[index], "score": pytest.approx(score.item(), rel=1e-5)}
+
+
+@pytest.mark.parametrize("padding_side", ["left", "right"])
+def test_token_classification(padding_side, tmp_path):
+    options = {"kind": FLAForTokenClassification, "mixers": HYBRID, "id2label": dict(enumerate("abc"))}
+    model, tag = saved_pipeline("token-classification", tmp_path, **options)
+    tag.tokenizer.padding_side = padding_side
+    for text, result in zip(TEXTS, tag(TEXTS, batch_size=2), strict=True):
+        scores, classes = model(encode(text)).logits[0].softmax(1).max(1)
+        assert [token["entity"] for token in result] == ["abc"[index] for index in classes]
+        assert [token["score"] for token in result] == pytest.approx(scores.tolist(), rel=1e-5)

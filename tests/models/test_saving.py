@@ -11,9 +11,12 @@ LOAD_WITHOUT_IMPORT = """
 import sys
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForTokenClassification
 
 assert AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=False).encode("A") == [65]
 assert "fla_layers" not in sys.modules
+tagger = AutoModelForTokenClassification.from_pretrained(sys.argv[1], trust_remote_code=True, num_labels=3)
+assert tagger(torch.arange(9)[None]).logits.shape == (1, 9, 3)
 classifier = AutoModelForSequenceClassification.from_pretrained(sys.argv[1], trust_remote_code=True, num_labels=3)
 assert classifier(torch.arange(9)[None]).logits.shape == (1, 3)
 for folder in sys.argv[1:]:
