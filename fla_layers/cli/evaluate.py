@@ -1,4 +1,4 @@
-"""Measure a saved model's loss, perplexity and bits per byte on text, as JSON on standard output."""
+"""Measure a saved model's loss, perplexity and bits per byte on text, ids or chats, as JSON on standard output."""
 
 import argparse
 import json

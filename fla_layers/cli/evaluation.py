@@ -4,6 +4,7 @@ import argparse
 import math
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from inspect import signature
@@ -16,17 +17,18 @@ from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from fla_layers.cli.console import CommandError, progress_bar, report
 from fla_layers.cli.data.corpus import Corpus, Piece
+from fla_layers.cli.data.examples import Example, Labeller
+from fla_layers.cli.data.records import IGNORED, Record
+from fla_layers.cli.data.round_trip import RoundTrip
 from fla_layers.cli.data.tokenizing import Tokens, start_token, tokenize
-from fla_layers.cli.data.windows import IGNORED
 from fla_layers.cli.loading import (
-    best_device,
     load_saved,
     load_trained_length,
     patch_if_hybrid,
     resolve_backend,
+    resolve_device,
     resolve_precision,
 )
-from fla_layers.cli.round_trip import RoundTrip
 from fla_layers.integrations.patching.families import is_hybrid
 from fla_layers.models import FLAForCausalLM
 from fla_layers.models.compat import cache_name
@@ -40,19 +42,20 @@ MIN_ROW_COST = 64  # in tokens: however short a row is, it takes a recurrent sta
 class Totals:
     nats: float = 0.0
     tokens: int = 0
-    text_bytes: int = 0
+    text_bytes: int = 0  # records have none
     documents: int = 0
     split_documents: int = 0
 
 
 class _Segment(NamedTuple):
     ids: np.ndarray  # the tokens to score, after the one that comes before them
+    labels: np.ndarray  # as many; for text, the ids again
     reads_cache: bool
     leaves_cache: bool
 
 
 def evaluate_corpus(corpus: Corpus, options: argparse.Namespace, softmax_context_length: int) -> dict[str, Any]:
-    device = best_device()
+    device = resolve_device(options.device)
     precision = resolve_precision(options.precision, device)
     model, tokenizer = load_saved(
         options.model, options.tokenizer, dtype=torch.float32 if precision == "float32" else "auto"
@@ -72,18 +75,30 @@ def evaluate_corpus(corpus: Corpus, options: argparse.Namespace, softmax_context
     context_length = _context_length(model, options, softmax_context_length)
     report(f"{model.num_parameters():,} parameters, on {model.device} in {precision}")
 
-    pieces = corpus.pieces("Reading")
-    if options.max_bytes is not None:
-        pieces = first_bytes(pieces, options.max_bytes)
+    (pieces, records), per_pass = corpus.read("Reading"), tokens_per_pass(model)
     round_trip = RoundTrip(tokenizer)
-    tokens = tokenize(round_trip.measuring(pieces), tokenizer)
+    if records:
+        if options.max_bytes is not None:
+            raise CommandError("--max-bytes counts text, and --data holds ids or chats; pass fewer records instead")
+        labeller = Labeller(tokenizer, model.config.get_text_config().vocab_size, context_length, "--context-length")
+        if not corpus.streams_from_hub:  # so that a fault in the last record costs no scoring
+            deque(labeller.label(records), maxlen=0)
+            labeller.check()
+            records = corpus.read("Reading").records
+        examples = _checked_examples(records, labeller)
+    else:
+        pieces = pieces if options.max_bytes is None else first_bytes(pieces, options.max_bytes)
+        tokens = tokenize(round_trip.measuring(pieces), tokenizer)
     started = time.perf_counter()
     # Reading runs ahead by what a large model may need many minutes for, so the passes get a bar of their own.
     with (
         progress_bar("Scoring", None, " tokens") as bar,
         torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"),
     ):
-        totals = score(model, tokens, start, tokens_per_pass(model), context_length, bar.update)
+        if records:
+            totals = score_examples(model, examples, per_pass, bar.update)
+        else:
+            totals = score(model, tokens, start, per_pass, context_length, bar.update)
     if not totals.tokens:
         raise CommandError(f"there is nothing to score: {totals.text_bytes:,} bytes of text gave no tokens")
     round_trip.check_suits("the data")
@@ -93,6 +108,13 @@ def evaluate_corpus(corpus: Corpus, options: argparse.Namespace, softmax_context
         report(f"bits_per_byte is null: the tokenizer loses {round_trip.lost_share:.1%} of the bytes, unscored")
         figures["bits_per_byte"] = None
     return figures
+
+
+def _checked_examples(records: Iterable[Record], labeller: Labeller) -> Iterator[Example]:
+    for example in labeller.label(records):
+        labeller.check_lengths()
+        yield example
+    labeller.check()
 
 
 def first_bytes(pieces: Iterable[Piece], limit: int) -> Iterator[Piece]:
@@ -115,9 +137,9 @@ def _figures(totals: Totals) -> dict[str, Any]:
     return {
         "loss": loss,
         "perplexity": math.exp(loss) if loss < math.log(sys.float_info.max) else None,
-        "bits_per_byte": totals.nats / math.log(2) / totals.text_bytes,
+        "bits_per_byte": totals.nats / math.log(2) / totals.text_bytes if totals.text_bytes else None,
         "tokens": totals.tokens,
-        "bytes": totals.text_bytes,
+        "bytes": totals.text_bytes or None,
         "documents": totals.documents,
         "split_documents": totals.split_documents,
     }
@@ -175,7 +197,6 @@ def _check_is_decoder(model: Any, start: int) -> None:
         )
 
 
-@torch.no_grad()
 def score(
     model: Any,
     tokens: Iterable[Tokens],
@@ -185,16 +206,43 @@ def score(
     on_pass: Callable[[int], object] = lambda tokens: None,
 ) -> Totals:
     """Scores each token once, given `start` and the earlier tokens of its document or part of `context_length`."""
-    totals, cache = Totals(), None
-    for batch in _batches(_segments(tokens, start, per_pass, context_length or math.inf, totals), per_pass):
+    totals = Totals()
+    _add_losses(
+        model, _segments(tokens, start, per_pass, context_length or math.inf, totals), per_pass, totals, on_pass
+    )
+    return totals
+
+
+def score_examples(
+    model: Any, examples: Iterable[Example], per_pass: int, on_pass: Callable[[int], object] = lambda tokens: None
+) -> Totals:
+    """Scores each label once, given all the earlier ids of its record."""
+    totals = Totals()
+
+    def segments() -> Iterator[_Segment]:
+        for ids, labels in examples:
+            totals.documents += 1
+            for first in range(0, len(ids) - 1, per_pass):
+                stop = first + per_pass + 1
+                yield _Segment(ids[first:stop], labels[first:stop], first > 0, stop < len(ids))
+
+    _add_losses(model, segments(), per_pass, totals, on_pass)
+    return totals
+
+
+@torch.no_grad()
+def _add_losses(
+    model: Any, segments: Iterable[_Segment], per_pass: int, totals: Totals, on_pass: Callable[[int], object]
+) -> None:
+    cache = None
+    for batch in _batches(segments, per_pass):
         nats, cache = _run(model, batch, cache)
         if not math.isfinite(nats):
             raise CommandError(f"the loss is {nats}: the model's weights are damaged, or its activations overflow")
-        scored = sum(len(segment.ids) - 1 for segment in batch)
+        scored = sum(int((segment.labels[1:] != IGNORED).sum()) for segment in batch)
         totals.nats += nats
         totals.tokens += scored
         on_pass(scored)
-    return totals
 
 
 def _segments(
@@ -207,7 +255,7 @@ def _segments(
         ids = np.concatenate([ids, part.ids])
         while len(ids) - 1 > (size := int(min(per_pass, context_length - cached))):
             fits = cached + size < context_length
-            yield _Segment(ids[: size + 1].copy(), cached > 0, fits)
+            yield _text_segment(ids[: size + 1], cached > 0, fits)
             if fits:
                 ids, cached = ids[size:], cached + size
             else:
@@ -215,10 +263,15 @@ def _segments(
         totals.text_bytes += part.text_bytes
         if part.ends_document:
             if len(ids) > 1:
-                yield _Segment(ids.copy(), cached > 0, False)
+                yield _text_segment(ids, cached > 0, False)
             totals.documents += 1
             totals.split_documents += was_split
             ids, cached, was_split = beginning, 0, False
+
+
+def _text_segment(ids: np.ndarray, reads_cache: bool, leaves_cache: bool) -> _Segment:
+    own = ids.copy()  # a view would keep the rest of the document in memory
+    return _Segment(own, own, reads_cache, leaves_cache)
 
 
 def _batches(segments: Iterable[_Segment], per_pass: int) -> Iterator[list[_Segment]]:
@@ -250,10 +303,10 @@ def _row_cost(row: _Segment) -> int:
 
 def _run(model: Any, batch: list[_Segment], cache: Any) -> tuple[float, Any]:
     """The summed loss of one pass, and the cache if the document goes on."""
-    padded = np.full((len(batch), max(len(segment.ids) for segment in batch)), IGNORED)
-    for row, segment in zip(padded, batch, strict=True):
-        row[: len(segment.ids)] = segment.ids
-    ids = torch.from_numpy(padded).to(model.device)
+    padded = np.full((2, len(batch), max(len(segment.ids) for segment in batch)), IGNORED)
+    for row, segment in enumerate(batch):
+        padded[:, row, : len(segment.ids)] = segment.ids, segment.labels
+    ids, labels = torch.from_numpy(padded).to(model.device)
     # No token looks ahead, so padding on the right needs no mask.
     inputs = torch.where(ids == IGNORED, ids[:, :1], ids)[:, :-1]
     goes_on = batch[0].leaves_cache
@@ -263,6 +316,6 @@ def _run(model: Any, batch: list[_Segment], cache: Any) -> tuple[float, Any]:
         others["position_ids"] = cache.get_seq_length() + torch.arange(inputs.shape[1], device=model.device)[None]
     output = model(input_ids=inputs, use_cache=goes_on or cache is not None, **others)
     logits = output.logits.flatten(0, 1).to(torch.promote_types(output.logits.dtype, torch.float32))
-    losses = F.cross_entropy(logits, ids[:, 1:].flatten(), ignore_index=IGNORED, reduction="none")
+    losses = F.cross_entropy(logits, labels[:, 1:].flatten(), ignore_index=IGNORED, reduction="none")
     nats = losses.cpu().double().sum().item()  # Apple's GPUs have no float64
     return nats, output[cache_name(model)] if goes_on else None

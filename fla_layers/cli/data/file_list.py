@@ -1,18 +1,16 @@
-"""Turn paths, folders and globs into the files to read.
-
-Splits are told by the rules of the `datasets` library, restated here so that local files do not need it.
-"""
+"""Turn paths, folders and globs into the files to read."""
 
 import glob
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import takewhile
-from pathlib import Path, PurePath
+from pathlib import Path
 
 from fla_layers.cli.console import CommandError, report
 from fla_layers.cli.data.formats import REFUSED, ending, format_of
+from fla_layers.cli.data.splits import PAPERWORK, split_in_name, splits_in
 
 # What operating systems, Spark and `datasets` leave beside data, and pictures.
 BYPRODUCT = re.compile(
@@ -20,24 +18,18 @@ BYPRODUCT = re.compile(
     r"|.*\.(crc|md5|sha256|pyc|png|jpe?g|gif|webp|ico)",
     re.IGNORECASE,
 )
-# Beside records these describe the data. Among text files they are text like the rest.
-PAPERWORK = re.compile(r"(readme|licen[cs]e|copying|notice|citation|changelog)(\.(md|txt|rst|cff))?", re.IGNORECASE)
-
-KEYWORDS = {"test": "test|testing|eval|evaluation", "validation": "validation|valid|dev|val", "train": "train|training"}
-# Unlike that library, we also take a name that is a keyword alone in any case, as in Test.csv.
-NAMES = {
-    split: re.compile(rf"(^|[-._ 0-9])({words})([-._ 0-9]|$)|^(?i:{words})(\.|$)") for split, words in KEYWORDS.items()
-}
-SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}.*\..*")
 
 
-def list_files(names: Sequence[str], all_splits: bool) -> list[Path]:
-    """The files in the order of `names`, and within a folder or glob in order of path."""
+def list_files(names: Sequence[str], all_splits: bool, read_before: Collection[str] | None = None) -> list[Path]:
+    """The files in the order of `names`, and within a folder or glob in order of path.
+
+    A resumed run passes the paths that it began with as `read_before`, and so keeps leaving out what it left out then.
+    """
     files: dict[Path, Path] = {}  # by real path: a file reached twice could land on both sides of the held-out split
     splits: dict[Path, str] = {}
     for name in names:
         named = {Path(name): split_in_name(Path(Path(name).name))}
-        for file, split in (named if os.path.isfile(name) else _search(name, all_splits)).items():
+        for file, split in (named if os.path.isfile(name) else _search(name, all_splits, read_before)).items():
             if ending(file) in REFUSED:
                 advice = "unpack it, or save it as text, CSV, JSON Lines or Parquet, or leave it out of --data"
                 raise CommandError(f"{file}: {ending(file)} files cannot be read; {advice}")
@@ -50,7 +42,7 @@ def list_files(names: Sequence[str], all_splits: bool) -> list[Path]:
     return list(files.values())
 
 
-def _search(name: str, all_splits: bool) -> dict[Path, str | None]:
+def _search(name: str, all_splits: bool, read_before: Collection[str] | None) -> dict[Path, str | None]:
     """The files of a folder or glob, with their splits."""
     folder, roots = Path(name), [Path(name)]
     if not os.path.lexists(name) and glob.escape(name) != name:
@@ -64,7 +56,7 @@ def _search(name: str, all_splits: bool) -> dict[Path, str | None]:
     _report_left_out(name, "not data", set(found) - set(files))
 
     asked_for = split_in_name(Path(re.sub(r"[*?]", "-", str(Path(name).relative_to(folder)))))  # as by test-*.jsonl
-    splits = splits_in(folder, files)
+    splits = splits_in(folder, files, read_before)
     kept = {file: split for file, split in splits.items() if all_splits or split in (None, "train", asked_for)}
     _report_left_out(name, "another split than train (to read a file, name it)", splits.keys() - kept)
     if not kept:
@@ -89,38 +81,3 @@ def _walk(path: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
         for child in sorted(path.iterdir()):
             if not child.name.startswith("."):
                 yield from _walk(child, (*ancestors, path.resolve()))
-
-
-def split_in_name(path: PurePath) -> str | None:
-    """Folders count before the file's name."""
-    for names in (path.parts[:-1], path.parts[-1:]):
-        for split, pattern in NAMES.items():
-            if any(map(pattern.search, names)):
-                return split
-    return None
-
-
-def splits_in(folder: Path, files: Sequence[Path]) -> dict[Path, str | None]:
-    """By the folder's card, then as in data/SPLIT-00000-of-00001.parquet, then by keyword."""
-    paths = {file: file.relative_to(folder) for file in files}
-    shards = {file: shard[1] for file, path in paths.items() if (shard := SHARD.fullmatch(path.as_posix()))}
-    declared = (shards if "train" in shards.values() else {}) | _card_splits(folder)
-    return {file: declared.get(file) or split_in_name(path) for file, path in paths.items()}
-
-
-def _card_splits(folder: Path) -> dict[Path, str]:
-    if not (folder / "README.md").is_file():
-        return {}
-    from huggingface_hub import metadata_load
-
-    splits: dict[Path, str] = {}
-    try:
-        for config in (metadata_load(folder / "README.md") or {}).get("configs", []):
-            for entry in filter(lambda entry: isinstance(entry, dict), config.get("data_files", [])):
-                split = split_in_name(PurePath(entry["split"])) or entry["split"]
-                for pattern in [entry["path"]] if isinstance(entry["path"], str) else entry["path"]:
-                    splits |= dict.fromkeys((folder / config.get("data_dir", "")).glob(pattern), split)
-    except Exception:  # a README may start with anything
-        report(f"{folder / 'README.md'} is not a data set's card, so the files' names give their splits")
-        return {}
-    return splits if "train" in splits.values() else {}

@@ -28,7 +28,11 @@ PACKAGING = re.compile(r"(?:\.(?P<compression>gz|gzip|bz2|xz|zstd?|lz4)|[.-]\d+(
 OPENERS: dict[str, Any] = {"gz": gzip.open, "gzip": gzip.open, "bz2": bz2.open, "xz": lzma.open}
 MAX_RECORD_CHARACTERS = 50_000_000
 CHAT_COLUMNS = {"messages", "conversation", "conversations"}
-CHAT_ADVICE = "chat records must first be rendered into one text field, as a tokenizer's apply_chat_template does"
+CHAT_ADVICE = "a chat is read from 'messages', each with 'role' and 'content', without --text-column"
+COLUMN_ADVICE = (
+    "name the one with the text in --text-column, or without that flag"
+    " give 'input_ids', 'messages', or 'prompt' and 'completion'"
+)
 
 
 def ending(name: str | PurePath) -> str:
@@ -90,7 +94,7 @@ def choose_column(columns: Sequence[str], wanted: str) -> str:
     if len(matches) > 1:
         raise RecordError(f"several columns that could be the text, {matches}; pass the exact name, or rename one")
     if not matches:
-        advice = CHAT_ADVICE if CHAT_COLUMNS.intersection(columns) else "name the one with the text in --text-column"
+        advice = CHAT_ADVICE if CHAT_COLUMNS.intersection(columns) else COLUMN_ADVICE
         raise RecordError(f"no column {wanted!r} among {list(columns)!s:.400}; {advice}")
     return matches[0]
 

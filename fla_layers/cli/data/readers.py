@@ -1,4 +1,4 @@
-"""Read the texts in a file, a few records at a time, whether it lies on disk or on the Hub."""
+"""Read the texts and records in a file, a few at a time, whether it lies on disk or on the Hub."""
 
 import csv
 import json
@@ -12,14 +12,16 @@ from typing import Any, BinaryIO
 
 from fla_layers.cli.data import formats, text_files
 from fla_layers.cli.data.formats import RecordError
+from fla_layers.cli.data.records import Record, choose_columns, read_record
 from fla_layers.cli.data.text_files import Text, document_parts, open_text
 
-Texts = Iterator[tuple[str, bool]]  # and whether each ends a document: records come whole, a text file in parts
-Sources = Iterator[tuple[str, Texts]]  # each with its name
+Contents = Iterator[tuple[str | Record, bool]]  # and whether each ends a document: only a text file comes in parts
+Sources = Iterator[tuple[str, Contents]]  # each with its name
 
 SEPARATORS = ",\t;|"
 # A table of one column has no separator, and its commas are text. Decoded text never holds this character.
 NO_SEPARATOR = "\udfff"
+PRINTED_MESSAGES = re.compile(r"""\[\{\s*["'](role|content)["']\s*:""")  # what pandas makes of a list in a cell
 
 JSON_LAYOUTS = "a JSON file must hold one array of records, or one record after another"
 # Where ijson's input is cut. It frees its buffer only when a part ends outside a string.
@@ -31,18 +33,24 @@ MAX_BATCH_ROWS = 256
 
 
 def read_file(
-    name: str, open_file: Callable[[], BinaryIO], kind: str, encoding: str, column: str, cast_to_text: bool = False
-) -> Texts:
+    name: str,
+    open_file: Callable[[], BinaryIO],
+    kind: str,
+    encoding: str,
+    column: str | None,
+    cast_to_text: bool = False,
+) -> Contents:
+    """`column` is the value of --text-column."""
     if kind == "parquet":
-        yield from zip(parquet_texts(name, open_file, column), repeat(True))
+        yield from zip(parquet_records(name, open_file, column), repeat(True))
         return
     with open_text(name, open_file, encoding) as text:
-        texts = _json_texts(text, column, cast_to_text) if kind == "json" else _csv_texts(text, column)
-        yield from document_parts(text) if kind == "text" else zip(texts, repeat(True))
+        records = _json_records(text, column, cast_to_text) if kind == "json" else _csv_records(text, column)
+        yield from document_parts(text) if kind == "text" else zip(records, repeat(True))
 
 
-def _csv_texts(text: Text, wanted: str) -> Iterator[str]:
-    """The text column of a table, whichever separator it has."""
+def _csv_records(text: Text, wanted: str | None) -> Iterator[str | Record]:
+    """The rows of a table, whichever separator it has."""
     csv.field_size_limit(2**31 - 1)  # our own limit is on the row
     lines = text.lines()
     for first in lines:
@@ -57,9 +65,10 @@ def _csv_texts(text: Text, wanted: str) -> Iterator[str]:
     may_be_unquoted = separator in "\t|" and '"' not in first
     try:
         header = next(rows)
-        if not formats.matching_columns(header, wanted):
-            raise RecordError(f"no column {wanted!r} among {header!s:.400}; pass --text-column, or remove a title line")
-        index = header.index(formats.choose_column(header, wanted))
+        if not any(_csv_kinds(header, wanted)):
+            advice = "pass --text-column, or remove a title line; CSV holds text, or 'prompt' and 'completion'"
+            raise RecordError(f"no column {'text' if wanted is None else wanted!r} among {header!s:.400}; {advice}")
+        columns = choose_columns(header, wanted)
         text.record_length = 0
         for row in rows:
             if may_be_unquoted and _could_be_several(row, separator):
@@ -72,19 +81,29 @@ def _csv_texts(text: Text, wanted: str) -> Iterator[str]:
             if row != header and sorted(row) == sorted(header):
                 raise RecordError("the header comes again with its columns in another order; keep the tables apart")
             if len(row) == len(header) and (row != header or len(row) == 1):
-                yield row[index]
+                cells = dict(zip(header, row, strict=True))
+                if "prompt" in columns and PRINTED_MESSAGES.match(cells[columns["prompt"]]):
+                    raise RecordError("'prompt' holds a list of messages, which CSV makes text; save it as JSON Lines")
+                yield read_record(cells, columns, text.place)
             text.record_length = 0
     except csv.Error:
         advice = 'a field that starts with " must end with one, and write one inside as ""'
         raise RecordError(f"a stray quote, or a quote is never closed; {advice}") from None
 
 
-def _csv_dialect(header: str, wanted: str) -> dict[str, Any]:
-    """The separator under which the header has the text column, and among those the one that gives most columns."""
+def _csv_kinds(header: list[str], wanted: str | None) -> tuple[bool, bool]:
+    """Whether the table has text, and whether it has prompts with completions."""
+    has_pairs = wanted is None and all(formats.matching_columns(header, name) for name in ("prompt", "completion"))
+    return bool(formats.matching_columns(header, "text" if wanted is None else wanted)), has_pairs
 
-    def fit(separator: str) -> tuple[bool, int]:
+
+def _csv_dialect(header: str, wanted: str | None) -> dict[str, Any]:
+    """The separator under which the header has the columns to read, and among those the one that gives most."""
+
+    def fit(separator: str) -> tuple[bool, bool, int]:
         columns = next(csv.reader([header], delimiter=separator, skipinitialspace=True))
-        return bool(formats.matching_columns(columns, wanted)), len(columns)
+        has_text, has_pairs = _csv_kinds(columns, wanted)
+        return has_text, has_text or has_pairs, len(columns)
 
     separator = max(NO_SEPARATOR + SEPARATORS, key=fit)
     padded = separator in header and header.count(separator) == header.count(separator + " ")
@@ -108,11 +127,12 @@ class Fields(dict):
         self.names.append(name)
 
 
-def _json_texts(text: Text, wanted: str, cast_to_text: bool) -> Iterator[str]:
+def _json_records(text: Text, wanted: str | None, cast_to_text: bool) -> Iterator[str | Record]:
     in_array, number = text.start.startswith("["), 1
     try:
         for record in _json_streamed(text, in_array) if in_array else _json_lines(text):
-            yield _json_text(record, wanted, cast_to_text)
+            place = f"{text.place}: record {number:,}" if in_array else text.place
+            yield _json_record(record, wanted, cast_to_text, place)
             text.record_length, number = 0, number + 1
     except RecordError as error:  # a whole array may be one line
         raise RecordError(f"record {number:,}: {error}" if in_array else error) from None
@@ -149,22 +169,25 @@ def _json_streamed(text: Text, in_array: bool, start: str = "") -> Iterator[obje
             parser.close()
 
 
-def _json_text(record: object, wanted: str, cast_to_text: bool) -> str:
+def _json_record(record: object, wanted: str | None, cast_to_text: bool, place: str) -> str | Record:
     if isinstance(record, str):
         return formats.checked_text(record, "the record")
     if not isinstance(record, Fields):
         raise RecordError(f"a record must be an object or a string; {JSON_LAYOUTS}")
     try:
-        value = record[column := formats.choose_column(record.names, wanted)]
-        return formats.checked_text(str(value) if cast_to_text and type(value) in (int, float) else value, column)
+        columns = choose_columns(record.names, wanted)
+        if "text" in columns:
+            value = record[column := columns["text"]]
+            return formats.checked_text(str(value) if cast_to_text and type(value) in (int, float) else value, column)
     except RecordError as error:
         nested = any(isinstance(each, list | dict) for each in record.values())  # as pandas writes by default
         raise RecordError(f"{error}; {JSON_LAYOUTS}, not nested in an object" if nested else error) from None
+    return read_record(record, columns, place)
 
 
-def parquet_texts(
-    name: str, open_file: Callable[[], BinaryIO], wanted: str, filters: Any = None, cast_to_text: bool = False
-) -> Iterator[str]:
+def parquet_records(
+    name: str, open_file: Callable[[], BinaryIO], wanted: str | None, filters: Any = None, cast_to_text: bool = False
+) -> Iterator[str | Record]:
     formats.require("pyarrow", f"reading {name}")
     from pyarrow import parquet
 
@@ -177,12 +200,28 @@ def parquet_texts(
             shutil.copyfileobj(content, stored)  # Parquet is read from its end
         # By default a whole row group is loaded, by threads that abort the process if it exits before they are done.
         table = parquet.ParquetFile(stored, buffer_size=BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True)
-        column = formats.choose_column(table.schema_arrow.names, wanted)
+        columns = choose_columns(table.schema_arrow.names, wanted)
+        names = list(columns.values())
         for index in range(table.num_row_groups):
             group = table.metadata.row_group(index)
             rows = min(MAX_BATCH_ROWS, 1 + BUFFER_BYTES * group.num_rows // max(group.total_byte_size, 1))
-            for batch in table.iter_batches(rows, [index], None if filters else [column], use_threads=False):
-                values = (batch.filter(parquet.filters_to_expression(filters)) if filters else batch)[column]
-                for value in values.cast("large_string") if cast_to_text else values:
-                    yield formats.checked_text(value.as_py(), column)
+            for batch in table.iter_batches(rows, [index], None if filters else names, use_threads=False):
+                kept = batch.filter(parquet.filters_to_expression(filters)) if filters else batch
+                arrays = [kept[each].cast("large_string") if cast_to_text else kept[each] for each in names]
+                for cells in zip(*arrays, strict=True):
+                    values = {
+                        each: _from_arrow(cell.as_py(), cell.type) for each, cell in zip(names, cells, strict=True)
+                    }
+                    yield read_record(values, columns, f"{name}, row {row}")
                     row += 1
+
+
+def _from_arrow(value: Any, kind: Any) -> Any:
+    """The value as JSON had it. Arrow gives each object the fields of all, as nulls, or else keeps it as JSON text."""
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads(value)
+    if isinstance(value, dict):
+        return {name: _from_arrow(each, kind.field(name).type) for name, each in value.items() if each is not None}
+    if isinstance(value, list) and hasattr(kind, "value_type") and not str(kind.value_type).startswith(("int", "uint")):
+        return [_from_arrow(each, kind.value_type) for each in value]
+    return value

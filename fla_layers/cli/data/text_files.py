@@ -22,11 +22,16 @@ EVERY_FILE = "--encoding covers every file, so if they differ, convert the odd o
 class Text:
     """A file's text with LF line ends, and how far it has been read."""
 
-    def __init__(self, content: io.BufferedReader, encoding: str) -> None:
+    def __init__(self, name: str, content: io.BufferedReader, encoding: str) -> None:
+        self._name = name
         self.start = content.peek().decode(encoding, "ignore").lstrip("\ufeff \t\r\n")
         self.line = self.record_line = 1
         self.record_length = 0  # a reader of records resets it after each
         self._stream = io.TextIOWrapper(content, encoding, errors="surrogateescape")
+
+    @property
+    def place(self) -> str:
+        return f"{self._name}, line {self.record_line}"
 
     def chunks(self) -> Iterator[str]:
         while chunk := self._stream.read(CHUNK_CHARACTERS):
@@ -59,12 +64,12 @@ class Text:
 @contextmanager
 def open_text(name: str, open_file: Callable[[], BinaryIO], encoding: str) -> Iterator[Text]:
     text = None
-    with formats.faults_at(lambda: f"{name}, line {text.record_line if text else 1}"), open_file() as stored:
+    with formats.faults_at(lambda: text.place if text else f"{name}, line 1"), open_file() as stored:
         content = io.BufferedReader(formats.unpacked(stored, name))
         marked = next((MARKS[mark] for mark in MARKS if content.peek().startswith(mark)), None)
         if not marked and _would_garble(name, open_file, encoding):
             raise CommandError(f"{name} is UTF-8, which {encoding} would garble; {EVERY_FILE}")
-        yield (text := Text(content, marked or encoding))
+        yield (text := Text(name, content, marked or encoding))
         if stored.read(1):  # bz2 and lzma take a damaged later stream for the end
             raise ValueError("more follows the end of the compressed data")
 

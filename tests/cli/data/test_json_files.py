@@ -73,7 +73,7 @@ def test_a_chunk_may_end_inside_any_token(tmp_path, monkeypatch):
         ('{"text": {"0": "a"}}', "line 1: 'text' holds {'0': 'a'}, not text; a JSON file must hold one array"),
         ('{"title": "a", "body": "b"}', "line 1: no column 'text' among ['title', 'body']; name the one with"),
         ('{"Text": "a", "TEXT": "b"}', "line 1: several columns that could be the text, ['Text', 'TEXT']; pass"),
-        ('{"id": "a", "messages": [{"text": "b"}]}', "line 1: no column 'text' among ['id', 'messages']; chat"),
+        ('{"conversations": [{"text": "b"}]}', "line 1: no column 'text' among ['conversations']; a chat is read"),
     ],
 )
 def test_a_broken_record_is_named_by_file_and_line(tmp_path, content, message):

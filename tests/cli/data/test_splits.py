@@ -80,3 +80,38 @@ def test_evaluating_reads_every_split_and_says_so(trained, capsys):
     out, err = capsys.readouterr()
     assert '"documents": 2' in out
     assert "Reading files of several splits (1 test, 1 train)" in err
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "asyncio-dev.rst.txt intro.rst.txt test.rst.txt",
+        "unit-test.md",
+        "dev/setup.md evaluation.md index.md testing.md training.md",
+        "dev/todo.txt night-train.txt the-driving-test.txt",
+        "model.py test.py test_model.py train.py",
+    ],
+)
+def test_a_keyword_marks_no_split_in_a_folder_of_documents(names):
+    publish(names)
+    assert documents("d") == names.split()
+
+
+@pytest.mark.parametrize(
+    ("kept", "held_out"),
+    [
+        ("wiki.train.raw", "wiki.test.raw wiki.valid.raw"),
+        ("README.md train/a.md", "test/a.md"),
+        ("a.txt b.txt train_sft-00000-of-00001-abc.txt", "test_sft-00000-of-00001-def.txt"),
+        ("docs/unit-test.txt en/train.txt", "en/hard-test.txt"),
+    ],
+)
+def test_a_keyword_marks_a_split_beside_the_training_one(kept, held_out):
+    publish(f"{kept} {held_out}")
+    assert documents("d") == kept.split()
+
+
+def test_a_resumed_run_leaves_out_what_it_left_out_before():
+    publish("a.md b/a.md dev/a.md unit-test.md")
+    assert documents("d", read_before=["/moved/a.md", "/moved/b/a.md"]) == ["a.md", "b/a.md"]
+    assert documents("d", read_before=["/moved/dev/a.md"]) == ["a.md", "b/a.md", "dev/a.md"]
