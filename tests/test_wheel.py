@@ -78,6 +78,7 @@ def test_the_wheel_holds_the_package_alone_and_trains_and_generates(tmp_path):
     found = run(commands / "python", "-c", FIND, "fla_layers", *EXTRAS, cwd=work).stdout
     assert found.strip() == str(packages / "fla_layers" / "__init__.py")
 
+    assert run(commands / "fla-layers", "--version", cwd=work).stdout == f"fla-layers {wheel.name.split('-')[1]}\n"
     (work / "text.txt").write_text("abc" * 2000)
     flags = ["--data", "text.txt", "--output-dir", "model", "--max-steps", 20, "--sequence-length", 32]
     run(commands / "fla-layers", "train", *flags, cwd=work)

@@ -5,18 +5,28 @@ import re
 import signal
 import sys
 from collections.abc import Sequence
-from importlib import import_module
+from importlib import import_module, metadata
 from pathlib import Path
 
-from fla_layers.cli import evaluate, generate, train
-from fla_layers.cli.console import CommandError, Stopped, discard_output, report
+from fla_layers.cli import chat, evaluate, generate, train
+from fla_layers.cli.console import CommandError, Stopped, discard_output, plain_logs, report
 from fla_layers.cli.flags import Parser, UsageError
 
-COMMANDS = {"train": train, "generate": generate, "evaluate": evaluate}
+COMMANDS = {"train": train, "generate": generate, "chat": chat, "evaluate": evaluate}
+
+
+def version() -> str:
+    """A checkout's own comes first, since another release may be installed beside it."""
+    project = Path(__file__).parents[2] / "pyproject.toml"
+    text = project.read_text("utf-8", "replace") if project.is_file() else ""
+    if found := re.search(r'^name = "fla-layers"\nversion = "(.+)"$', text, re.MULTILINE):  # 3.10 has no tomllib
+        return found[1]
+    return next((found.version for found in metadata.distributions(name="fla-layers")), "(version unknown)")
 
 
 def build_parser() -> Parser:
     parser = Parser(prog="fla-layers", description="Train, run and evaluate gated linear attention models.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version()}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
@@ -47,6 +57,11 @@ def import_user_code(source: str) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run `fla-layers` with these arguments, or else the process's own, and return the exit status."""
+    with plain_logs():
+        return _run(argv)
+
+
+def _run(argv: Sequence[str] | None) -> int:
     try:
         options = build_parser().parse_args(argv)
         for source in options.imports or ():

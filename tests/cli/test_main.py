@@ -1,6 +1,9 @@
+import shutil
+
 import pytest
 
 from tests.cli.support import CHECKOUT, run_python
+from tests.test_dependencies import PROJECT
 
 TRAIN = ["train", "--output-dir", "out"]
 GENERATE = ["generate", "--prompt", "a", "--model"]
@@ -37,6 +40,8 @@ GENERATE = ["generate", "--prompt", "a", "--model"]
         ([*GENERATE, "empty.txt"], "empty.txt is not a folder"),
         ([*GENERATE, "folder", "--temperature", "0"], "--temperature: expected a number from"),
         ([*GENERATE, "folder", "--top-p", "1.5"], "--top-p: expected a number above 0 and at most 1"),
+        (["chat", "--model", "missing"], "'missing' does not exist"),
+        (["chat", "--model", "folder", "--top-k", "0"], "--top-k: expected a whole number"),
     ],
 )
 def test_a_mistake_gets_a_line_and_leaves_nothing(tmp_path, monkeypatch, refusal, arguments, message):
@@ -59,3 +64,14 @@ def test_the_scripts_refuse_in_one_line_before_importing_any_model_code(tmp_path
     modules = {line.split("|")[-1].strip() for line in imports}
     assert "fla_layers.cli.main" in modules
     assert not modules & {"torch", "transformers"}
+
+
+def test_the_version_of_a_checkout_is_its_own_and_needs_no_model_code(tmp_path):
+    shutil.copytree(CHECKOUT / "fla_layers", tmp_path / "fla_layers")
+    project = (CHECKOUT / "pyproject.toml").read_text("utf-8")
+    (tmp_path / "pyproject.toml").write_text(project.replace('\nversion = "', '\nversion = "7!'), "utf-8")
+    result = run_python("-X", "importtime", "-m", "fla_layers", "--version", cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (0, f"fla-layers 7!{PROJECT['version']}\n")
+    modules = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    # A library that is imported before a command starts would log past `plain_logs`.
+    assert "fla_layers.cli.chat" in modules and not modules & {"torch", "transformers", "huggingface_hub", "datasets"}

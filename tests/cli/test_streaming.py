@@ -1,11 +1,12 @@
 import io
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from fla_layers.cli.data.byte_tokenizer import byte_tokenizer
-from fla_layers.cli.generation import ContinuationStreamer
+from fla_layers.cli.streaming import ContinuationStreamer, ReplyStreamer
 
 
 def stream(tokenizer, prompt, ids):
@@ -35,3 +36,22 @@ def test_spaces_that_belong_to_a_token_survive():
     words = Tokenizer(models.WordLevel({"▁one": 0, "▁two": 1}, unk_token="▁one"))
     words.decoder = decoders.Metaspace()
     assert stream(PreTrainedTokenizerFast(tokenizer_object=words), [0], [1, 0])[-1] == " two one\n"
+
+
+@pytest.mark.parametrize(
+    ("generated", "written"),
+    [
+        (b"a<<b>c", ["a", "a", "a<", "a<", "a<", "a<", "a<\n"]),
+        (b"<bc<", ["", "", "<bc", "<bc", "<bc<\n"]),
+        (b"<b.c", ["", "", "", "", "<b\n"]),
+    ],
+    ids=["end text", "only its start", "end token"],
+)
+def test_a_reply_holds_back_what_may_be_its_end(generated, written):
+    streamer = ReplyStreamer(byte_tokenizer(), output := io.StringIO(), [ord(".")], "<b>")
+    seen = []
+    for ids in [[[*b"prompt."]], *([token] for token in generated)]:
+        streamer.put(torch.tensor(ids))
+        seen.append(output.getvalue())
+    streamer.end()
+    assert [*seen[1:], output.getvalue()] == written and f"{streamer.text}\n" == written[-1]
