@@ -1,5 +1,7 @@
 """Causal softmax attention whose cache stores and reads a shared prefix once."""
 
+from typing import Any
+
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
@@ -23,9 +25,12 @@ class CascadeAttention(ProjectedAttention):
         num_kv_heads: Number of key and value heads, a divisor of `num_heads`. None means `num_heads`.
         head_dim: Size of each head. None means `hidden_size / num_heads`.
         rope_theta: Base of the rotary wavelengths.
+        rope_scaling: Stretches them: a dict with the `rope_type` "linear", "llama3" or "yarn", and that type's keys
+            in transformers.
         rotary_dim: How many channels of each head turn, from the first. None means all, and 0 none.
         window: How many real tokens a token sees, itself included. None means all before it.
         qkv_bias, o_bias: Biases on the input projections and on the output projection.
+        qk_norm, norm_eps: An RMS norm of each query and key head before it turns, as in Qwen3, and its epsilon.
         backend: "auto", "triton" or "torch". The attribute of that name may be changed at any time.
     """
 
@@ -40,15 +45,19 @@ class CascadeAttention(ProjectedAttention):
         num_kv_heads: int | None = None,
         head_dim: int | None = None,
         rope_theta: float = 10000.0,
+        rope_scaling: dict[str, Any] | None = None,
         rotary_dim: int | None = None,
         window: int | None = None,
         qkv_bias: bool = False,
         o_bias: bool = False,
+        qk_norm: bool = False,
+        norm_eps: float = 1e-6,
         backend: Backend = "auto",
     ) -> None:
         super().__init__(
-            hidden_size, num_heads, num_kv_heads, head_dim, rope_theta, rotary_dim, qkv_bias, o_bias, backend
-        )
+            hidden_size, num_heads, num_kv_heads, head_dim, rope_theta, rotary_dim, qkv_bias, o_bias, backend,
+            rope_scaling=rope_scaling, qk_norm=qk_norm, norm_eps=norm_eps,
+        )  # fmt: skip
         if window is not None:
             check_integers(1, window=window)
         self.window = window

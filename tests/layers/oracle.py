@@ -140,26 +140,50 @@ def last_query_attention(q, k, v, window=None, scale=None):
     return (weights * v[:, shared]).sum(0) / weights.sum(0)
 
 
-def rotate(u, size, theta, first_position=0):
+def scaled_rate(j, size, theta, rope_type=None, factor=1, original_max_position_embeddings=0, **options):
+    """Of pair `j`: between its own rate and that divided by `factor`."""
+    rate, kept = theta ** (-2 * j / size), 0
+    if rope_type == "llama3":
+        low, high = options["low_freq_factor"], options["high_freq_factor"]
+        kept = (original_max_position_embeddings / (2 * math.pi / rate) - low) / (high - low)
+    elif rope_type == "yarn":
+        first, last = (
+            size / 2 * math.log(original_max_position_embeddings / (2 * math.pi * turns)) / math.log(theta)
+            for turns in (options.get("beta_fast", 32), options.get("beta_slow", 1))
+        )
+        first, last = (math.floor(first), math.ceil(last)) if options.get("truncate", True) else (first, last)
+        first, last = max(first, 0), min(last, size - 1)
+        kept = (last - j) / (last - first)
+    kept = min(max(kept, 0), 1)
+    return kept * rate + (1 - kept) * rate / factor
+
+
+def rotate(u, size, theta, first_position=0, scaling=None):
     """Turns the first `size` channels of [T, H, D], as complex numbers."""
-    half = size // 2
-    angles = [[(first_position + t) * theta ** (-2 * j / size) for j in range(half)] for t in range(len(u))]
+    half, scaling = size // 2, scaling or {}
+    rates = [scaled_rate(j, size, theta, **scaling) for j in range(half)]
+    angles = [[(first_position + t) * rate for rate in rates] for t in range(len(u))]
     turn = (1j * torch.tensor(angles, dtype=torch.float64)).exp()[:, None]
+    if scaling.get("rope_type") == "yarn":
+        turn = turn * scaling.get("attention_factor", 0.1 * math.log(scaling["factor"]) + 1)
     turned = torch.complex(u[..., :half], u[..., half:size]) * turn
     return torch.cat([turned.real, turned.imag, u[..., size:]], -1)
 
 
 def cascade_document(
-    weights, x, num_heads=4, rope_theta=10000.0, rotary_dim=None, window=None, **options_seen_in_the_weights
-):
+    weights, x, num_heads=4, rope_theta=10000.0, rotary_dim=None, window=None, rope_scaling=None, norm_eps=1e-6,
+    **options_seen_in_the_weights,
+):  # fmt: skip
     """Maps the [T, D] real tokens of one document to [T, D]."""
     size = len(weights["q_proj.weight"]) // num_heads
     q, k, v = (
         (x @ weights[f"{name}_proj.weight"].T + weights.get(f"{name}_proj.bias", 0)).reshape(len(x), -1, size)
         for name in "qkv"
     )
+    if "q_norm.weight" in weights:
+        q, k = rms_norm(q, weights["q_norm.weight"], norm_eps), rms_norm(k, weights["k_norm.weight"], norm_eps)
     if rotary_dim != 0:
-        q, k = (rotate(u, rotary_dim or size, rope_theta) for u in (q, k))
+        q, k = (rotate(u, rotary_dim or size, rope_theta, scaling=rope_scaling) for u in (q, k))
     heads = torch.stack([last_query_attention(q[t], k[: t + 1], v[: t + 1], window) for t in range(len(x))])
     return heads.flatten(1) @ weights["o_proj.weight"].T + weights.get("o_proj.bias", 0)
 

@@ -20,13 +20,19 @@ from tests.layers.support import (
     make_case,
     make_input,
     make_mask,
+    with_varied_vectors,
 )
+from tests.layers.test_context_parallel import LAYERS, assert_slices_match_oracle
 
 EXACT = TOLERANCE[torch.float64]
 CASES = ["dense", "masked", "packed", "masked and packed"]
 # With the whole head turning, a key's bias has a gradient; without rotation the true one is zero.
 GROUPED = {"num_kv_heads": 2, "qkv_bias": True, "o_bias": True}
 WINDOW = {"window": 5, "rotary_dim": 8}
+# At these lengths, some pairs keep their rate, some are slowed in part and some in full.
+LLAMA3 = dict(rope_type="llama3", factor=8, original_max_position_embeddings=32, low_freq_factor=1, high_freq_factor=4)
+YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 64}
+SCALED = {"num_kv_heads": 2, "qk_norm": True, "norm_eps": 0.1, "rope_scaling": YARN}
 
 
 @pytest.mark.parametrize(
@@ -43,12 +49,17 @@ WINDOW = {"window": 5, "rotary_dim": 8}
         {"window": 2},
         {"window": 99},
         GROUPED,
+        {"qk_norm": True, "rotary_dim": 0},
+        {"rope_scaling": {"rope_type": "linear", "factor": 2.5}},
+        {"rope_scaling": LLAMA3},
+        {"rope_scaling": YARN | {"beta_fast": 4, "beta_slow": 0.5, "truncate": False, "attention_factor": 0.8}},
+        SCALED | {"rotary_dim": 8},
     ],
     ids=str,
 )
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 def test_each_option_matches_the_oracle(options, backend):
-    layer, x = make_cascade(backend=backend, **options), make_input(2, 11)
+    layer, x = with_varied_vectors(make_cascade(backend=backend, **options)), make_input(2, 11)
     assert_matches_oracle(layer, x, layer(x), options, EXACT)
 
 
@@ -67,11 +78,11 @@ def test_options_set_the_parameters_and_there_are_no_buffers():
     }
 
 
-@pytest.mark.parametrize("options", [GROUPED, WINDOW], ids=["grouped", "window"])
+@pytest.mark.parametrize("options", [GROUPED, WINDOW, SCALED], ids=["grouped", "window", "scaled"])
 @pytest.mark.parametrize("case", CASES)
 def test_masks_and_packing_equal_separate_documents(case, options):
     batch, call = make_case(case, 30)
-    layer, x = make_cascade(**options), make_input(batch, 30)
+    layer, x = with_varied_vectors(make_cascade(**options)), make_input(batch, 30)
     if "attention_mask" in call:
         x.data[call["attention_mask"] == 0] = torch.nan
     assert_matches_oracle(layer, x, layer(x, **call), options, EXACT, **call)
@@ -115,6 +126,24 @@ def test_autocast_with_backward_outside(case, dtype):
     assert_matches_oracle(layer, x, output, GROUPED, layer_tolerance(dtype), **call)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_normed_heads_stay_in_half_precision_under_autocast(dtype):
+    layer, x = with_varied_vectors(make_cascade(torch.float32, **SCALED)), make_input(2, 30, torch.float32)
+    cache, unnormed = layer.new_cache(), make_cascade(torch.float32, num_kv_heads=2)
+    with torch.autocast(DEVICE, dtype):
+        output = feed(layer, cache, x, [20, 1, 9])
+        feed(unnormed, plain_cache := unnormed.new_cache(), x, [20, 1, 9])
+    assert cache.nbytes == plain_cache.nbytes
+    assert_matches_oracle(layer, x, output, SCALED, layer_tolerance(dtype))
+
+
+@pytest.mark.parametrize("case", ["dense", "masked and packed"])
+@pytest.mark.slow_if(lambda case: case == "dense")
+def test_scaled_positions_continue_across_ranks(pool, case, monkeypatch):
+    monkeypatch.setitem(LAYERS, "scaled", (lambda *x, **y: with_varied_vectors(make_cascade(*x, **y)), SCALED))
+    assert_slices_match_oracle(pool, "scaled", [23, 7], *make_case(case, 30))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_angles_are_accurate_far_into_a_sequence(dtype):
     x, first = torch.randn(1, 4, 2, 64).to(DEVICE, dtype), 50_000_001
@@ -134,13 +163,14 @@ def test_angles_are_accurate_far_into_a_sequence(dtype):
 @pytest.mark.slow_if(lambda case: case == "masked")  # the model's tests compile it
 def test_trains_as_one_compiled_graph(case, compiler):
     torch.compiler.reset()
-    layer = make_cascade(torch.float32, **GROUPED)
+    options = GROUPED | SCALED | {"rope_scaling": YARN if "packed" in case else LLAMA3} if case != "dense" else GROUPED
+    layer = with_varied_vectors(make_cascade(torch.float32, **options))
     compiled = torch.compile(layer, fullgraph=True, backend=compiler)
     # The second length makes the time axis symbolic.
     for time in (20, 33):
         batch, call = make_case(case, time)
         x = make_input(batch, time, torch.float32)
-        assert_matches_oracle(layer, x, compiled(x, **call), GROUPED, TOLERANCE[torch.float32], **call)
+        assert_matches_oracle(layer, x, compiled(x, **call), options, TOLERANCE[torch.float32], **call)
 
 
 @pytest.mark.parametrize("options", [GROUPED, WINDOW], ids=["grouped", "window"])
@@ -164,7 +194,7 @@ def as_cuda_graph(step):
 
 
 @pytest.mark.parametrize("record", [as_traced_graph, pytest.param(as_cuda_graph, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("options", [GROUPED, WINDOW], ids=["grouped", "window"])
+@pytest.mark.parametrize("options", [GROUPED, WINDOW, SCALED], ids=["grouped", "window", "scaled"])
 @torch.no_grad()
 def test_a_reserved_step_can_be_replayed(options, record):
     layer, rows = make_cascade(torch.float32, **options), [1, 0, 1, 1, 0]
@@ -189,7 +219,7 @@ def test_a_reserved_step_can_be_replayed(options, record):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", [GROUPED, WINDOW], ids=["grouped", "window"])
+@pytest.mark.parametrize("options", [GROUPED, WINDOW, SCALED], ids=["grouped", "window", "scaled"])
 @pytest.mark.parametrize("case", CASES)
 def test_never_waits_for_the_gpu(case, options):
     batch, call = make_case(case)
@@ -227,11 +257,11 @@ def test_fits_in_sequential_and_survives_copying():
 
 def test_calls_every_projection_as_a_module():
     """Adapters and quantisers replace or hook the modules."""
-    layer, called = make_cascade(), set()
+    layer, called = make_cascade(qk_norm=True), set()
     for module in layer.children():
         module.register_forward_hook(lambda module, *_: called.add(module))
     layer(make_input(1, 5))
-    assert len(called) == 4
+    assert len(called) == 6
 
 
 @pytest.mark.parametrize(
@@ -248,6 +278,18 @@ def test_calls_every_projection_as_a_module():
         ({"rotary_dim": 3}, ValueError),
         ({"rotary_dim": 18}, ValueError),
         ({"rotary_dim": 0.5}, TypeError),
+        ({"rope_scaling": "yarn"}, TypeError),
+        ({"rope_scaling": {"factor": 2}}, ValueError),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, ValueError),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, ValueError),
+        ({"rope_scaling": LLAMA3 | {"low_freq_factor": 4}}, ValueError),
+        ({"rope_scaling": YARN | {"mscale": 1}}, ValueError),
+        ({"rope_scaling": YARN | {"factor": 0}}, ValueError),
+        ({"rope_scaling": YARN | {"beta_slow": 40}}, ValueError),
+        ({"rope_scaling": YARN | {"truncate": 0}}, TypeError),
+        ({"rope_theta": 1, "rope_scaling": YARN}, ValueError),
+        ({"qk_norm": 1}, TypeError),
+        ({"norm_eps": 0}, ValueError),
         ({"window": 0}, ValueError),
         ({"qkv_bias": "false"}, TypeError),
         ({"backend": "cuda"}, ValueError),

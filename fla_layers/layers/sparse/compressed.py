@@ -22,7 +22,7 @@ class Rope(NamedTuple):
     yarn: Yarn | None
 
     def at(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
-        return Rotation.at(positions, self.size, self.theta, dtype, adjacent=True, yarn=self.yarn)
+        return Rotation.at(positions, self.size, self.theta, dtype, adjacent=True, scaling=self.yarn)
 
 
 class Compressor(nn.Module):

@@ -1,5 +1,7 @@
 """Softmax attention over each token's nearest neighbours."""
 
+from typing import Any
+
 from torch import Tensor
 
 from fla_layers.layers.projected_attention import ProjectedAttention
@@ -33,14 +35,18 @@ class NeighborhoodAttention(ProjectedAttention, SparseLayer):
         dilation: int = 1,
         mode: Mode = "causal",
         rope_theta: float = 10000.0,
+        rope_scaling: dict[str, Any] | None = None,
         rotary_dim: int | None = None,
         qkv_bias: bool = False,
         o_bias: bool = False,
+        qk_norm: bool = False,
+        norm_eps: float = 1e-6,
         backend: Backend = "auto",
     ) -> None:
         super().__init__(
-            hidden_size, num_heads, num_kv_heads, head_dim, rope_theta, rotary_dim, qkv_bias, o_bias, backend
-        )
+            hidden_size, num_heads, num_kv_heads, head_dim, rope_theta, rotary_dim, qkv_bias, o_bias, backend,
+            rope_scaling=rope_scaling, qk_norm=qk_norm, norm_eps=norm_eps,
+        )  # fmt: skip
         checked_band(kernel_size, dilation, mode)
         self.kernel_size, self.dilation, self.mode = kernel_size, dilation, mode
         self.window, self.looks_ahead = (kernel_size - 1) * dilation + 1, mode != "causal"
