@@ -1,0 +1,1 @@
+"""Makes our models from Llama-style ones of transformers."""
