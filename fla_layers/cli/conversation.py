@@ -102,7 +102,8 @@ class Conversation:
         self._end_ids = list(model.generation_config.eos_token_id or [])
         if end.token is not None and end.token not in self._end_ids:
             self._end_ids.append(end.token)
-        self._arguments = start_decoding(model, tokenizer, options) | {"eos_token_id": self._end_ids or None}
+        self._arguments = start_decoding(model, tokenizer, options)
+        self._arguments["eos_token_id"] = self._end_ids or None
         self._limit = position_limit(model)
         self._cache: PrefixCache | None = PrefixCache()
 
