@@ -18,8 +18,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer  # noqa
 
 from fla_layers.cli.console import CommandError  # noqa: E402
 from fla_layers.cli.data.corpus import open_corpus  # noqa: E402
-from fla_layers.cli.data.token_file import SEPARATOR, write_token_file  # noqa: E402
-from fla_layers.cli.data.tokenizing import tokenize  # noqa: E402
+from fla_layers.cli.data.token_file import SEPARATOR, UNSCORED, TokenFile  # noqa: E402
+from fla_layers.cli.data.tokenized import write_tokens  # noqa: E402
 from fla_layers.cli.data.windows import Windows, split_into_windows  # noqa: E402
 from fla_layers.cli.main import build_parser  # noqa: E402
 from fla_layers.cli.main import main as run_command  # noqa: E402
@@ -64,13 +64,18 @@ def print_samples(folder: Path) -> None:
 
 def baseline_loss(run: Checkpoint) -> float:
     settings, tokenizer = argparse.Namespace(**run.settings), AutoTokenizer.from_pretrained(run.folder)
-    ids = tokenize(open_corpus(settings, all_splits=run.all_splits).pieces("Tokenizing"), tokenizer)
+    if run.settings.get("eval_data"):
+        raise CommandError("the baseline is scored on the held-out part of --data; leave out --eval-data")
+    corpus = open_corpus(settings, all_splits=run.all_splits, read_before=run.sources.get("data", {}))
+    vocab_size, length = AutoConfig.from_pretrained(run.folder).get_text_config().vocab_size, settings.sequence_length
     with tempfile.TemporaryDirectory() as scratch:
-        vocab_size = AutoConfig.from_pretrained(run.folder).vocab_size
-        tokens = write_token_file(Path(scratch) / "tokens", ids, vocab_size, run.tokens["count"])
-        if tokens.sha256 != run.tokens["sha256"]:
+        then = TokenFile(Path(scratch) / "tokens", **run.tokens)
+        tokens = write_tokens(
+            then.path, corpus, tokenizer, vocab_size=vocab_size, length=length, packs=then.packs, limit=then.count
+        )
+        if tokens != then:
             raise CommandError("the data is not what the model was trained on")
-        return bigram_loss(*split_into_windows(tokens, settings.sequence_length), len(tokenizer))
+        return bigram_loss(*split_into_windows(tokens, length), vocab_size if tokens.records else len(tokenizer))
 
 
 def bigram_probabilities(tokens: np.ndarray, previous: np.ndarray, following: np.ndarray, size: int) -> np.ndarray:
@@ -87,10 +92,13 @@ def bigram_probabilities(tokens: np.ndarray, previous: np.ndarray, following: np
 
 def bigram_loss(training: Windows, held_out: Windows, vocab_size: int) -> float:
     """Mean loss in nats over the very tokens that a model's held-out loss covers. Holds both parts in memory."""
-    counted, scored = (
-        part.file.read(part.start, part.start + part.tokens + 1) - SEPARATOR for part in (training, held_out)
-    )
-    return -np.log(bigram_probabilities(counted, scored[:-1], scored[1:], vocab_size + 1)).mean().item()
+    counted, scored = (part.file.read(part.start, part.stop + 1) for part in (training, held_out))
+    previous, following = scored[:-1], scored[1:]
+    if held_out.file.records:
+        is_scored = following[:, 1] != UNSCORED
+        counted, previous, following = counted[:, 0], previous[is_scored, 0], following[is_scored, 1]
+    counted, previous, following = (ids - SEPARATOR for ids in (counted, previous, following))
+    return -np.log(bigram_probabilities(counted, previous, following, vocab_size + 1)).mean().item()
 
 
 if __name__ == "__main__":

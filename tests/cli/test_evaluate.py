@@ -11,10 +11,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from fla_layers.cli.data.byte_tokenizer import END_OF_TEXT, byte_tokenizer
 from fla_layers.cli.data.corpus import Piece
+from fla_layers.cli.data.examples import Example
 from fla_layers.cli.data.tokenizing import Tokens
-from fla_layers.cli.evaluation import first_bytes, score, tokens_per_pass
+from fla_layers.cli.evaluation import first_bytes, score, score_examples, tokens_per_pass
 from fla_layers.cli.main import main
-from tests.cli.support import CHECKOUT, LINE, QUICK, run_python
+from tests.cli.data.chat_templates import chat, chat_tokenizer
+from tests.cli.support import CHECKOUT, LINE, QUICK, read_log, run_python
 from tests.helpers import DEVICE
 from tests.models.fla_format import SMALL, as_saved, random_weights, write
 from tests.models.oracle import document_logits
@@ -316,3 +318,48 @@ def test_a_mistake_is_refused_in_one_line_before_torch_is_imported(tmp_path, fla
     modules = {line.split("|")[-1].strip() for line in imports}
     assert "fla_layers.cli.evaluate" in modules
     assert not modules & {"torch", "transformers"}
+
+
+@torch.no_grad()
+def test_each_label_of_a_record_is_scored_after_all_its_earlier_ids():
+    model, choose, examples, expected = make_model(mixers=HYBRID), random.Random(1), [], 0.0
+    for ids in random_documents([2, 9, 10, 17, 30, 5]):
+        labels = [-100, *choose.choices([-100, 3, 4], k=len(ids) - 2), 5]
+        examples.append(Example(np.array(ids), np.array(labels)))
+        scores = model(torch.tensor([ids], device=DEVICE)).logits[0].log_softmax(1)
+        expected -= sum(scores[place, label].item() for place, label in enumerate(labels[1:]) if label != -100)
+    totals = score_examples(model, examples, 8)
+    assert totals.nats == pytest.approx(expected, rel=1e-10)
+    assert (totals.tokens, totals.documents) == (sum((labels >= 0).sum() for _, labels in examples), 6)
+
+
+@pytest.fixture(scope="module")
+def chat_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chat")
+    make_model(torch.float32, vocab_size=len(chat_tokenizer())).save_pretrained(folder)
+    chat_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def test_chats_get_the_held_out_loss_of_training(chat_model, figures, tmp_path):
+    (file := tmp_path / "a.jsonl").write_text((json.dumps({"messages": chat("a", "bc", "d", "e")}) + "\n") * 3)
+    flags = ["--model", chat_model, "--data", file, "--output-dir", tmp_path / "out", "--precision", "float32"]
+    assert main(["train", *map(str, flags), *QUICK]) == 0
+    result = figures(tmp_path / "out", data=file)
+    assert result["loss"] == pytest.approx(read_log(tmp_path / "out")["held_out_loss"], rel=1e-5)
+    assert [result[key] for key in ("tokens", "documents", "bytes", "bits_per_byte")] == [15, 3, None, None]
+
+
+@pytest.mark.parametrize(
+    ("ids", "flags", "cause"),
+    [
+        ([1, 999], [], "a.jsonl, line 2: 'input_ids' holds 999, outside the model's vocabulary"),
+        ([1] * 5, ["--context-length", 4], "a.jsonl, line 2: the record has 5 tokens and --context-length is 4"),
+        ([1, 2], ["--max-bytes", 4], "--max-bytes counts text"),
+        ([1, 2], ["--device", "abacus"], "--device is 'abacus'"),
+    ],
+)
+def test_records_are_refused_before_any_is_scored(chat_model, refusal, tmp_path, monkeypatch, ids, flags, cause):
+    monkeypatch.setattr("fla_layers.cli.evaluation.score_examples", lambda *_: pytest.fail("scoring began"))
+    (file := tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"input_ids": each}) for each in [[1, 2], ids]))
+    assert cause in refusal("evaluate", "--model", chat_model, "--data", file, *flags)

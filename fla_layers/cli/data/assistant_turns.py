@@ -30,12 +30,16 @@ class AssistantTurns:
         if [*map(len, (unprompted, prompted, answered, continued))] != [2, 2, 3, 4]:
             raise RecordError("the chat template does not write each message of a plain chat once")
         prompt, header = prompted[1], continued[1].removesuffix("x")
-        shared = sum(1 for _ in takewhile(bool, map(eq, prompt, header)))
+        shared = _shared_length(prompt, header)
+        if prompted != unprompted and header[shared:].strip() and shared <= _shared_length(prompt, unprompted[1]):
+            raise RecordError("the chat template's generation prompt is not what it writes before an answer")
         self._prompt_only = prompt[shared:]  # as a <think> that finished turns lack
         # A template may ignore add_generation_prompt.
         self._header_only = header[shared:] if prompted == unprompted and header[shared:].strip() else ""
         self._ending = answered[2]
-        self._end_of_turn = self._end_of_turn_in(self._ending)
+        self._ends_of_turn = [self._end_of_turn_in(self._ending)]
+        if template.special_token.match(continued[2]):  # OLMo 3 and gpt-oss end only the last answer with end-of-text
+            self._ends_of_turn.append(self._end_of_turn_in(continued[2]))
 
     def spans(self, messages: Messages, tools: Any, scored: Sequence[int], text: str) -> list[tuple[int, int]]:
         """Where the messages numbered in `scored` are in `text`, the rendering of all."""
@@ -45,11 +49,11 @@ class AssistantTurns:
         for number in scored:
             start = self._start(marked[:number], tools, text, ends)
             calls = messages[number].get("tool_calls", [])
-            end_of_turn = self._end_of_calls(messages[: number + 1], tools) if calls else self._end_of_turn
-            found = text.find(end_of_turn, ends.get(number, start))
-            stop = found + len(end_of_turn)
+            endings = self._ends_of_calls(messages[: number + 1], tools) if calls else self._ends_of_turn
+            found = re.compile("|".join(map(re.escape, endings))).search(text, ends.get(number, start))
+            stop = found.end() if found else start
             inside = {each for each, end in ends.items() if start < end <= stop}
-            if found < 0 or inside != ends.keys() & {number}:
+            if not found or inside != ends.keys() & {number}:
                 raise RecordError(f"cannot tell where the chat template ends message {number + 1}, the assistant's")
             if missing := [name for name in map(tool_name, calls) if name not in text[start:stop]]:
                 raise RecordError(f"the chat template leaves out the call of {missing[0]!r} in message {number + 1}")
@@ -84,7 +88,7 @@ class AssistantTurns:
         )
 
     def _end_of_turn_in(self, ending: str) -> str:
-        """Of what follows the last answer, the part that the model must write for generation to stop."""
+        """Of what follows an answer, the part that the model must write for generation to stop."""
         if not ending:
             raise RecordError("the chat template writes nothing to end the assistant's turn")
         if not (first := self._template.special_token.search(ending)):
@@ -92,15 +96,19 @@ class AssistantTurns:
         end_of_text = self._template.tokenizer.eos_token or ""
         return ending[: first.end()] + (end_of_text if ending.startswith(end_of_text, first.end()) else "")
 
-    def _end_of_calls(self, messages: Messages, tools: Any) -> str:
+    def _ends_of_calls(self, messages: Messages, tools: Any) -> list[str]:
         """A turn that calls tools may end with a token of its own, as Llama 3.1's <|eom_id|>."""
         text = self._template.render(messages, tools)
-        if text.endswith(self._ending) and self._end_of_turn.strip():
-            return self._end_of_turn.strip()
+        if text.endswith(self._ending) and self._ending.strip():
+            return [ending.strip() for ending in self._ends_of_turn]
         tokens = self._template.special_token.findall(text)
         if not tokens or not text.rstrip().endswith(tokens[-1]):
             raise RecordError(f"the chat template writes no token to end the tool calls of message {len(messages)}")
-        return tokens[-1]
+        return tokens[-1:]
+
+
+def _shared_length(a: str, b: str) -> int:
+    return sum(takewhile(bool, map(eq, a, b)))
 
 
 def _marked(messages: Messages) -> Messages:

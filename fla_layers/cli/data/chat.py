@@ -59,7 +59,9 @@ class ChatTemplate:
     def escape(self, value: Any) -> Any:
         """A copy of messages or tools in which no string spells a special token."""
         if isinstance(value, str):
-            while found := next((each for each in self.special_token.finditer(value) if len(each[0]) > 1), None):
+            while found := self.special_token.search(value):
+                if len(found[0]) == 1:
+                    raise _unescapable(found[0])
                 value = value.replace(found[0], found[0][0] + NONCHARACTER + found[0][1:])
             return value
         if isinstance(value, Mapping):
@@ -81,8 +83,12 @@ class ChatTemplate:
         encoding = _dropping_escapes(self.tokenizer.backend_tokenizer).encode(escaped, add_special_tokens=False)
         for number, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             if number in self._special and self._special[number] in _unescaped(escaped[start:end]):
-                raise RecordError(f"a message spells {self._special[number]}, which this tokenizer cannot keep as text")
+                raise _unescapable(self._special[number])
         return encoding
+
+
+def _unescapable(token: str) -> RecordError:
+    return RecordError(f"a message spells {token}, which this tokenizer cannot keep as text")
 
 
 def _unescaped(text: str) -> str:

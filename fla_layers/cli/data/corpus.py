@@ -109,18 +109,14 @@ class Corpus:
                 )
 
         named = set(map(Path, self.names)).intersection(self.files)
-        with (
-            progress_bar(description, 0, "B") as bar,
-            progress_bar(description, 0, " records") as record_bar,
-            suppress(GeneratorExit),
-        ):
+        with progress_bar(description, 0, "B") as bar, suppress(GeneratorExit):
             for name, texts in self._sources(description):
                 empty, in_document = True, False
                 for number, (text, ends_document) in enumerate(texts, 1):
                     if not isinstance(text, str):
                         found("records", text.place)
-                        empty = False
-                        record_bar.update()
+                        empty, bar.unit = False, " records"
+                        bar.update()
                         yield text
                         continue
                     if not in_document and not text.strip():

@@ -68,12 +68,12 @@ class Labeller:
         return AssistantTurns(self._template)
 
     def _of_chat(self, record: ChatRecord) -> tuple[list[int], list[int]]:
-        template, given = self._template, [record.messages, record.tools]
-        text = template.render(*given)
+        template = self._template
+        text = template.render(record.messages, record.tools)
         if record.tools and text == template.render(record.messages):
             raise RecordError("the chat template leaves out 'tools'; remove them, or use a template that has tools")
-        messages, tools = template.escape(given)
-        escaped = text if [messages, tools] == given else template.render(messages, tools)
+        messages, tools = template.escape([record.messages, record.tools])
+        escaped = text if (messages, tools) == (record.messages, record.tools) else template.render(messages, tools)
         encoding = template.encode(escaped, text)
         starts, stops = np.array(encoding.offsets).reshape(-1, 2).T
         scored = np.zeros(len(starts), bool)

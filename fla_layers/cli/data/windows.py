@@ -28,6 +28,11 @@ class Windows:
     length: int
 
     @property
+    def stop(self) -> int:
+        """The place of the last id."""
+        return self.start + self.tokens
+
+    @property
     def scored(self) -> int:
         """How many of the tokens have a label."""
         return self.tokens
@@ -51,9 +56,13 @@ class Windows:
 class IndexedWindows(Windows):
     """The `sequences` of the file's index, as far as they lie between the places `start` and `stop`."""
 
-    stop: int
     sequences: range
+    records: int
     labels: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.tokens + 2 * self.records
 
     @property
     def scored(self) -> int:
@@ -109,7 +118,7 @@ def _windows(file: TokenFile, length: int, start: int, stop: int, records: int, 
         raise ValueError(f"length is {length}, expected the {file.length} that {file.path} was written for")
     numbers, key = range(file.sequences), file.sequence_start
     sequences = range(bisect_right(numbers, start, key=key) - 1, bisect_left(numbers, stop, key=key))
-    return IndexedWindows(file, start, tokens, min(length, tokens), stop, sequences, scored if records else tokens)
+    return IndexedWindows(file, start, tokens, min(length, tokens), sequences, records, scored if records else tokens)
 
 
 @dataclass(frozen=True)

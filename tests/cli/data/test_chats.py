@@ -52,6 +52,10 @@ def template_ids(tokenizer, messages, **options):
             CHATML.removesuffix("{% endif %}") + "{% else %}{{ eos_token }}{% endif %}",
             ["assistant<|im_end|>", " Oui é\n<|im_end|>"],
         ),
+        (
+            CHATML.replace("'<|im_end|>\\n'", "(eos_token if loop.last and m.role != 'user' else '<|im_end|>\\n')"),
+            ["assistant<|im_end|>", " Oui é\n<|endoftext|>"],
+        ),
         (CHATML.replace("<|im_end|>", "[END]"), ["assistant[END]", " Oui é\n[END]"]),
         (
             "{% for m in messages %}{{ ' ' + m.content + ' ' + eos_token if m.role == 'assistant'"
@@ -59,7 +63,7 @@ def template_ids(tokenizer, messages, **options):
             [" assistant <|endoftext|>", "  Oui é\n <|endoftext|>"],
         ),
     ],
-    ids=["chatml", "llama", "gemma", "qwen", "no prompt", "end of text", "ends in text", "no header"],
+    ids=["chatml", "llama", "gemma", "qwen", "no prompt", "end of text", "last differs", "ends in text", "no header"],
 )
 def test_the_answers_and_their_ends_are_scored_and_nothing_else(labelled, template, expected):
     tokenizer = chat_tokenizer(template)
@@ -142,11 +146,12 @@ def test_a_message_that_spells_a_special_token_stays_text(labelled):
     assert conversation_ids(tokenizer, chat(spelled, spelled), add_generation_prompt=False) == expected
 
 
-def test_a_tokenizer_that_finds_the_spelled_token_anyway_is_refused():
+@pytest.mark.parametrize(("token", "normalized"), [("<odd>", True), ("§", False)])
+def test_a_tokenizer_that_finds_the_spelled_token_anyway_is_refused(token, normalized):
     tokenizer = chat_tokenizer()
-    tokenizer.add_tokens([AddedToken("<odd>", normalized=True, special=True)])
-    with pytest.raises(CommandError, match="spells <odd>, which this tokenizer cannot keep as text"):
-        conversation_ids(tokenizer, chat("a<odd>"), add_generation_prompt=True)
+    tokenizer.add_tokens([AddedToken(token, normalized=normalized, special=True)])
+    with pytest.raises(CommandError, match=f"spells {token}, which this tokenizer cannot keep as text"):
+        conversation_ids(tokenizer, chat(f"a{token}"), add_generation_prompt=True)
 
 
 def test_a_prompt_has_the_templates_ids():
@@ -166,6 +171,7 @@ def test_a_prompt_has_the_templates_ids():
         (CHATML.replace("in messages", "in messages if m.role != 'system'"), {}, "alters message 1 (system)"),
         (LLAMA, {"messages": chat([{"type": "text", "text": "a"}], "b")}, "leaves out or alters message 1 (user)"),
         (CHATML.replace("m.content", "m.content * 2"), {}, "does not write each message of a plain chat once"),
+        (CHATML.replace("<|im_start|>assistant", "Answer:"), {}, "generation prompt is not what it writes before"),
         ("{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}", {}, "writes nothing to end"),
     ],
 )

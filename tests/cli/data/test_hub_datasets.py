@@ -26,6 +26,7 @@ configs:
 """
 # For each data set, what its card says of its one configuration.
 OPTIONS = {
+    "nested-chats": "field: data",
     "filtered": 'filters: [[id, "==", 2]]',
     "typed": "features: [{name: text, dtype: string}]",
     "typed-lines": "features: [{name: text, dtype: string}]",
@@ -86,7 +87,8 @@ for arguments in sys.argv[1:]:
     try:
         source = corpus(*arguments.split())
         source.check()
-        results[arguments] = join(itertools.islice(source.pieces("Reading"), 20))
+        pieces, records = source.read("Reading")
+        results[arguments] = list(records) or join(itertools.islice(pieces, 20))
     except CommandError as error:
         results[arguments] = str(error)
 print(json.dumps(results))
@@ -104,6 +106,7 @@ assert main(["train", "--data", "me/shards", "--output-dir", sys.argv[1], *QUICK
 assert main(["train", "--output-dir", sys.argv[1], "--resume", "--max-steps", "3"]) == 0
 assert main(["evaluate", "--data", "me/shards", "--model", sys.argv[1], "--max-bytes", "100"]) == 0
 """
+CHAT = [{"role": "user", "content": "a", "name": "Ann"}, {"role": "assistant", "content": "b"}]
 DOCUMENTS = {
     "me/lines": TEXTS,
     "me/table --text-column content": ["NA", "007", "null"],
@@ -131,6 +134,9 @@ DOCUMENTS = {
     "me/unmarked --encoding cp1252": ["café"],
     "me/languages --dataset-config fr": ["bonjour"],
     "me/languages --dataset-config en --split test": ["goodbye"],
+    "me/ids": [["me/ids/a.parquet, row 1", [1, 2], [-100, 3]]],
+    "me/chats": [["me/chats/a.jsonl, line 1", CHAT, None, [1]]],
+    "me/nested-chats": [["me/nested-chats, row 1", CHAT, None, [1]]],
     "me/shards": [f"row {row}" for row in range(20)],
 }
 REFUSALS = {
@@ -164,12 +170,15 @@ def publish(root):
     write(root / "broken/a.jsonl", lines("fine"))
     write(root / "broken/b.jsonl", '{"text": "cut')
     write(root / "blank/a.jsonl", lines(" "))
+    write(root / "chats/a.jsonl", json.dumps({"messages": CHAT}))
+    write(root / "nested-chats/a.json", json.dumps({"data": [{"messages": CHAT}]}))
     tables = {"table/a": {"id": [1, 2, 3], "content": ["NA", "007", "null"]}}
     for name, content in FILES.items():
         write(root / name, content)
     for name, options in OPTIONS.items():
         write(root / name / "README.md", f"---\nconfigs:\n- {{config_name: default, {options}}}\n---\n")
     tables |= {"typed/a": {"text": [7]}, "forgiving/b": {"text": ["sound"]}}
+    tables["ids/a"] = {"input_ids": [[1, 2]], "labels": [[0, 3]]}
     tables["filtered/a"] = {"id": [1, 2], "text": ["dropped", "kept"]}
     tables |= {"uneven/a": {"text": ["fine"]}, "uneven/b": {"content": ["lost"]}}
     for name, texts in {"train-0": ["one", "two"], "train-1": ["three"], "test-0": ["four"]}.items():
