@@ -95,7 +95,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--align-steps", type=flags.count, default=400, help="batches for each mixer by itself")
     parser.add_argument("--distil-steps", type=flags.count, default=200, help="batches for the whole model")
     parser.add_argument("--batch-size", type=flags.count, default=1, help="windows in a batch")
-    parser.add_argument("--length", type=flags.count, default=512, help="tokens in a window")
+    parser.add_argument("--length", type=flags.count, default=256, help="tokens in a window")
     parser.add_argument("--bf16", action="store_true", help="train under autocast: faster on GPUs and recent CPUs")
     parser.add_argument("--seed", type=flags.seed, default=0, help="of all that is random")
     return parser

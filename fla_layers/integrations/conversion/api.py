@@ -33,7 +33,7 @@ def convert_model(model: nn.Module, mixers: Sequence[MixerEntry] = ("cascade",))
     source: Any = model
     check_source(source)
     options, attentions = model_options(source), attention_layers(source)
-    FLAConfig(**options, mixers=mixers)  # checks the entries
+    FLAConfig(**options | {"mixers": mixers})  # checks the entries
     try:
         entries = [entry_for(mixers[index % len(mixers)], attention) for index, attention in enumerate(attentions)]
         with torch.device("meta"):

@@ -55,4 +55,4 @@ def _recurrent_options(given: _Options, attention: Attention) -> tuple[_Options,
         return sizes | unused | {"use_bias": True, "rmsnorm": True}, {"norm_before_gate": True}
     gate = {"output_gate_activation": "sigmoid"} if given["type"] == "gated_delta" else {}
     fixed = {"num_heads": heads, "num_v_heads": heads, "head_dim": size, "expand_v": 1}
-    return fixed, {"conv_bias": True, **gate}
+    return fixed, {"conv_bias": True, "norm_eps": 1e-5, **gate}  # the size of the start depends on that epsilon

@@ -16,7 +16,8 @@ from fla_layers.integrations.conversion.source import Attention
 DECAY = 0.1  # the negative log decay of a token
 # The RMS of what enters SiLU. Queries and keys come out mostly positive, and values stay where it is nearly linear.
 LEVELS = {"q": 2.0, "k": 2.0, "v": 0.3}
-OUTPUT_SHARE = 0.25  # the RMS of attention's heads, for values of RMS 1
+# The gain of the output norm, for values of RMS 1. A delta rule's heads are so small that the epsilon damps them too.
+OUTPUT_SHARES = {"gla": 0.15, "mamba2": 0.15, "gated_delta": 0.25, "kda": 0.25}
 SILU_IS_ONE = 1.278464542761074
 
 
@@ -57,7 +58,7 @@ def _start_gla(mixer: Any, attention: Attention) -> None:
     mixer.gk_proj[1].bias.fill_(-_inverse_softplus(DECAY * mixer.gate_logit_normalizer))
     if mixer.use_output_gate:  # without a bias, its only constant is zero
         mixer.g_proj.weight.zero_()
-    (mixer.o_proj if mixer.g_norm.weight is None else mixer.g_norm).weight.mul_(_output_size(attention))
+    (mixer.o_proj if mixer.g_norm.weight is None else mixer.g_norm).weight.mul_(_output_size(mixer, attention))
 
 
 def _start_delta_rule(mixer: Any, attention: Attention) -> None:
@@ -69,7 +70,8 @@ def _start_delta_rule(mixer: Any, attention: Attention) -> None:
         mixer.dt_bias.fill_(_inverse_softplus(DECAY))
     else:
         mixer.dt_bias.fill_(min(DECAY / -mixer.lower_bound, 0.5)).logit_()
-    mixer.o_norm.weight.fill_(_output_size(attention) * (2 if hasattr(mixer, "g_proj") else 1))  # sigmoid(0) is 1/2
+    gate = 0.5 if hasattr(mixer, "g_proj") else 1  # the sigmoid of zero
+    mixer.o_norm.weight.fill_(_output_size(mixer, attention) / gate)
 
 
 def _start_mamba2(mixer: Any, attention: Attention) -> None:
@@ -84,7 +86,7 @@ def _start_mamba2(mixer: Any, attention: Attention) -> None:
     mixer.A_log.fill_(math.log(DECAY))
     mixer.dt_bias.fill_(_inverse_softplus(1))
     mixer.D.zero_()
-    mixer.norm.weight.fill_(_output_size(attention))
+    mixer.norm.weight.fill_(_output_size(mixer, attention))
     mixer.out_proj.weight.copy_(attention.weights["o_proj.weight"])
     mixer.out_proj.bias.copy_(attention.weights.get("o_proj.bias", 0))
 
@@ -126,10 +128,10 @@ def _sizes(attention: Attention, name: str) -> tuple[float, float]:
     return _rms(weight.float() * attention.input_gain) * weight.shape[1] ** 0.5, 0 if bias is None else _rms(bias)
 
 
-def _output_size(attention: Attention) -> float:
+def _output_size(mixer: Any, attention: Attention) -> float:
     """Averaging shrinks the values, but not their bias."""
     varying, constant = _sizes(attention, "v")
-    return math.hypot(OUTPUT_SHARE * varying, constant)
+    return math.hypot(OUTPUT_SHARES[mixer.registered_as] * varying, constant)
 
 
 def _rms(x: Tensor) -> float:

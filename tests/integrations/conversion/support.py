@@ -1,8 +1,9 @@
 from copy import deepcopy
 
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.helpers import TOLERANCE
+from tests.helpers import DEVICE, TOLERANCE
 from tests.integrations.support import Oracle, _InFloat64, stock_model
 
 EXACT = TOLERANCE[torch.float64]
@@ -28,3 +29,10 @@ def oracle_of(source):
     with _InFloat64():
         decoder.rotary_emb = type(decoder.rotary_emb)(deepcopy(source.config)).to(source.device)
     return oracle
+
+
+def smollm2_and_text():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    text = "The lighthouse was built in 1871 from grey granite. Its first keeper lived there with two goats and a dog."
+    input_ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE), input_ids.to(DEVICE)

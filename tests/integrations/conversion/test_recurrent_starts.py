@@ -6,9 +6,9 @@ from torch.nn import functional as F
 from transformers import AutoModelForCausalLM
 
 from fla_layers import convert_model
-from fla_layers.integrations.conversion.starts import DECAY, LEVELS, OUTPUT_SHARE
+from fla_layers.integrations.conversion.starts import DECAY, LEVELS, OUTPUT_SHARES
 from tests.helpers import DEVICE, TOLERANCE, assert_close
-from tests.integrations.conversion.support import EXACT, source_model
+from tests.integrations.conversion.support import EXACT, smollm2_and_text, source_model
 from tests.integrations.support import tokens
 from tests.oracles import delta_recurrence, gla_recurrence
 
@@ -21,7 +21,7 @@ def rms(x):
     return x.square().mean().sqrt().item()
 
 
-def expected_start(source, x, is_delta, scale):
+def expected_start(source, x, mixer):
     """From the first block of the source, in which query head h reads key and value head h // 2."""
     block, inputs = source.model.layers[0], []
     for name in "qkv":
@@ -32,11 +32,12 @@ def expected_start(source, x, is_delta, scale):
         heads = F.silu(heads * LEVELS[name] / math.hypot(varying, constant))
         inputs.append((heads if name == "q" else heads[:, :, [0, 0, 1, 1]]).cpu())
     decay = torch.full_like(inputs[0], -DECAY)
-    if is_delta:
+    if is_delta := mixer in ("gated_delta", "kda"):
         heads, _ = delta_recurrence(*inputs, decay, torch.full_like(decay[..., 0], 0.5), use_qk_l2norm_in_kernel=True)
     else:
-        heads, _ = gla_recurrence(*inputs, decay, scale=scale)
-    heads = F.rms_norm(heads, [SIZE], eps=source.config.rms_norm_eps) * math.hypot(OUTPUT_SHARE * varying, constant)
+        heads, _ = gla_recurrence(*inputs, decay, scale=1 if mixer == "mamba2" else SIZE**-0.5)
+    heads = F.rms_norm(heads, [SIZE], eps=1e-5 if is_delta else source.config.rms_norm_eps)
+    heads = heads * math.hypot(OUTPUT_SHARES[mixer] * varying, constant)
     return block.self_attn.o_proj(heads.flatten(2).to(DEVICE))
 
 
@@ -55,8 +56,7 @@ def expected_start(source, x, is_delta, scale):
 def test_a_mixer_starts_as_a_decaying_average_of_the_sources_values(name, entry):
     source, x = source_model(name, head_dim=SIZE, **SOURCES[name]), torch.randn(2, 9, 32).to(DEVICE, torch.float64)
     mixer = convert_model(source, [entry]).model.layers[0].attn
-    scale = 1 if entry["type"] == "mamba2" else SIZE**-0.5
-    expected = expected_start(source, x, entry["type"] in ("gated_delta", "kda"), scale)
+    expected = expected_start(source, x, entry["type"])
     assert_close(mixer(x), expected, TOLERANCE[torch.float32])  # its scales are worked out in float32
 
 
@@ -86,3 +86,17 @@ def test_every_weight_of_a_hybrid_learns_and_reloads(entry, tmp_path):
     model.save_pretrained(tmp_path)
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)
     assert_close(loaded(input_ids).logits, model(input_ids).logits, EXACT)
+
+
+@pytest.mark.hub
+@pytest.mark.slow  # the first test checks the start on small models
+@pytest.mark.parametrize("mixer", RECURRENT)
+@torch.no_grad()
+def test_in_smollm2_the_start_is_better_than_no_mixer(mixer):
+    source, input_ids = smollm2_and_text()
+    hybrid = convert_model(source, ["cascade", "cascade", mixer, mixer])
+    loss = hybrid(input_ids, labels=input_ids).loss
+    for block in hybrid.model.layers:
+        if block.attn.layer_type == "linear_attention":
+            (block.attn.out_proj if mixer == "mamba2" else block.attn.o_proj).weight.zero_()
+    assert loss < hybrid(input_ids, labels=input_ids).loss

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from fla_layers import FLAForCausalLM, convert_model, patch, shared_prefix_generate
 from fla_layers.models.shared_prefix import tree
 from tests.helpers import DEVICE, TOLERANCE, assert_close
-from tests.integrations.conversion.support import EXACT, LLAMA3, YARN, oracle_of, source_model
+from tests.integrations.conversion.support import EXACT, LLAMA3, YARN, oracle_of, smollm2_and_text, source_model
 from tests.integrations.support import tokens
 from tests.models.graphs import count_replays
 from tests.models.shared_prefix.support import assert_same_as_plain_batch, left_padded, random_rows
@@ -148,18 +148,7 @@ def test_a_patched_and_used_source_converts_and_stays_patched():
 
 
 @pytest.mark.hub
-@pytest.mark.slow  # the first test compares small models of its class
 @torch.no_grad()
-def test_smollm2_keeps_its_logits_and_a_hybrid_starts_better_than_one_without_those_mixers():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    source = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
-    text = "The lighthouse was built in 1871 from grey granite. Its first keeper lived there with two goats and a dog."
-    input_ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids.to(DEVICE)
+def test_smollm2_keeps_its_logits():
+    source, input_ids = smollm2_and_text()
     assert_close(convert_model(source)(input_ids).logits, source(input_ids).logits, TOLERANCE[torch.float32])
-    for mixer in ("gla", "gated_delta", "kda", "mamba2"):
-        hybrid = convert_model(source, ["cascade", "cascade", mixer, mixer])
-        loss = hybrid(input_ids, labels=input_ids).loss
-        for block in hybrid.model.layers:
-            if block.attn.layer_type == "linear_attention":
-                (block.attn.out_proj if mixer == "mamba2" else block.attn.o_proj).weight.zero_()
-        assert loss < hybrid(input_ids, labels=input_ids).loss, mixer
