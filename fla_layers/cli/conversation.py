@@ -122,7 +122,7 @@ class Conversation:
 
     def reply(self, prompt: list[int], may_interrupt: bool) -> None:
         wanted = self._arguments["max_new_tokens"]
-        allowed = min(wanted, self._limit - len(prompt))
+        allowed = int(min(wanted, self._limit - len(prompt)))
         streamer = ReplyStreamer(self._tokenizer, sys.stdout, self._end_ids, self._end_text)
         stop, started = _Stop(streamer), time.perf_counter()
         with stop.on_interrupt() if may_interrupt else nullcontext():

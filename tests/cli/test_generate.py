@@ -15,6 +15,8 @@ from fla_layers.cli.generate import MAX_PREFIX_BYTES
 from fla_layers.cli.loading import build_preset
 from fla_layers.cli.main import main
 from fla_layers.cli.presets import PRESETS
+from fla_layers.cli.standard_input import MAX_INPUT
+from tests.cli.chat_support import pipe_in
 from tests.cli.support import CHECKOUT, LINE, offline_environment, python_command, run_python
 from tests.forks import run_forked
 from tests.models.shared_prefix.support import llama_style
@@ -68,6 +70,51 @@ def test_decoding_is_greedy_unless_asked_to_sample(generate, untrained):
 @pytest.mark.parametrize(("prompt", "tokens"), [("", 1), ("<|endoftext|>", 13)])
 def test_a_prompt_is_plain_text_and_may_be_empty(generate, trained, prompt, tokens):
     assert f"{tokens} prompt tokens, 1 new" in generate(trained, "--prompt", prompt, "--max-new-tokens", "1").err
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "prompt"),
+    [
+        ("The naïve fox".encode(), [], "The naïve fox"),
+        ("mask.\r\nThe naïve\r\n".encode("utf-8-sig"), [], "mask.\nThe naïve"),
+        (" mask.\n\n".encode("utf-16"), [], " mask.\n"),
+        ("The naïve\n".encode("cp1252"), ["--encoding", "cp1252"], "The naïve"),
+        (b"not read", ["--prompt", "-"], "-"),
+    ],
+)
+def test_without_the_flag_the_prompt_is_standard_input(generate, trained, monkeypatch, content, flags, prompt):
+    expected = generate(trained, "--prompt", prompt, "--max-new-tokens", "3").out
+    pipe_in(monkeypatch, content)
+    out, err = generate(trained, "--max-new-tokens", "3", *flags)
+    assert out == expected and err.splitlines()[-1].startswith(f"{len(prompt.encode())} prompt tokens")
+
+
+def test_standard_input_follows_a_prefix_file(generate, trained, monkeypatch, tmp_path):
+    (tmp_path / "prefix.txt").write_text(LINE + "The ", encoding="utf-8")
+    pipe_in(monkeypatch, "naïve fox\n")
+    assert generate(trained, "--prefix-file", str(tmp_path / "prefix.txt"), "--max-new-tokens", "5").out == " paid\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "words"),
+    [
+        (b"", [], "standard input is empty"),
+        (b"\xef\xbb\xbf \r\n", [], "empty or blank"),
+        (b"a\ncaf\xe9", [], "standard input, line 2: byte 0xe9 is not valid UTF-8"),
+        ("naïve".encode(), ["--encoding", "cp1252"], "standard input is UTF-8, which cp1252 would garble"),
+        pytest.param(b"a" * (MAX_INPUT + 1), [], "more than 4,000,000 bytes", id="too long"),
+    ],
+)
+def test_bad_standard_input_is_refused(refusal, trained, monkeypatch, content, flags, words):
+    pipe_in(monkeypatch, content)
+    assert words in refusal("generate", "--model", trained, *flags)
+
+
+def test_the_device_is_the_one_named(generate, refusal, trained):
+    flags = ["--prompt", "The naïve fox", "--max-new-tokens", "5", "--device"]
+    out, err = generate(trained, *flags, "cpu")
+    assert out == " paid\n" and err.endswith("on cpu\n")
+    assert "--device is 'cuda:99'" in refusal("generate", "--model", trained, *flags, "cuda:99")
 
 
 def test_a_prompt_that_is_not_text_is_refused(refusal, trained):

@@ -38,12 +38,15 @@ class Terminal:
     def type(self, keys):
         os.write(self._screen, keys)
 
+    def has_output(self, seconds):
+        return bool(select.select([self._screen], [], [], seconds)[0])
+
     def until(self, text):
         """What has appeared since the last call, up to `text`."""
         deadline = time.monotonic() + PATIENCE
         while text not in self._unread:
             self.process.wait_for("")  # looks whether it has ended
-            if select.select([self._screen], [], [], 0.1)[0]:
+            if self.has_output(seconds=0.1):
                 self._unread += os.read(self._screen, 4096)
             else:
                 assert self.process.returncode is None and time.monotonic() < deadline, self._unread
@@ -91,9 +94,10 @@ def test_ctrl_c_stops_a_reply_and_then_the_chat(terminal, endless):
         user.interrupt()
         notes.append(user.until(b"> "))
     assert b"20 prompt tokens, " in notes[0] and b" cached)" in notes[1] and b"cut off" not in b"".join(notes)
-    user.type(b"c")
-    user.until(b"c")
-    user.interrupt()
+    for _ in range(10):  # Python's line editor misses a signal that comes just before it waits for a key
+        user.interrupt()
+        if user.has_output(seconds=2):
+            break
     assert b"Traceback" not in user.until(b"fla-layers: interrupted")
     assert user.process.wait().returncode == 130
 
