@@ -7,24 +7,26 @@ import argparse
 import json
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(CHECKOUT))
 
 import numpy as np  # noqa: E402
 import torch  # noqa: E402
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer  # noqa: E402
+from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: E402
 
 from fla_layers.cli.console import CommandError  # noqa: E402
-from fla_layers.cli.data.corpus import open_corpus  # noqa: E402
-from fla_layers.cli.data.token_file import SEPARATOR, UNSCORED, TokenFile  # noqa: E402
+from fla_layers.cli.data.token_file import SEPARATOR, UNSCORED  # noqa: E402
 from fla_layers.cli.data.tokenized import write_tokens  # noqa: E402
-from fla_layers.cli.data.windows import Windows, split_into_windows  # noqa: E402
+from fla_layers.cli.data.windows import Windows, training_and_held_out  # noqa: E402
 from fla_layers.cli.main import build_parser  # noqa: E402
 from fla_layers.cli.main import main as run_command  # noqa: E402
 from fla_layers.cli.output_folder import LOG_NAME  # noqa: E402
 from fla_layers.cli.training.checkpoints import Checkpoint, Checkpoints  # noqa: E402
+from fla_layers.cli.training.plan import corpus_of, data_flags  # noqa: E402
 
 PROMPTS = ["Return the ", "This module provides ", "If the file "]
 
@@ -35,10 +37,12 @@ def main(flags: list[str]) -> int:
         return status
     folder = build_parser().parse_args(command).output_dir
 
-    print_samples(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    print_samples(model, folder)
     loss = json.loads((folder / LOG_NAME).read_text(encoding="utf-8"))["held_out_loss"]
     try:
-        baseline = baseline_loss(Checkpoint.read(Checkpoints(folder).complete()[-1]))
+        run = Checkpoint.read(Checkpoints(folder).complete()[-1])
+        baseline = baseline_loss(run, model.config.get_text_config().vocab_size)
     except CommandError as error:
         print(f"Cannot count the bigrams: {error}", file=sys.stderr)
         return 1
@@ -49,8 +53,7 @@ def main(flags: list[str]) -> int:
     return 0
 
 
-def print_samples(folder: Path) -> None:
-    model = AutoModelForCausalLM.from_pretrained(folder)
+def print_samples(model: Any, folder: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(folder)
     torch.manual_seed(0)
     for prompt in PROMPTS:  # one by one, since a --tokenizer may pad on the right, or not at all
@@ -62,20 +65,19 @@ def print_samples(folder: Path) -> None:
         print(f"\n--- Sampled from {prompt!r}\n{tokenizer.decode(output, skip_special_tokens=True)}")
 
 
-def baseline_loss(run: Checkpoint) -> float:
+def baseline_loss(run: Checkpoint, vocab_size: int) -> float:
     settings, tokenizer = argparse.Namespace(**run.settings), AutoTokenizer.from_pretrained(run.folder)
-    if run.settings.get("eval_data"):
-        raise CommandError("the baseline is scored on the held-out part of --data; leave out --eval-data")
-    corpus = open_corpus(settings, all_splits=run.all_splits, read_before=run.sources.get("data", {}))
-    vocab_size, length = AutoConfig.from_pretrained(run.folder).get_text_config().vocab_size, settings.sequence_length
+    length = settings.sequence_length
     with tempfile.TemporaryDirectory() as scratch:
-        then = TokenFile(Path(scratch) / "tokens", **run.tokens)
-        tokens = write_tokens(
-            then.path, corpus, tokenizer, vocab_size=vocab_size, length=length, packs=then.packs, limit=then.count
-        )
-        if tokens != then:
-            raise CommandError("the data is not what the model was trained on")
-        return bigram_loss(*split_into_windows(tokens, length), vocab_size if tokens.records else len(tokenizer))
+        files = []
+        for flag in data_flags(settings):
+            then, corpus = replace(run.token_file(flag), path=Path(scratch) / flag), corpus_of(settings, run, flag)
+            options: Any = {"vocab_size": vocab_size, "length": length, "packs": then.packs, "limit": then.count}
+            if write_tokens(then.path, corpus, tokenizer, **options) != then:
+                raise CommandError("the data is not what the model was trained on")
+            files.append(then)
+        size = vocab_size if any(file.records for file in files) else len(tokenizer)
+        return bigram_loss(*training_and_held_out(files, length), size)
 
 
 def bigram_probabilities(tokens: np.ndarray, previous: np.ndarray, following: np.ndarray, size: int) -> np.ndarray:
@@ -94,9 +96,11 @@ def bigram_loss(training: Windows, held_out: Windows, vocab_size: int) -> float:
     """Mean loss in nats over the very tokens that a model's held-out loss covers. Holds both parts in memory."""
     counted, scored = (part.file.read(part.start, part.stop + 1) for part in (training, held_out))
     previous, following = scored[:-1], scored[1:]
+    if training.file.records:
+        counted = counted[:, 0]
     if held_out.file.records:
         is_scored = following[:, 1] != UNSCORED
-        counted, previous, following = counted[:, 0], previous[is_scored, 0], following[is_scored, 1]
+        previous, following = previous[is_scored, 0], following[is_scored, 1]
     counted, previous, following = (ids - SEPARATOR for ids in (counted, previous, following))
     return -np.log(bigram_probabilities(counted, previous, following, vocab_size + 1)).mean().item()
 

@@ -11,8 +11,8 @@ import torch
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, LogitsProcessor, LogitsProcessorList, PreTrainedTokenizerBase
 
 from fla_layers.cli.console import CommandError, report
+from fla_layers.cli.data.round_trip import RoundTrip
 from fla_layers.cli.loading import end_ids, load_saved, patch_if_hybrid
-from fla_layers.cli.round_trip import RoundTrip
 from fla_layers.cli.sampling import sampling_arguments
 
 # For `shared_prefix_generate`, whatever the model was saved with.

@@ -1,23 +1,28 @@
-"""Build a preset or load a saved model, and fit it to its tokenizer, the device and the flags."""
+"""Load a saved model, and fit it to its tokenizer, the device and the flags."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils import cached_file
 
+from fla_layers.cli.adapters import base_of, open_adapter
 from fla_layers.cli.console import CommandError
-from fla_layers.cli.data.byte_tokenizer import byte_tokenizer
 from fla_layers.cli.data.tokenizing import start_token
 from fla_layers.cli.flags import check_tokenizer_source
 from fla_layers.cli.output_folder import LOG_NAME, read_log
-from fla_layers.cli.presets import Preset
 from fla_layers.integrations import patch
 from fla_layers.integrations.patching.families import is_hybrid
-from fla_layers.models import FLAConfig, FLAForCausalLM
+from fla_layers.models import FLAForCausalLM
 from fla_layers.models.fla_checkpoint import is_fla_checkpoint, load_fla_checkpoint
 from fla_layers.runtime.backend import Backend, uses_triton
 
@@ -32,30 +37,38 @@ OPTIONS_WITH_IDS = (
 )
 
 
-def build_preset(preset: Preset, tokenizer: str | None = None) -> tuple[FLAForCausalLM, PreTrainedTokenizerBase]:
-    """`tokenizer` is a folder or Hub id. None means the byte tokenizer."""
-    loaded = byte_tokenizer() if tokenizer is None else load_tokenizer(tokenizer)
-    from_tokenizer = {
-        "vocab_size": max(_id_count(loaded), preset.config.get("vocab_size", 0)),
-        "bos_token_id": loaded.bos_token_id,
-        "eos_token_id": loaded.eos_token_id,
-        "pad_token_id": loaded.pad_token_id,
-    }
-    return FLAForCausalLM(FLAConfig(**preset.config | from_tokenizer)), loaded
-
-
 def load_saved(source: str, tokenizer: str | None = None, **model_options: Any) -> tuple[Any, PreTrainedTokenizerBase]:
-    """Opens a model of ours, of fla's or of transformers'. `tokenizer` is a folder or Hub id; None means its own."""
-    with _loading(source):
-        from_fla = is_fla_checkpoint(source)
+    """Opens a model of ours, of fla's or of transformers', or an adapter merged into one.
+
+    `tokenizer` is a folder or Hub id; None means its own.
+    """
+    with naming_faults(source):
+        config = _config_for_tokenizer(source)
     # Before the weights, which may be a long download.
-    loaded = _own_tokenizer(source, from_fla) if tokenizer is None else load_tokenizer(tokenizer)
-    with _loading(source):
-        model = load_fla_checkpoint(source, **model_options) if from_fla else _load_complete(source, **model_options)
-    if (ids := _id_count(loaded)) > (vocab_size := model.config.get_text_config().vocab_size):
+    loaded = load_own_tokenizer(source, config) if tokenizer is None else load_tokenizer(tokenizer)
+    model = load_model(source, **model_options)
+    if (ids := id_count(loaded)) > (vocab_size := model.config.get_text_config().vocab_size):
         whose = "its tokenizer" if tokenizer is None else f"the tokenizer {tokenizer}"
         raise CommandError(f"cannot load {source}: {whose} has {ids} ids and its model {vocab_size}")
     return model, loaded
+
+
+def load_model(source: str, trainable_adapter: bool = False, **options: Any) -> Any:
+    with naming_faults(source):
+        if (base := base_of(source)) is None:
+            return _load_whole(source, **options)
+        with naming_faults(base.source, "its base model "):
+            model = _load_whole(base.source, revision=base.revision, **options)
+        with suppress(OSError):  # other programs save none beside an adapter
+            model.generation_config = GenerationConfig.from_pretrained(source)
+        if trainable_adapter:
+            return open_adapter(model, source, trainable=True)
+        # Merged into bfloat16 weights, a small update would be rounded away.
+        return open_adapter(model.float(), source).merge_and_unload().requires_grad_().eval()
+
+
+def _load_whole(source: str, **options: Any) -> Any:
+    return (load_fla_checkpoint if is_fla_checkpoint(source) else _load_complete)(source, **options)
 
 
 def patch_if_hybrid(model: Any) -> None:
@@ -68,14 +81,14 @@ def patch_if_hybrid(model: Any) -> None:
 
 def load_tokenizer(source: str) -> PreTrainedTokenizerBase:
     check_tokenizer_source(source)
-    with _loading(source, "the tokenizer "):
+    with naming_faults(source, "the tokenizer "):
         return _load_with_vocabulary(source)
 
 
 def has_vocabulary_of(source: str, tokenizer: PreTrainedTokenizerBase) -> bool:
     """Whether the model at `source` was saved with a tokenizer whose ids mean the same."""
     try:
-        own = _own_tokenizer(source, is_fla_checkpoint(source))
+        own = load_own_tokenizer(source, _config_for_tokenizer(source))
     except CommandError:
         return False
     return own.get_vocab().items() <= tokenizer.get_vocab().items()
@@ -91,10 +104,14 @@ def load_trained_length(source: str) -> int | None:
     return log.get("trained_length") or log.get("settings", {}).get("sequence_length")
 
 
-def _own_tokenizer(source: str, from_fla: bool) -> PreTrainedTokenizerBase:
-    with _loading(source, "the tokenizer of ", advice=" (--tokenizer can name another)"):
-        # Left to read fla's config, transformers would warn that it does not know the model.
-        return _load_with_vocabulary(source, config=PreTrainedConfig() if from_fla else None)
+def _config_for_tokenizer(source: str) -> PreTrainedConfig | None:
+    """Left to read fla's config, transformers would warn that it does not know the model."""
+    return PreTrainedConfig() if base_of(source) is None and is_fla_checkpoint(source) else None
+
+
+def load_own_tokenizer(source: str, config: PreTrainedConfig | None) -> PreTrainedTokenizerBase:
+    with naming_faults(source, "the tokenizer of ", advice=" (--tokenizer can name another)"):
+        return _load_with_vocabulary(source, config)
 
 
 def _load_with_vocabulary(source: str, config: PreTrainedConfig | None = None) -> PreTrainedTokenizerBase:
@@ -116,19 +133,23 @@ def _load_complete(source: str, **model_options: Any) -> Any:
     unused = sorted(key for key in loading["unexpected_keys"] if key.startswith(f"{model.base_model_prefix}."))
     if unused and isinstance(model, FLAForCausalLM):
         raise ValueError(f"its config has no place for the weight {unused[0]} ({len(unused)} unused in all)")
-    # In older releases, the default attention leaves the cap out without a word.
-    if getattr(model.config, "attn_logit_softcapping", None) and model.config._attn_implementation == "sdpa":
-        model.set_attn_implementation("eager")
+    keep_attention_cap(model)
     return model
 
 
-def _id_count(tokenizer: PreTrainedTokenizerBase) -> int:
+def keep_attention_cap(model: Any) -> None:
+    """In older releases, the default attention leaves the cap out without a word."""
+    if getattr(model.config, "attn_logit_softcapping", None) and model.config._attn_implementation == "sdpa":
+        model.set_attn_implementation("eager")
+
+
+def id_count(tokenizer: PreTrainedTokenizerBase) -> int:
     """More than `len(tokenizer)` if its ids have gaps."""
     return max(tokenizer.get_vocab().values()) + 1
 
 
 @contextmanager
-def _loading(source: str, what: str = "", advice: str = "") -> Iterator[None]:
+def naming_faults(source: str, what: str = "", advice: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the libraries underneath share no narrower type for a damaged file
@@ -169,18 +190,29 @@ def resolve_backend(backend: Backend, device: torch.device) -> str:
         raise CommandError(str(error)) from None
 
 
-def record_training_tokens(model: Any, tokenizer: PreTrainedTokenizerBase, new_vocabulary: bool) -> None:
+def forget_token_ids(model: Any) -> None:
+    """For a tokenizer with another vocabulary, in which they would stand for other tokens."""
+    for option in OPTIONS_WITH_IDS:
+        setattr(model.generation_config, option, None)
+    model.config.get_text_config().eos_token_id = None
+    _set_padding_token(model, None)
+
+
+def _set_padding_token(model: Any, token: int | None) -> None:
+    model.generation_config.pad_token_id = token
+    # In transformers' models it freezes an embedding, so a resumed run would differ from this one.
+    if isinstance(model, FLAForCausalLM):
+        model.config.pad_token_id = token
+
+
+def record_training_tokens(model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
     """Name in both configs the tokens that training starts and ends a document with."""
-    if new_vocabulary:
-        model.config.eos_token_id = None
-        for option in OPTIONS_WITH_IDS:
-            setattr(model.generation_config, option, None)
-    for config in (model.config, model.generation_config):
+    if tokenizer.pad_token_id is not None:
+        _set_padding_token(model, tokenizer.pad_token_id)
+    for config in (model.config.get_text_config(), model.generation_config):
         config.bos_token_id = start_token(tokenizer)
-        if tokenizer.pad_token_id is not None or new_vocabulary:
-            config.pad_token_id = tokenizer.pad_token_id
         # A list that has it is meant for this tokenizer, as a chat model's with its end of turn.
-        if tokenizer.eos_token_id not in _as_list(config.eos_token_id):
+        if tokenizer.eos_token_id not in _as_list(getattr(config, "eos_token_id", None)):
             config.eos_token_id = tokenizer.eos_token_id
 
 

@@ -12,12 +12,13 @@ from typing import Any
 from fla_layers.cli.console import CommandError
 
 CONFIG_NAME = "config.json"
+ADAPTER_CONFIG_NAME = "adapter_config.json"
 LOG_NAME = "training_log.json"
 PLOT_NAME = "training_loss.png"
 STUB_NAME = "modeling_fla_layers.py"
 MODEL_TYPE = "fla_layers"  # FLAConfig's, which takes seconds to import
 
-# What `save_pretrained` writes for a model of ours and a usual tokenizer.
+# What `save_pretrained` writes for a model and a usual tokenizer.
 SAVED_FILES = (
     CONFIG_NAME,
     "generation_config.json",
@@ -28,14 +29,14 @@ SAVED_FILES = (
     "tokenizer_config.json",
     "chat_template.jinja",
 )
+ADAPTER_FILES = (ADAPTER_CONFIG_NAME, "adapter_model.safetensors")
 # Wider than what a run writes: an adapter or a token table would be loaded along with the new model.
 MODEL_FILES = (
     *SAVED_FILES,
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
     "pytorch_model-*-of-*.bin",
-    "adapter_config.json",
-    "adapter_model.safetensors",
+    *ADAPTER_FILES,
     "adapter_model.bin",
     "tokenizer.model",
     "special_tokens_map.json",
@@ -127,10 +128,16 @@ def _swap_in(new: Path, folder: Path) -> None:
 
 
 def _our_files(folder: Path) -> set[str]:
-    if read_json(folder / CONFIG_NAME).get("model_type") != MODEL_TYPE:
+    """Those of a model of this package's, or of any model or adapter that the log shows `train` to have saved."""
+    log, kind = read_log(folder / LOG_NAME), read_json(folder / CONFIG_NAME).get("model_type")
+    if kind is not None and kind in (MODEL_TYPE, log.get("model_type")):
+        patterns: Iterable[str] = SAVED_FILES
+    elif log and log["settings"].get("lora") and not (folder / CONFIG_NAME).exists():
+        patterns = (*ADAPTER_FILES, *(name for name in SAVED_FILES if not name.startswith("model")))
+    else:
         return set()
-    names = {file.name for file in _model_files(folder, SAVED_FILES) if file.is_file()}
-    if log := read_log(folder / LOG_NAME):
+    names = {file.name for file in _model_files(folder, patterns) if file.is_file()}
+    if log:
         names |= {LOG_NAME, PLOT_NAME, *log.get("tokenizer_files", ())}
     return names
 

@@ -80,4 +80,5 @@ PRESETS["340M-delta"] = _with_mixers(
 for _mixer in ("neighborhood", "heavily_compressed", "compressed_sparse", "minimax_sparse"):
     PRESETS[f"tiny-{_mixer.replace('_', '-')}"] = _with_mixers("tiny", "gla", _mixer)
 
+CONFIG_RECIPE = Recipe(max_steps=1000, batch_size=8, sequence_length=512, learning_rate=6e-4)
 SAVED_MODEL_RECIPE = Recipe(max_steps=1000, batch_size=8, sequence_length=512, learning_rate=1e-4)

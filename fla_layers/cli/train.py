@@ -1,4 +1,4 @@
-"""Train a model on text and save it with its tokenizer."""
+"""Train a model on text, chats or token ids, and save it with its tokenizer."""
 
 import argparse
 import json
@@ -27,16 +27,38 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--resume", action="store_true", help="continue from that folder's newest checkpoint, if it has one")
     add("--overwrite", action="store_true", help="replace our model there, and without --resume its checkpoints too")
     add(
-        "--model", type=expanduser, metavar="PRESET_OR_FOLDER", help=f"{', '.join(PRESETS)} or a folder (default: tiny)"
+        "--model",
+        type=expanduser,
+        metavar="PRESET|CONFIG.json|FOLDER|HUB_ID",
+        help=f"a config, a saved causal model, or one of {', '.join(PRESETS)} (default: tiny)",
     )
+    add("--lora", type=flags.rank, metavar="RANK", help="train and save an adapter, and leave the model as it is")
     add("--tokenizer", type=expanduser, metavar="DIR_OR_HUB_ID", help="(default: bytes, or a saved model's own)")
     add_data_flags(parser, required=False)
+
+    add = parser.add_argument_group("held-out data").add_argument
+    add(
+        "--eval-data",
+        nargs="+",
+        action="extend",
+        type=flags.path_text,
+        metavar="PATH_OR_HUB_ID",
+        help="read like --data (default: the last 5%% of --data)",
+    )
+    add("--eval-split", metavar="NAME", help="which split, if that is on the Hub (default: validation)")
 
     add = parser.add_argument_group("settings whose defaults depend on --model").add_argument
     add("--max-steps", type=flags.count, metavar="N", help="optimizer steps")
     add("--batch-size", type=flags.count, metavar="N", help="sequences in one forward pass")
     add("--sequence-length", type=flags.sequence_length, metavar="N", help="tokens in one sequence")
     add("--learning-rate", type=flags.fraction, metavar="RATE", help="at the peak of the schedule")
+
+    add = parser.add_argument_group("recipe").add_argument
+    add("--optimizer", choices=["adamw", "muon"], help="muon leaves all but the matrices to AdamW (default: adamw)")
+    add("--schedule", choices=["cosine", "wsd", "constant"], help="of the rate after warm-up (default: cosine)")
+    add("--warmup-steps", type=flags.steps, metavar="N", help="(default: 5%% of --max-steps)")
+    add("--decay-steps", type=flags.steps, metavar="N", help="at the end of wsd (default: 20%% of --max-steps)")
+    add("--weight-decay", type=flags.weight_decay, metavar="RATE", help="(default: 0.1)")
 
     add = parser.add_argument_group("logs and checkpoints").add_argument
     add("--logging-steps", type=flags.count, metavar="N", help="log the loss every N steps (default: 50)")
@@ -49,6 +71,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=flags.seed, metavar="N", help="of the weights and the data order (default: 0)")
     add("--gradient-accumulation", type=flags.count, metavar="N", help="batches in one step (default: 1)")
     add("--gradient-checkpointing", action=argparse.BooleanOptionalAction, help="trade time for activation memory")
+    add("--compile", action=argparse.BooleanOptionalAction, help="run each block through torch.compile")
     add(
         "--dense-warmup-steps",
         type=flags.steps,
@@ -65,7 +88,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     ranks, checkpoints = Ranks(), Checkpoints(options.output_dir)
-    with ranks.others_muted(), ranks.joined(options.share_gpus), StopRequest(ranks) as stop, ExitStack() as cleanup:
+    joined = ranks.joined(options.share_gpus, options.device)
+    with ranks.others_muted(), joined, StopRequest(ranks) as stop, ExitStack() as cleanup:
         ranks.on_first(lambda: check_writable(options.output_dir))
         ranks.on_first(lambda: cleanup.enter_context(checkpoints.in_use()))
         plan = ranks.on_first(lambda: make_plan(options, checkpoints, ranks))
@@ -73,8 +97,8 @@ def run(options: argparse.Namespace) -> None:
             ranks.on_first(checkpoints.delete_tokens)  # if it was killed just before it did so
             report("The run is complete; a higher --max-steps would extend it")
             return
-        if plan.corpus is not None:
-            ranks.on_first(plan.corpus.check)
+        for corpus in plan.corpora.values():
+            ranks.on_first(corpus.check)
         if plan.steps_remain:
             # Importing transformers takes seconds, which a typing mistake should not cost.
             from fla_layers.cli.training.run import Run

@@ -45,7 +45,7 @@ def test_the_demo_takes_a_tokenizer_that_cannot_pad(demo, tmp_path_factory):
 def test_the_demo_counts_no_bigrams_on_other_text(tmp_path, monkeypatch, capsys):
     (text := tmp_path / "text.txt").write_text("abc" * 100)
     main = runpy.run_path(str(CHECKOUT / "scripts" / "demo.py"))["main"]
-    monkeypatch.setitem(main.__globals__, "print_samples", lambda _: text.write_text("xyz" * 100))
+    monkeypatch.setitem(main.__globals__, "print_samples", lambda *_: text.write_text("xyz" * 100))
     assert main(["--output-dir", str(tmp_path / "out"), "--data", str(text), *QUICK]) == 1
     out, err = capsys.readouterr()
     assert "bigram counts" not in out and "the data is not what the model was trained on" in err

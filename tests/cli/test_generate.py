@@ -10,9 +10,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 from transformers import BertConfig, BertForMaskedLM, GenerationConfig
 
+from fla_layers.cli.configs import build_preset
 from fla_layers.cli.data.byte_tokenizer import byte_tokenizer
 from fla_layers.cli.generate import MAX_PREFIX_BYTES
-from fla_layers.cli.loading import build_preset
 from fla_layers.cli.main import main
 from fla_layers.cli.presets import PRESETS
 from fla_layers.cli.standard_input import MAX_INPUT

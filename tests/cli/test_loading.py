@@ -9,8 +9,9 @@ from huggingface_hub import constants
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
 from fla_layers import FLAForCausalLM
+from fla_layers.cli.configs import build_preset
 from fla_layers.cli.console import CommandError
-from fla_layers.cli.loading import build_preset, load_saved
+from fla_layers.cli.loading import load_saved
 from fla_layers.cli.main import main
 from fla_layers.cli.presets import PRESETS
 from tests.cli.support import BOS_AND_EOS, QUICK, WORDS, save_tokenizer

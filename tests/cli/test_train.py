@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fla_layers import GatedDeltaNet, GatedLinearAttention
-from fla_layers.cli.loading import build_preset
+from fla_layers.cli.configs import build_preset
 from fla_layers.cli.main import main
 from fla_layers.cli.presets import PRESETS
 from fla_layers.cli.training.trainer import PackedTrainer
@@ -231,5 +231,7 @@ def test_the_model_is_not_saved_among_its_data(text_file, refusal):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_running_out_of_memory_is_one_line(tmp_path, text_file, monkeypatch, refusal, device):
-    monkeypatch.setattr("fla_layers.cli.training.run.build_preset", lambda *_: torch.empty(2**56, device=device))
+    monkeypatch.setattr(
+        "fla_layers.cli.training.starting_model.build_preset", lambda *_: torch.empty(2**56, device=device)
+    )
     assert "out of memory; lower --batch-size" in refusal("train", "--data", text_file, "--output-dir", tmp_path)

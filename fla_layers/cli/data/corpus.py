@@ -167,6 +167,8 @@ def open_corpus(
     files = list_files(names, all_splits, read_before)
     if hub_flags_given:
         raise CommandError("--dataset-config and --split are for a data set on the Hub; pick local files with a glob")
-    if options.text_column is not None and all(format_of(file) == "text" for file in files):
+    # With --eval-data, it may be meant for either flag's files.
+    has_column = options.text_column is not None and not getattr(options, "eval_data", None)
+    if has_column and all(format_of(file) == "text" for file in files):
         raise CommandError("--text-column is given, but --data has no file named as JSON, CSV or Parquet")
     return Corpus(names, options, files) if files else Corpus(names, options, docstrings=read_docstrings())

@@ -60,10 +60,10 @@ def unpacked(stored: BinaryIO, name: str) -> Any:
     return pyarrow.CompressedInputStream(stored, "lz4" if compression == "lz4" else "zstd")
 
 
-def require(library: str, purpose: str) -> None:
+def require(library: str, purpose: str, extra: str = "data") -> None:
     module = find_spec(library)
     if module is None or module.origin is None:  # a plain folder named `datasets` counts as a package with no origin
-        raise CommandError(f"{purpose} needs {library}; in your clone of fla-layers, run: pip install '.[data]'")
+        raise CommandError(f"{purpose} needs {library}; in your clone of fla-layers, run: pip install '.[{extra}]'")
 
 
 class RecordError(Exception):

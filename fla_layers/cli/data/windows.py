@@ -83,6 +83,13 @@ class IndexedWindows(Windows):
         return self.file.read(max(first, self.start), min(last, self.stop) + 1)
 
 
+def training_and_held_out(files: Sequence[TokenFile], length: int) -> tuple[Windows, Windows]:
+    """From a file for each, or from one for both."""
+    if len(files) == 1:
+        return split_into_windows(files[0], length)
+    return all_windows(files[0], length), all_windows(files[1], length)
+
+
 def all_windows(file: TokenFile, length: int) -> Windows:
     return _windows(file, length, 0, file.count - 1, file.records, file.scored)
 
@@ -170,10 +177,11 @@ class Packer:
 
     start_token: int
     end_token: int
+    width: int = 1  # the least that rows are padded to
 
     def __call__(self, windows: Sequence[np.ndarray]) -> dict[str, torch.Tensor]:
         rows = [self._of_records(window) if window.ndim == 2 else self._of_text(window) for window in windows]
-        shape = len(rows), max(*(row.shape[1] for row in rows), 1)
+        shape = len(rows), max(*(row.shape[1] for row in rows), self.width)
         # No token looks ahead, so padding on the right needs no mask.
         inputs, targets = np.full(shape, self.start_token), np.full(shape, IGNORED)
         starts = np.zeros(shape, bool)

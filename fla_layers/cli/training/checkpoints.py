@@ -15,7 +15,7 @@ from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from fla_layers.cli.console import CommandError, progress_bar
 from fla_layers.cli.data.token_file import TokenFile
-from fla_layers.cli.output_folder import read_json
+from fla_layers.cli.output_folder import ADAPTER_CONFIG_NAME, CONFIG_NAME, read_json
 
 FORMAT = 2
 RUN_NAME = "run.json"
@@ -23,7 +23,7 @@ OPTIMIZER_NAME = "optimizer.safetensors"
 TRAINER_STATE_NAME = "trainer_state.json"
 ONLY_FOR_RESUMING = (RUN_NAME, OPTIMIZER_NAME, TRAINER_STATE_NAME)
 TOKENIZER_FILES = ("tokenizer*.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model")
-CHECKSUMMED_FILES = ("config.json", "*.safetensors", TRAINER_STATE_NAME, *TOKENIZER_FILES)
+CHECKSUMMED_FILES = (CONFIG_NAME, ADAPTER_CONFIG_NAME, "*.safetensors", TRAINER_STATE_NAME, *TOKENIZER_FILES)
 BLOCK_BYTES = 2**20
 
 
@@ -38,9 +38,10 @@ class Checkpoint:
     tokens: dict[str, Any]
     replaces: list[str]  # stamps of the files in the output folder that the run may replace
     all_splits: bool = True  # a run that began in format 1 also reads the test data in its folders
-    # Checksums, which format 1 lacks: of what --data, --model and --tokenizer named, and of this folder's files.
+    # Checksums, which format 1 lacks: of the data, model and tokenizer that the flags named, and of this folder.
     sources: dict[str, dict[str, str]] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
+    eval_tokens: dict[str, Any] | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "Checkpoint":
@@ -54,12 +55,13 @@ class Checkpoint:
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise damaged(folder, error) from error
 
-    @property
-    def token_file(self) -> TokenFile:
-        return TokenFile(token_path(self.folder.parent, self.tokens["sha256"]), **self.tokens)
+    def token_file(self, flag: str) -> TokenFile:
+        """That of "data" or of "eval_data"."""
+        saved: Any = self.tokens if flag == "data" else self.eval_tokens
+        return TokenFile(token_path(self.folder.parent, saved["sha256"]), **saved)
 
-    def has_its_tokens(self) -> bool:
-        tokens = self.token_file
+    def has_its_tokens(self, flag: str) -> bool:
+        tokens = self.token_file(flag)
         return tokens.is_on_disk() and checksums([tokens.path])[tokens.path] == tokens.sha256
 
     def check_unchanged(self) -> None:

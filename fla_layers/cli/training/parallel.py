@@ -1,5 +1,6 @@
 """Spread a model over the processes with FSDP2, and a batch's tokens with context parallelism."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,15 +20,23 @@ from fla_layers.cli.data.windows import OrderedSamples, Packer, ShuffledSamples
 from fla_layers.cli.training.checkpoints import OPTIMIZER_NAME, damaged
 from fla_layers.cli.training.ranks import Ranks
 from fla_layers.layers import ContextGroup
-from fla_layers.models import FLAForCausalLM
-
-ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 
 
-def shard(model: FLAForCausalLM, device: torch.device, ranks: Ranks) -> None:
+def blocks_of(model: Any) -> list[nn.Module]:
+    """The outermost modules that transformers keeps on one device."""
+    kinds = model._no_split_modules or ()
+    found = [module for module in model.modules() if type(module).__name__ in kinds]
+    inner = {part for block in found for part in block.modules() if part is not block}
+    return [block for block in found if block not in inner]
+
+
+def shard(model: nn.Module, device: torch.device, ranks: Ranks) -> None:
     """Moves one block at a time, so the whole model never has to fit the device."""
     mesh = init_device_mesh(device.type, (ranks.count,))
-    for module in (*model.model.layers, model):
+    owners = Counter(weight for block in blocks_of(model) for weight in block.parameters())
+    # Blocks that share weights, as Zamba's do, go with the whole model.
+    blocks = [block for block in blocks_of(model) if all(owners[weight] == 1 for weight in block.parameters())]
+    for module in (*blocks, model):
         # Otherwise the outermost weights stay whole after a held-out pass, and are not those that the optimizer has.
         fully_shard(module, mesh=mesh, reshard_after_forward=True)
 
@@ -42,26 +51,36 @@ def gather(tensors: Iterable[tuple[str, Tensor]], ranks: Ranks) -> dict[str, Ten
     return gathered
 
 
+def changing_tensors(model: nn.Module, only_trained: bool) -> list[tuple[str, Tensor]]:
+    """What a checkpoint holds of the model. A tied weight comes once."""
+    if only_trained:
+        return [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
+    saved = model.state_dict().keys()
+    return [*model.named_parameters(), *((name, x) for name, x in model.named_buffers() if name in saved)]
+
+
 def optimizer_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[tuple[str, Tensor]]:
+    """A weight that never had a gradient has none."""
     return [
-        (f"{name}.{kind}", optimizer.state[weight][kind])
+        (f"{name}.{kind}", tensor)
         for name, weight in model.named_parameters()
-        for kind in ADAM_STATE
+        for kind, tensor in sorted(optimizer.state.get(weight, {}).items())
     ]
 
 
 def restore_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer, checkpoint: Path) -> None:
     """Each process keeps its own shard, however many wrote the file."""
+    weights = dict(model.named_parameters())
     try:
         with safe_open(checkpoint / OPTIMIZER_NAME, "pt") as saved:
-            for name, weight in model.named_parameters():
-                state = {kind: saved.get_tensor(f"{name}.{kind}") for kind in ADAM_STATE}
-                optimizer.state[weight] = {kind: _placed_like(weight, tensor) for kind, tensor in state.items()}
-    except (OSError, SafetensorError) as error:
+            for key in saved.keys():  # noqa: SIM118
+                name, _, kind = key.rpartition(".")
+                optimizer.state[weights[name]][kind] = placed_like(weights[name], saved.get_tensor(key))
+    except (OSError, SafetensorError, KeyError) as error:
         raise damaged(checkpoint, f"{OPTIMIZER_NAME}: {error}") from error
 
 
-def _placed_like(weight: Tensor, tensor: Tensor) -> Tensor:
+def placed_like(weight: Tensor, tensor: Tensor) -> Tensor:
     tensor = tensor.to(weight.device, copy=True)  # not a view of the file
     if isinstance(weight, DTensor) and tensor.ndim:
         return distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None)

@@ -2,6 +2,7 @@
 
 import argparse
 import glob
+import hashlib
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from pathlib import Path
 from fla_layers.cli.console import CommandError, report
 from fla_layers.cli.data.corpus import Corpus, open_corpus
 from fla_layers.cli.data.file_list import list_files
-from fla_layers.cli.output_folder import check_only_ours, check_replaceable, holds_model_of, stamps
+from fla_layers.cli.data.hub import is_hub_id
+from fla_layers.cli.output_folder import ADAPTER_FILES, check_only_ours, check_replaceable, holds_model_of, stamps
 from fla_layers.cli.presets import PRESETS
 from fla_layers.cli.training.checkpoints import (
     TOKENIZER_FILES,
@@ -21,12 +23,13 @@ from fla_layers.cli.training.checkpoints import (
     folder_checksums,
 )
 from fla_layers.cli.training.ranks import Ranks
-from fla_layers.cli.training.settings import DATA_SETTINGS, resolve_settings
+from fla_layers.cli.training.settings import DATA_FLAGS, DATA_SETTINGS, flag_of, resolve_settings
 
 STARTING_FILES = {
-    "model": ("config.json", "model*.safetensors", "pytorch_model*.bin", *TOKENIZER_FILES),
+    "model": ("config.json", "model*.safetensors", "pytorch_model*.bin", *ADAPTER_FILES, *TOKENIZER_FILES),
     "tokenizer": TOKENIZER_FILES,
 }
+EMPTY_FILE = hashlib.sha256().hexdigest()
 
 
 @dataclass(frozen=True)
@@ -34,9 +37,9 @@ class Plan:
     settings: argparse.Namespace
     resumed: Checkpoint | None
     steps_remain: bool
-    corpus: Corpus | None  # None if nothing has to be tokenized
+    corpora: dict[str, Corpus]  # what has to be tokenized, by its flag
     replaces: list[str]  # stamps of the model files that are in the output folder now
-    sources: dict[str, dict[str, str]]  # checksums of what --data, --model and --tokenizer name
+    sources: dict[str, dict[str, str]]  # checksums of what the data flags, --model and --tokenizer name
 
 
 def make_plan(options: argparse.Namespace, checkpoints: Checkpoints, ranks: Ranks) -> Plan | None:
@@ -47,7 +50,7 @@ def make_plan(options: argparse.Namespace, checkpoints: Checkpoints, ranks: Rank
     steps_remain = resumed is None or resumed.step < settings.max_steps
     if resumed is not None:
         _check_same_start(options, resumed)
-        if not steps_remain and (change := _data_change(resumed)):
+        if not steps_remain and (change := _data_change(resumed, "data") or _data_change(resumed, "eval_data")):
             raise CommandError(
                 f"the run is complete, but the data is not what it began with ({change});"
                 " to train on this data, start a new run"
@@ -58,11 +61,19 @@ def make_plan(options: argparse.Namespace, checkpoints: Checkpoints, ranks: Rank
     replaces = stamps(folder)
     if resumed is not None:
         resumed.check_unchanged()
-    corpus = _corpus_to_tokenize(settings, resumed) if steps_remain else None
+    corpora = _corpora_to_tokenize(settings, resumed) if steps_remain else {}
     sources = _starting_checksums(settings) if resumed is None else resumed.sources
-    if corpus is not None:
-        sources = sources | {"data": _data_checksums(corpus.files)}
-    return Plan(settings, resumed, steps_remain, corpus, replaces, sources)
+    sources = sources | {flag: _data_checksums(corpus.files) for flag, corpus in corpora.items()}
+    trained_on = set(sources.get("data", {}).values())
+    for file, digest in sources.get("eval_data", {}).items():
+        if digest in trained_on and digest != EMPTY_FILE:
+            raise CommandError(f"{file}, or a copy, is in --data too; give --eval-data only files that are held out")
+    return Plan(settings, resumed, steps_remain, corpora, replaces, sources)
+
+
+def data_flags(settings: argparse.Namespace) -> tuple[str, ...]:
+    """The flags that have a token file. Without --data, that holds the default text."""
+    return DATA_FLAGS if getattr(settings, "eval_data", None) else DATA_FLAGS[:1]
 
 
 def _check_may_replace(options: argparse.Namespace, resumed: Checkpoint | None, saved: list[Path]) -> None:
@@ -93,22 +104,54 @@ def _checkpoint_to_resume(options: argparse.Namespace, checkpoints: Checkpoints)
     return None
 
 
-def _corpus_to_tokenize(settings: argparse.Namespace, resumed: Checkpoint | None) -> Corpus | None:
-    if resumed is not None and _token_file_serves(settings, resumed):
-        return None
-    for name in settings.data or []:
-        if settings.output_dir.resolve().is_relative_to(Path(name).resolve()):
-            raise CommandError(f"--output-dir is inside --data {name}, where the next run would read the model as text")
-    return open_corpus(settings, all_splits=resumed is not None and resumed.all_splits)
+def _corpora_to_tokenize(settings: argparse.Namespace, resumed: Checkpoint | None) -> dict[str, Corpus]:
+    corpora = {}
+    for flag in data_flags(settings):
+        if resumed is not None and _token_file_serves(settings, resumed, flag):
+            continue
+        for name in getattr(settings, flag) or []:
+            if settings.output_dir.resolve().is_relative_to(Path(name).resolve()):
+                raise CommandError(
+                    f"--output-dir is inside {flag_of(flag)} {name}, where the next run would read the model as text"
+                )
+        corpora[flag] = corpus_of(settings, resumed, flag)
+    return corpora
 
 
-def _token_file_serves(settings: argparse.Namespace, resumed: Checkpoint) -> bool:
-    if any(getattr(settings, name) != resumed.settings[name] for name in DATA_SETTINGS):
+def corpus_of(settings: argparse.Namespace, resumed: Checkpoint | None, flag: str) -> Corpus:
+    read_before = None if resumed is None else resumed.sources.get(flag, {})
+    options, all_splits = _reading_options(settings, flag), _reads_all_splits(resumed, flag)
+    return open_corpus(options, all_splits=all_splits, read_before=read_before)
+
+
+def _reading_options(settings: argparse.Namespace, flag: str) -> argparse.Namespace:
+    """--eval-data is read like --data, with those of its flags that apply."""
+    if flag == "data":
+        return settings
+    names, split = settings.eval_data, settings.eval_split
+    changes = {"data": names, "split": split, "dataset_config": None}
+    if is_hub_id(names[0], split is not None):
+        changes["split"] = split or "validation"
+        if names == settings.data:
+            changes["dataset_config"] = settings.dataset_config
+            if changes["split"] == (settings.split or "train"):
+                raise CommandError(f"--data and --eval-data are both the split {changes['split']} of {names[0]}")
+    elif split is not None:
+        raise CommandError("--eval-split is for a data set on the Hub; pick local files with a glob")
+    return argparse.Namespace(**vars(settings) | changes)
+
+
+def _reads_all_splits(resumed: Checkpoint | None, flag: str) -> bool:
+    return flag == "eval_data" or (resumed is not None and resumed.all_splits)
+
+
+def _token_file_serves(settings: argparse.Namespace, resumed: Checkpoint, flag: str) -> bool:
+    if any(getattr(settings, name) != resumed.settings[name] for name in DATA_SETTINGS[flag]):
         return False
-    if not resumed.has_its_tokens():
+    if not resumed.has_its_tokens(flag):
         report("The token file is gone or damaged, so the data is tokenized again")
         return False
-    if change := _data_change(resumed):
+    if change := _data_change(resumed, flag):
         report(f"{change}, so the data is tokenized again")
         return False
     if "data" not in resumed.sources and settings.data is not None and all(map(_holds_files, settings.data)):
@@ -120,18 +163,28 @@ def _token_file_serves(settings: argparse.Namespace, resumed: Checkpoint) -> boo
 def _starting_checksums(
     settings: argparse.Namespace, flags: Iterable[str] = STARTING_FILES
 ) -> dict[str, dict[str, str]]:
-    """Of the folders that these flags name, except within the output folder, which the run itself changes."""
+    """Of the folders and files that these flags name, except within the output folder, which the run itself changes."""
     found = {}
     for flag in flags:
         name = getattr(settings, flag)
-        is_folder = name is not None and os.path.isdir(name) and not (flag == "model" and name in PRESETS)
-        if is_folder and not Path(name).resolve().is_relative_to(settings.output_dir.resolve()):
-            found[flag] = folder_checksums(Path(name), STARTING_FILES[flag])
+        if name is None or not os.path.exists(name) or (flag == "model" and name in PRESETS):
+            continue
+        path, is_base = Path(name), flag == "model" and settings.lora
+        if path.is_file():
+            found[flag] = folder_checksums(path.parent, [glob.escape(path.name)])
+        elif is_base or not path.resolve().is_relative_to(settings.output_dir.resolve()):
+            found[flag] = folder_checksums(path, STARTING_FILES[flag])
     return found
 
 
 def _check_same_start(options: argparse.Namespace, resumed: Checkpoint) -> None:
-    """A resumed run reads neither folder, so they matter only if this command names them again."""
+    """A resumed run reads only an adapter's base, so the others matter only if this command names them again."""
+    if resumed.settings.get("lora"):
+        base = argparse.Namespace(**vars(options) | resumed.settings)
+        now, then = (each.get("model", {}) for each in (_starting_checksums(base, ["model"]), resumed.sources))
+        if change := first_difference(now, then):
+            raise CommandError(f"cannot resume {resumed.folder}: its base model {base.model} differs ({change})")
+        options = argparse.Namespace(**vars(options) | {"model": None})
     for flag, now in _starting_checksums(options, STARTING_FILES.keys() & resumed.sources.keys()).items():
         if now and (change := first_difference(now, resumed.sources[flag])):
             raise CommandError(
@@ -145,13 +198,13 @@ def _data_checksums(files: Iterable[Path]) -> dict[str, str]:
     return {os.path.abspath(file): digest for file, digest in checksums(files).items()}
 
 
-def _data_change(resumed: Checkpoint) -> str | None:
+def _data_change(resumed: Checkpoint, flag: str) -> str | None:
     """How the data differs from what was tokenized. What is gone as a whole has not changed."""
-    names, then = resumed.settings["data"] or [], resumed.sources.get("data")
+    names, then = resumed.settings.get(flag) or [], resumed.sources.get(flag)
     remaining = [name for name in names if _holds_files(name)]
     if then is None or not remaining:
         return None
-    now = _data_checksums(list_files(remaining, resumed.all_splits))
+    now = _data_checksums(list_files(remaining, _reads_all_splits(resumed, flag), then))
     return first_difference(now, then if remaining == names else {file: then[file] for file in now if file in then})
 
 

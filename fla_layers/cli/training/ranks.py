@@ -35,7 +35,7 @@ class Ranks:
                 yield
 
     @contextmanager
-    def joined(self, share_gpus: bool) -> Iterator[None]:
+    def joined(self, share_gpus: bool, device: str | None) -> Iterator[None]:
         """Waits for all processes, and gives each its GPU."""
         if not self.launched:
             yield
@@ -43,8 +43,10 @@ class Ranks:
         import torch
         import torch.distributed as dist
 
+        if device not in (None, "cpu", "cuda"):
+            raise CommandError(f"--device is {device!r}, expected cpu or cuda: torchrun gives each process its GPU")
         backend = "gloo"
-        if torch.cuda.is_available():
+        if torch.cuda.is_available() and device != "cpu":
             processes, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
             if share_gpus:  # which NCCL cannot do
                 os.environ["LOCAL_RANK"] = str(int(os.environ["LOCAL_RANK"]) % gpus)  # accelerate's choice of GPU

@@ -1,39 +1,42 @@
 """One training run: load the model, tokenize the data, train, and write checkpoints."""
 
-import argparse
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase, PrinterCallback, TrainerState, set_seed
+from transformers import PrinterCallback, TrainerState
 from transformers.utils import logging
 
+from fla_layers.cli.adapters import save_adapter
 from fla_layers.cli.console import CommandError, Stopped, report
-from fla_layers.cli.data.token_file import TokenFile, write_token_file
-from fla_layers.cli.data.tokenizing import start_token, tokenize
-from fla_layers.cli.data.windows import MAX_HELD_OUT_TOKENS, OrderedSamples, Packer, ShuffledSamples, split_into_windows
+from fla_layers.cli.data.token_file import TokenFile
+from fla_layers.cli.data.tokenized import write_tokens
+from fla_layers.cli.data.tokenizing import start_token
+from fla_layers.cli.data.windows import (
+    MAX_HELD_OUT_TOKENS,
+    OrderedSamples,
+    Packer,
+    ShuffledSamples,
+    Windows,
+    training_and_held_out,
+)
+from fla_layers.cli.flags import is_bare_config
 from fla_layers.cli.loading import (
-    build_preset,
-    has_vocabulary_of,
-    load_saved,
     load_trained_length,
-    record_training_tokens,
     resolve_backend,
 )
-from fla_layers.cli.output_folder import LOG_NAME, PLOT_NAME, check_only_ours
+from fla_layers.cli.output_folder import ADAPTER_CONFIG_NAME, CONFIG_NAME, LOG_NAME, PLOT_NAME, check_only_ours
 from fla_layers.cli.presets import PRESETS
-from fla_layers.cli.round_trip import RoundTrip
 from fla_layers.cli.training.checkpoints import (
     OPTIMIZER_NAME,
     TRAINER_STATE_NAME,
@@ -42,15 +45,13 @@ from fla_layers.cli.training.checkpoints import (
     token_path,
     write_json,
 )
-from fla_layers.cli.training.parallel import RepeatedBatches, Slicer, gather, optimizer_tensors, shard
-from fla_layers.cli.training.plan import Plan
+from fla_layers.cli.training.compiling import compile_blocks, compiler_set_up
+from fla_layers.cli.training.parallel import RepeatedBatches, Slicer, changing_tensors, gather, optimizer_tensors, shard
+from fla_layers.cli.training.plan import Plan, data_flags
 from fla_layers.cli.training.ranks import Ranks, StopRequest
 from fla_layers.cli.training.settings import remembered, sequences_per_pass, sequences_per_step
+from fla_layers.cli.training.starting_model import keeps_documents_apart, starting_model
 from fla_layers.cli.training.trainer import NonFiniteError, PackedTrainer, Progress, Schedule, trainer_arguments
-from fla_layers.models import FLAForCausalLM
-from fla_layers.models.compat import enable_checkpointing
-
-ROUND_TRIP_INTERVAL = 64  # decoding every piece would more than double the time to tokenize
 
 
 class Run:
@@ -59,30 +60,36 @@ class Run:
         self.arguments = trainer_arguments(plan.settings, ranks)
         self.precision = "bfloat16" if self.arguments.bf16 else "float32"
         self.backend = resolve_backend(plan.settings.backend, self.arguments.device)
-        self.model, self.tokenizer = self._load_model()
+        self.model, self.tokenizer = starting_model(plan.settings, plan.resumed, self.precision)
         ranks.on_first(self._check_may_save)
-        self.tokens = ranks.on_first(self._token_file)
-        if not self.tokens.is_on_disk():
-            raise CommandError(f"this machine does not see {self.tokens.path}; all must share the --output-dir")
+        self.tokens = {flag: ranks.on_first(partial(self._token_file, flag)) for flag in data_flags(plan.settings)}
+        if not (tokens := self.tokens["data"]).is_on_disk():
+            raise CommandError(f"this machine does not see {tokens.path}; all must share the --output-dir")
         self.trained_length = max(plan.settings.sequence_length, ranks.on_first(self._length_trained_before))
 
     def train(self, stop: StopRequest) -> None:
         """Ends with a checkpoint of the last step."""
         settings, resumed, ranks = self.plan.settings, self.plan.resumed, self.ranks
         model, device = self.model, self.arguments.device
-        training, held_out = split_into_windows(self.tokens, settings.sequence_length)
+        training, held_out = training_and_held_out([*self.tokens.values()], settings.sequence_length)
         samples = ShuffledSamples(training, sequences_per_step(settings, ranks), settings.max_steps, settings.seed)
         held_out_samples = OrderedSamples(held_out, sequences_per_pass(settings, ranks))
-        packer, slices = Packer(start_token(self.tokenizer), self.tokenizer.eos_token_id), settings.context_parallel
+        width = training.length if settings.compile else 1  # so that the graphs keep their shapes
+        packer = Packer(start_token(self.tokenizer), self.tokenizer.eos_token_id, width)
+        slices = settings.context_parallel
         report(
-            f"{training.tokens:,} tokens to train on, in sequences of {training.length:,},"
-            f" for {samples.steps / samples.steps_per_epoch:,.2f} epochs; {held_out.tokens:,} held out"
+            f"{_count(training)} to train on, in sequences of {training.length:,},"
+            f" for {samples.steps / samples.steps_per_epoch:,.2f} epochs; {held_out.scored:,} held out"
         )
         report(
-            f"{model.num_parameters():,} parameters, on {device} in {self.precision}, {self.backend} backend"
+            f"{model.num_parameters():,} parameters"
+            + (f" ({model.num_parameters(only_trainable=True):,} in the adapter)" if settings.lora else "")
+            + f", on {device} in {self.precision}, {self.backend} backend"
             + (f", {'FSDP2' if settings.fsdp else 'DDP'} over {ranks.count} processes" if ranks.launched else "")
             + (f", each batch in {slices} slices" if slices > 1 else "")
         )
+        if settings.compile:
+            compile_blocks(model)
         if settings.fsdp:
             shard(model, device, ranks)
 
@@ -95,41 +102,20 @@ class Run:
             eval_dataset=RepeatedBatches(held_out_samples, settings.batch_size, slices),
             callbacks=[Schedule(model, settings, samples.steps_per_epoch, stop)],
             save=partial(self._save, progress),
+            muon=settings.optimizer == "muon",
         )
         trainer.remove_callback(PrinterCallback)
         trainer.callback_handler.callbacks.insert(0, progress)  # so that the reporters get the speed too
         stop.listen()
         try:
-            trainer.train(None if resumed is None else str(resumed.folder))
+            with compiler_set_up():
+                trainer.train(None if resumed is None else str(resumed.folder))
         except NonFiniteError as error:
             raise CommandError(f"{error}; {self._after_divergence()}") from None
         finally:
             progress.close()
         if trainer.state.global_step < settings.max_steps:
             raise Stopped(stop.agreed, f"stopped and saved at step {trainer.state.global_step}; go on with --resume")
-
-    def _load_model(self) -> tuple[FLAForCausalLM, PreTrainedTokenizerBase]:
-        settings, resumed = self.plan.settings, self.plan.resumed
-        set_seed(settings.seed)
-        if resumed is not None:
-            model, tokenizer = load_saved(str(resumed.folder), dtype=torch.float32)
-        elif settings.model in PRESETS:
-            model, tokenizer = build_preset(PRESETS[settings.model], settings.tokenizer)
-        else:
-            model, tokenizer = load_saved(settings.model, settings.tokenizer, dtype=torch.float32)
-        if not isinstance(model, FLAForCausalLM):
-            raise CommandError(f"{settings.model} holds a {type(model).__name__}, expected an FLAForCausalLM")
-        if tokenizer.eos_token_id is None:
-            raise CommandError("the tokenizer has no end-of-text token to end a document with")
-        _check_mixers_allow(settings, model)
-        _copy_out_of_files(model)
-        is_swapped = resumed is None and settings.tokenizer is not None and settings.model not in PRESETS
-        record_training_tokens(model, tokenizer, is_swapped and not has_vocabulary_of(settings.model, tokenizer))
-        model.set_backend(settings.backend)
-        model.config.return_logits = False
-        if settings.gradient_checkpointing:
-            enable_checkpointing(model)
-        return model, tokenizer
 
     def _check_may_save(self) -> None:
         with tempfile.TemporaryDirectory() as scratch:
@@ -139,32 +125,35 @@ class Run:
     def _length_trained_before(self) -> int:
         """The longest sequence of the runs that the model comes from."""
         source = self.plan.settings.model if self.plan.resumed is None else str(self.plan.resumed.folder)
-        return 0 if source in PRESETS else load_trained_length(source) or 0
+        return 0 if source in PRESETS or is_bare_config(source) else load_trained_length(source) or 0
 
-    def _token_file(self) -> TokenFile:
-        settings, corpus, tokenizer = self.plan.settings, self.plan.corpus, self.tokenizer
-        earlier = None if self.plan.resumed is None else self.plan.resumed.token_file
+    def _token_file(self, flag: str) -> TokenFile:
+        settings, corpus = self.plan.settings, self.plan.corpora.get(flag)
+        earlier = None if self.plan.resumed is None else self.plan.resumed.token_file(flag)
         if corpus is None:
             return cast(TokenFile, earlier)
         needed = settings.max_steps * sequences_per_step(settings, self.ranks) * settings.sequence_length
-        limit = needed + MAX_HELD_OUT_TOKENS + 1 if earlier is None else earlier.count
-        round_trip = RoundTrip(tokenizer)
-        ids = tokenize(round_trip.measuring(corpus.pieces("Tokenizing"), ROUND_TRIP_INTERVAL), tokenizer)
-        tokens = write_token_file(
-            self.checkpoints.new_tokens, ids, self.model.config.vocab_size, limit if corpus.streams_from_hub else None
+        limit = (needed if flag == "data" else 0) + MAX_HELD_OUT_TOKENS + 1 if earlier is None else earlier.count
+        tokens = write_tokens(
+            self.checkpoints.new_tokens,
+            corpus,
+            self.tokenizer,
+            vocab_size=self.model.config.get_text_config().vocab_size,
+            length=settings.sequence_length,
+            packs=keeps_documents_apart(self.model, settings.sequence_length),
+            limit=limit if corpus.streams_from_hub else None,
         )
-        if earlier is None:
-            round_trip.check_suits("the data")
-        elif tokens.sha256 != earlier.sha256:
+        if earlier is not None and tokens.sha256 != earlier.sha256:
             raise CommandError(
-                f"cannot resume: the data is not what the run began with ({tokens.count - 1:,} tokens now,"
-                f" {earlier.count - 1:,} then); to train on other data, start a new run with --model"
+                f"cannot resume: {'the data' if flag == 'data' else '--eval-data'} is not what the run began with"
+                f" ({tokens.count - 1:,} tokens now, {earlier.count - 1:,} then); to train on other data, start a new"
+                " run with --model"
             )
         return replace(tokens, path=tokens.path.replace(token_path(self.checkpoints.folder, tokens.sha256)))
 
     def _save(self, progress: Progress, trainer: Any) -> None:
         """All processes must call this."""
-        weights = gather(trainer.model.named_parameters(), self.ranks)
+        weights = gather(changing_tensors(trainer.model, bool(self.plan.settings.lora)), self.ranks)
         optimizer = gather(optimizer_tensors(trainer.model, trainer.optimizer), self.ranks)
         self.ranks.on_first(lambda: self._write(trainer.state, progress, weights, optimizer))
 
@@ -173,17 +162,21 @@ class Run:
     ) -> None:
         plan, settings, step, history = self.plan, self.plan.settings, state.global_step, state.log_history
         # The step's loss was computed before its update, and so says nothing about these.
+        buffers = dict(self.model.named_buffers())  # which may be masks of -inf
         for name, tensor in (weights | optimizer).items():
-            if not tensor.isfinite().all():
+            if name not in buffers and not tensor.isfinite().all():
                 raise NonFiniteError(f"{name} is not finite after step {step}")
         with self.checkpoints.adding(step, settings.keep_checkpoints) as folder, _without_transformers_bars():
             try:
-                self.model.save_pretrained(folder, state_dict=weights)
+                if settings.lora:
+                    save_adapter(self.model, weights, folder)
+                else:
+                    self.model.save_pretrained(folder, state_dict=weights)
                 save_file(optimizer, folder / OPTIMIZER_NAME)
             except SafetensorError as error:  # how it reports a full disk
                 raise CommandError(f"cannot save step {step} in {self.checkpoints.folder}: {error}") from error
             for file in folder.glob("*.safetensors"):  # which come readable by their owner alone
-                shutil.copymode(folder / "config.json", file)
+                shutil.copymode(folder / (ADAPTER_CONFIG_NAME if settings.lora else CONFIG_NAME), file)
             model_files = set(folder.iterdir())
             self.tokenizer.save_pretrained(folder)
             in_effect = {"precision": self.precision, "backend": self.backend, "device": str(self.arguments.device)}
@@ -191,6 +184,7 @@ class Run:
                 "held_out_loss": history[-1].get("eval_loss"),
                 "tokens_per_second": progress.tokens_per_second,
                 "settings": vars(settings) | in_effect | {"processes": self.ranks.count},
+                "model_type": self.model.config.model_type,
                 "trained_length": self.trained_length,
                 "tokenizer_files": sorted(file.name for file in set(folder.iterdir()) - model_files),
                 "history": history,
@@ -201,11 +195,12 @@ class Run:
             fields = {"global_step": step, "train_batch_size": settings.batch_size, "log_history": history}
             write_json(folder / TRAINER_STATE_NAME, fields)
             sequences = sequences_per_step(settings, self.ranks)
-            tokens = {"count": self.tokens.count, "dtype": self.tokens.dtype, "sha256": self.tokens.sha256}
+            tokens = {flag: _without_path(file) for flag, file in self.tokens.items()}
             all_splits = plan.resumed is not None and plan.resumed.all_splits
             Checkpoint(
-                folder, step, remembered(settings), sequences, tokens, plan.replaces, all_splits, plan.sources
-            ).write()
+                folder, step, remembered(settings), sequences, tokens["data"], plan.replaces, all_splits, plan.sources,
+                eval_tokens=tokens.get("eval_data"),
+            ).write()  # fmt: skip
 
     def _after_divergence(self) -> str:
         if saved := self.checkpoints.complete():
@@ -213,20 +208,12 @@ class Run:
         return "nothing was saved; try a lower --learning-rate, or check the weights of --model"
 
 
-def _copy_out_of_files(model: FLAForCausalLM) -> None:
-    """Loaded weights map their file, which the run may delete. Its space would stay taken, and on NFS its folder."""
-    for tensor in (*model.parameters(), *model.buffers()):
-        tensor.data = tensor.data.clone()
+def _count(windows: Windows) -> str:
+    return f"{windows.tokens:,} tokens" + (f" ({windows.scored:,} scored)" if windows.scored < windows.tokens else "")
 
 
-def _check_mixers_allow(settings: argparse.Namespace, model: FLAForCausalLM) -> None:
-    try:
-        model.set_dense_warmup(settings.dense_warmup_steps > 0)
-        model.set_dense_warmup(False)
-        if settings.context_parallel > 1:
-            model.check_context_parallel()
-    except ValueError as error:
-        raise CommandError(f"--model {settings.model} does not suit the flags: {error}") from None
+def _without_path(tokens: TokenFile) -> dict[str, Any]:
+    return {name: value for name, value in asdict(tokens).items() if name != "path"}
 
 
 @contextmanager

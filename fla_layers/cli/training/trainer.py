@@ -17,10 +17,12 @@ from transformers.integrations import get_available_reporting_integrations
 from transformers.trainer_utils import EvalLoopOutput
 
 from fla_layers.cli.console import CommandError, progress_bar, report, with_progress
-from fla_layers.cli.loading import best_device, resolve_precision
+from fla_layers.cli.loading import resolve_device, resolve_precision
+from fla_layers.cli.training.objective import Objective
+from fla_layers.cli.training.optimizers import MuonBesideAdamW, exempt_from_decay, schedule_arguments
 from fla_layers.cli.training.parallel import restore_optimizer
 from fla_layers.cli.training.ranks import Ranks, StopRequest
-from fla_layers.layers import Mixer
+from fla_layers.cli.training.starting_model import without_adapter
 from fla_layers.models import FLAForCausalLM
 
 
@@ -31,14 +33,22 @@ class OneGpuArguments(TrainingArguments):
     def n_gpu(self) -> int:
         return min(super().n_gpu, 1)
 
+    @property
+    def device(self) -> torch.device:
+        """accelerate's, where the Trainer's own is always the first GPU."""
+        default = super().device
+        return default if self.distributed_state is None else self.distributed_state.device
+
 
 def trainer_arguments(settings: argparse.Namespace, ranks: Ranks) -> TrainingArguments:
-    device = best_device() if torch.cuda.is_available() or not ranks.launched else torch.device("cpu")
-    return OneGpuArguments(
+    device = resolve_device(settings.device)
+    if ranks.launched and device.type != "cuda":
+        device = torch.device("cpu")
+    arguments = OneGpuArguments(
         output_dir=str(settings.output_dir),
         use_cpu=device.type == "cpu",
         bf16=resolve_precision(settings.precision, device) == "bfloat16",
-        use_cache=True,  # ends up in the saved config; in training, the model starts no cache anyway
+        use_cache=True,  # ends up in the saved config; training passes False itself
         seed=settings.seed,
         max_steps=settings.max_steps,
         per_device_train_batch_size=settings.batch_size,
@@ -47,18 +57,19 @@ def trainer_arguments(settings: argparse.Namespace, ranks: Ranks) -> TrainingArg
         train_sampling_strategy="sequential",
         remove_unused_columns=False,
         dataloader_pin_memory=device.type == "cuda",
-        ddp_find_unused_parameters=False,
         learning_rate=settings.learning_rate,
-        lr_scheduler_type="cosine",
-        warmup_steps=settings.max_steps // 20,
-        weight_decay=0.1,
+        weight_decay=settings.weight_decay,
         adam_beta2=0.95,
         logging_strategy="no",
         logging_nan_inf_filter=False,  # it would replace a non-finite loss by the recent average
         save_strategy="no",
         report_to=_installed_reporters(settings.report_to),
         disable_tqdm=True,
+        **schedule_arguments(settings),
     )
+    if device.index is not None:
+        arguments.distributed_state.device = resolve_device(settings.device)  # makes it the current one again
+    return arguments
 
 
 def _installed_reporters(names: list[str]) -> list[str]:
@@ -79,21 +90,32 @@ class PackedTrainer(Trainer):
     optimizer: Any
     lr_scheduler: Any
 
-    def __init__(self, *arguments: Any, save: Callable[[Trainer], None], **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._save_run = save
+    def __init__(
+        self, model: Any, arguments: Any, save: Callable[[Trainer], None], muon: bool = False, **options: Any
+    ) -> None:
+        # Other models may hold weights that a batch leaves unused: experts, or a vision tower.
+        arguments.ddp_find_unused_parameters = not isinstance(without_adapter(model), FLAForCausalLM)
+        super().__init__(model, arguments, **options)
+        self._save_run, self._uses_muon, self._objective = save, muon, Objective(model)
+        self.model_accepts_loss_kwargs = True  # so that the Trainer counts a step's labels
         if any(isinstance(weight, DTensor) for weight in self.model.parameters()):
             # accelerate shards only on GPUs. Prepared like this, our sharded model gets autocast and no DDP on top.
             self.accelerator.prepare_model(self.model, device_placement=False, evaluation_mode=True)
 
     def get_decay_parameter_names(self, model: torch.nn.Module) -> list[str]:
-        exempt = {
-            f"{path}.{name}"
-            for path, module in model.named_modules()
-            if isinstance(module, Mixer)
-            for name in module.no_weight_decay
-        }
+        exempt = exempt_from_decay(model)
         return [name for name in super().get_decay_parameter_names(model) if name not in exempt]
+
+    def create_optimizer(self, *arguments: Any) -> torch.optim.Optimizer:  # type: ignore[override]
+        adamw = super().create_optimizer(*arguments)
+        self.optimizer = MuonBesideAdamW(self.model, adamw) if self._uses_muon else adamw
+        return self.optimizer
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        # The processes' gradients are averaged, and the count is that of them all.
+        return self._objective(model, inputs, num_items_in_batch) * self.accelerator.num_processes
 
     @torch.no_grad()
     def evaluation_loop(self, dataloader: Any, *_: Any, **__: Any) -> EvalLoopOutput:
@@ -101,8 +123,9 @@ class PackedTrainer(Trainer):
         self.model.eval()
         windows = dataloader.dataset.samples.windows
         loss = torch.zeros((), device=self.args.device)
-        for batch in with_progress(dataloader, "Held-out loss", "batch"):
-            loss += self.model(**batch, num_items_in_batch=windows.tokens, use_cache=False).loss
+        with torch.compiler.set_stance("force_eager"):  # too few passes to pay for compiling them
+            for batch in with_progress(dataloader, "Held-out loss", "batch"):
+                loss += self._objective(self.model, batch, windows.scored)
         metrics = {"eval_loss": self.accelerator.reduce(loss, "sum").item()}
         return EvalLoopOutput(predictions=np.empty(0), label_ids=None, metrics=metrics, num_samples=len(windows))
 
@@ -128,15 +151,16 @@ class NonFiniteError(CommandError):
 class Schedule(TrainerCallback):
     """When to warm up, log, evaluate, save and stop. Left to the Trainer, a resumed run would ignore new intervals."""
 
-    def __init__(
-        self, model: FLAForCausalLM, settings: argparse.Namespace, steps_per_epoch: int, stop: StopRequest
-    ) -> None:
+    def __init__(self, model: Any, settings: argparse.Namespace, steps_per_epoch: int, stop: StopRequest) -> None:
         self._model = model
         self._settings = settings
         self._steps_per_epoch = steps_per_epoch
         self._stop = stop
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        # Dropout then depends on the step alone, so a checkpoint needs no random state.
+        (seed,) = np.random.SeedSequence([args.seed, state.global_step, args.process_index]).generate_state(1)
+        torch.manual_seed(seed)
         if state.global_step < self._settings.dense_warmup_steps:
             self._model.set_dense_warmup(True)
 

@@ -55,5 +55,12 @@ _KDA = Family(
     only_value={},
     no_effect=("safe_gate",),
 )
+_TRANSFORMER = Family(
+    "cascade",
+    in_config={"num_hidden_layers": 24, "num_heads": 32, "num_kv_heads": None},
+    in_entry={"qkv_bias": False, "window_size": None, "rope_theta": 10000.0},
+    only_value={"qk_norm": False, "attention_bias": False, "attn": None},
+    no_effect=("elementwise_affine",),
+)
 
-FAMILIES = {"gla": _GLA, "gated_deltanet": _GATED_DELTA_NET, "kda": _KDA}
+FAMILIES = {"gla": _GLA, "gated_deltanet": _GATED_DELTA_NET, "kda": _KDA, "transformer": _TRANSFORMER}

@@ -76,7 +76,7 @@ class CheckpointFiles:
 
 
 def load_fla_checkpoint(path_or_hub_id: str | os.PathLike, **from_pretrained_kwargs: Any) -> FLAForCausalLM:
-    """Opens a GLA, gated DeltaNet or KDA model that flash-linear-attention saved, as ours with the same logits.
+    """Opens a GLA, gated DeltaNet, KDA or transformer model of flash-linear-attention as ours, with the same logits.
 
     Args:
         path_or_hub_id: A folder, or `owner/name` on the Hugging Face Hub.

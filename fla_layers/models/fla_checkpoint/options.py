@@ -27,6 +27,7 @@ _SAME_NAME = {
 _MEANING_OF_NULL = {"hidden_ratio": 4, "elementwise_affine": False}
 _NOT_AN_OPTION_IN_FLA = {"conv_bias": False, "gate_logit_normalizer": 16, "gate_low_rank_dim": 16}
 _OLDER_NAMES = {"rms_norm_eps": "norm_eps", "num_attention_heads": "num_heads"}
+_OUR_NAMES = {"window_size": "window"}
 _ONLY_VALUE = {"hidden_act": "swish", "attnres_block_size": None}
 _NO_EFFECT_ON_LOGITS = {
     "attn_mode",
@@ -79,14 +80,20 @@ def family_of(saved: dict[str, Any]) -> Family | None:
 def check_options(saved: dict[str, Any]) -> None:
     if (family := family_of(saved)) is None:
         raise ValueError(f"model_type is {saved.get('model_type')!r}, expected one of fla's {list(FAMILIES)}")
-    known = {*_SAME_NAME, *_OLDER_NAMES, *_ONLY_VALUE, *_NO_EFFECT_ON_LOGITS, "attn"}
-    known |= {*family.in_config, *family.in_entry, *family.only_value, *family.no_effect}
-    known |= {*_FROM_TRANSFORMERS, *vars(GenerationConfig()), *(field.name for field in fields(PreTrainedConfig))}
+    known = {*_SAME_NAME, "attn", *family.in_config, *family.in_entry, *family.no_effect}
+    check_supported(saved, known, _ONLY_VALUE | family.only_value, _OLDER_NAMES)
+
+
+def check_supported(
+    saved: dict[str, Any], known: set[str], only_value: dict[str, Any], older_names: dict[str, str]
+) -> None:
+    known = known | {*only_value, *older_names, *_NO_EFFECT_ON_LOGITS, *_FROM_TRANSFORMERS}
+    known |= {*vars(GenerationConfig()), *(field.name for field in fields(PreTrainedConfig))}
     _refuse_unknown("config.json", [name for name in saved if not name.startswith("_")], known)
-    for name, only in (_ONLY_VALUE | family.only_value).items():
+    for name, only in only_value.items():
         if saved.get(name, only) != only:
             raise ValueError(f"{name} is {saved[name]!r}, expected {only!r}: no other value is supported")
-    for old, new in _OLDER_NAMES.items():
+    for old, new in older_names.items():
         if old in saved and saved.get(new, saved[old]) != saved[old]:
             raise ValueError(f"{new} is {saved[new]!r} and its older name {old} is {saved[old]!r}, expected one value")
 
@@ -97,7 +104,7 @@ def model_options(saved: dict[str, Any], tensor_names: Collection[str]) -> dict[
     defaults = _SAME_NAME | family.in_config
     options: dict[str, Any] = {name: given.get(name, default) for name, default in defaults.items()}
     options |= {name: meaning for name, meaning in _MEANING_OF_NULL.items() if options.get(name, meaning) is None}
-    entry = {name: given.get(name, default) for name, default in family.in_entry.items()}
+    entry = {_OUR_NAMES.get(name, name): given.get(name, default) for name, default in family.in_entry.items()}
     check_integers(1, num_hidden_layers=options["num_hidden_layers"])
     return {
         **options,
@@ -123,8 +130,8 @@ def _mixers(recurrent: MixerEntry, attn: Any, depth: int) -> list[MixerEntry]:
         if not (isinstance(group, dict) and isinstance(group.get("layers"), list) and "num_heads" in group):
             raise ValueError(f"attn holds {group!r}, expected a dict with num_heads and a list of layers")
         _refuse_unknown("attn", group, {"layers", "num_heads", *_SOFTMAX_DEFAULTS})
-        entry = {"type": "cascade", **_SOFTMAX_DEFAULTS, **group}
-        entry["window"] = entry.pop("window_size")
+        options = {"type": "cascade", **_SOFTMAX_DEFAULTS, **group}
+        entry = {_OUR_NAMES.get(name, name): value for name, value in options.items()}
         for layer in entry.pop("layers"):
             if type(layer) is not int or not 0 <= layer < depth or layer in softmax:
                 raise ValueError(f"attn has {layer!r} in layers, expected numbers from 0 to {depth - 1}, each once")

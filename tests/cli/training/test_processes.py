@@ -13,21 +13,25 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from fla_layers import GatedLinearAttention
 from tests.cli.support import CHECKOUT, losses, offline_environment, python_command, read_log
-from tests.cli.training.support import DOCUMENTS, LENGTH, ROUNDING, assert_same_run, saved_steps, stopped_run, train
-from tests.forks import ForkedPython
+from tests.cli.training.support import (
+    DOCUMENTS,
+    LENGTH,
+    ROUNDING,
+    assert_same_run,
+    command,
+    forked_run,
+    launch_forked,
+    saved_steps,
+    stopped_run,
+    train,
+)
 from tests.helpers import assert_close
 from tests.models.oracle import document_logits
 
 END = 256
 LAYERS = [{"use_short_conv": True}, {}]
-TORCHRUN, FORKING_TORCHRUN = "torch.distributed.run", "tests.cli.training.forking_torchrun"
 # 16 places for the file's 13 windows, one of them short: the batches differ in their numbers of tokens.
 ONE_JOINT_STEP = ["--max-steps", 1, "--batch-size", 4]
-
-
-def command(folder, *flags, processes=2, launcher=TORCHRUN):
-    ranks = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", processes]
-    return ["-m", launcher, *ranks, "-m", "fla_layers", "train", "--output-dir", folder, *flags]
 
 
 def torchrun(folder, *flags, succeeds=True, processes=2, on_cpu=True):
@@ -40,17 +44,6 @@ def torchrun(folder, *flags, succeeds=True, processes=2, on_cpu=True):
             process.terminate()
     assert (process.returncode == 0) == succeeds, err
     return err
-
-
-def launch_forked(folder, *flags, processes=2):
-    arguments = command(folder, *flags, processes=processes, launcher=FORKING_TORCHRUN)
-    return ForkedPython(*arguments, cwd=CHECKOUT, CUDA_VISIBLE_DEVICES="")
-
-
-def forked_run(folder, *flags, processes=2):
-    with launch_forked(folder, *flags, processes=processes) as process:
-        assert process.wait().returncode == 0, process.stderr
-    return process.stderr
 
 
 def oracle_loss(weights, held_out):

@@ -1,0 +1,82 @@
+"""Which weights decay, Muon beside AdamW, and the learning rate's schedule."""
+
+import argparse
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Muon, Optimizer
+from transformers.pytorch_utils import Conv1D
+
+from fla_layers.cli.training.parallel import placed_like
+from fla_layers.cli.training.settings import warmup_and_decay
+from fla_layers.integrations.patching.recognition import modeling_module
+from fla_layers.layers import Mixer
+
+SCHEDULES = {"cosine": "cosine", "wsd": "warmup_stable_decay", "constant": "constant_with_warmup"}
+
+
+def exempt_from_decay(model: nn.Module) -> set[str]:
+    """Beside the biases and norms that the Trainer finds."""
+    exempt = set()
+    for path, module in model.named_modules():
+        if isinstance(module, Mixer):
+            exempt |= {f"{path}.{name}" for name in module.no_weight_decay}
+        elif modeling_module(module):  # transformers' rates, skips, and norms of other names
+            own = module.named_parameters(path, recurse=False)
+            exempt |= {name for name, weight in own if weight.ndim < 2 or name.endswith("A_log")}
+    return exempt
+
+
+def schedule_arguments(settings: argparse.Namespace) -> dict[str, Any]:
+    warmup_steps, decay_steps = warmup_and_decay(settings)
+    options = {"num_decay_steps": decay_steps, "decay_type": "linear"} if settings.schedule == "wsd" else {}
+    kind = SCHEDULES[settings.schedule]
+    return {"lr_scheduler_type": kind, "warmup_steps": warmup_steps, "lr_scheduler_kwargs": options}
+
+
+class WholeMatrixMuon(Muon):
+    """Gathers a sharded matrix for its step. On shards, each product would communicate, and add up in bfloat16."""
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:
+        groups = self.param_groups
+        if not isinstance(groups[0]["params"][0], DTensor):
+            return super().step()
+        for group in groups:
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                whole, state = weight.full_tensor(), self.state[weight]
+                whole.grad, self.state[whole] = (
+                    weight.grad.full_tensor(),
+                    {k: x.full_tensor() for k, x in state.items()},
+                )
+                self.param_groups = [group | {"params": [whole]}]
+                super().step()
+                weight.copy_(placed_like(weight, whole))
+                state |= {kind: placed_like(weight, tensor) for kind, tensor in self.state.pop(whole).items()}
+        self.param_groups = groups
+
+
+class MuonBesideAdamW(Optimizer):
+    """Takes the matrices of the linear layers out of `adamw` and gives them to Muon, but for the head's."""
+
+    def __init__(self, model: Any, adamw: Optimizer) -> None:
+        linears = (module for module in model.modules() if isinstance(module, nn.Linear | Conv1D))
+        matrices = {module.weight for module in linears} - {model.get_output_embeddings().weight}
+        taken = []
+        for group in adamw.param_groups:
+            if weights := [weight for weight in group["params"] if weight in matrices]:
+                taken.append({"params": weights, "lr": group["lr"], "weight_decay": group["weight_decay"]})
+            group["params"] = [weight for weight in group["params"] if weight not in matrices]
+        # Its updates are then as large as AdamW's, so one learning rate and one weight decay suit both.
+        self._parts = (WholeMatrixMuon(taken, adjust_lr_fn="match_rms_adamw"), adamw)
+        groups = [group | {"part": n} for n, part in enumerate(self._parts) for group in part.param_groups]
+        super().__init__(groups, {})
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for number, part in enumerate(self._parts):
+            # Each time, since accelerate replaces both as it moves the state to the device.
+            part.param_groups = [group for group in self.param_groups if group["part"] == number]
+            part.state = self.state
+            part.step()
