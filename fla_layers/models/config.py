@@ -31,6 +31,7 @@ class FLAConfig(InstalledCode, PreTrainedConfig):
         indexer_loss_weight: Multiplies the indexers' losses, which a training loss includes.
         backend: "auto", "triton" or "torch". It suits a machine, not a model, so it is not saved.
         return_logits: False makes a call with labels return no logits, and never hold them all. It is not saved.
+        n_ctx: The context at which lm-evaluation-harness scores the model: by default no limit. Nothing else reads it.
 
     The fields from `num_heads` to `clamp_min` are the arguments of `GatedLinearAttention`. The other mixers take
     `num_heads`, `num_kv_heads` and `norm_eps` from them too, where they have such an argument.
@@ -39,6 +40,9 @@ class FLAConfig(InstalledCode, PreTrainedConfig):
     model_type = "fla_layers"
     attribute_map: ClassVar[dict[str, str]] = {"num_attention_heads": "num_heads"}
     keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache", "past_key_values"]
+    # lm-evaluation-harness cuts texts to 2,048 tokens unless it finds a length. Its other names are limits for
+    # `generate` too. No machine can allocate this one, so its search for a batch size gives up at once and takes 1.
+    n_ctx = 2**48
 
     vocab_size: int = 32000
     hidden_size: int = 2048
@@ -87,6 +91,7 @@ class FLAConfig(InstalledCode, PreTrainedConfig):
         check_flags(return_logits=self.return_logits)
         self.mixers = self._complete_mixers(kwargs.pop("mixer_modules", None))
         super().__post_init__(**kwargs)
+        check_integers(1, n_ctx=self.n_ctx)
         self._check_leftovers(kwargs)
 
     @property

@@ -42,6 +42,7 @@ def test_a_cascade_mixer_inherits_its_heads_and_saves_its_other_options(tmp_path
     config = FLAConfig(**TINY | {"num_hidden_layers": 3}, num_heads=8, num_kv_heads=2, mixers=mixers)
     assert config.layer_types == ["linear_attention", "full_attention", "sliding_attention"]
     defaults = {"head_dim": None, "rope_theta": 1e4, "rotary_dim": None, "qkv_bias": False, "o_bias": False}
+    defaults |= {"qk_norm": False, "rope_scaling": None}
     assert saved_json(config, tmp_path)["mixers"][1] == {"type": "cascade", "window": None, **defaults}
     layers = [block.attn for block in FLAForCausalLM(AutoConfig.from_pretrained(tmp_path)).model.layers[1:]]
     assert [(layer.num_heads, layer.num_kv_heads, layer.window) for layer in layers] == [(8, 2, None), (4, 2, 8)]
@@ -76,6 +77,7 @@ def test_options_that_transformers_owns_are_accepted():
         ({"mixers": []}, ValueError, "mixers has 0 entries"),
         ({"mixers": ["gla"] * 3, "num_hidden_layers": 2}, ValueError, "mixers has 3 entries"),
         ({"use_shortconv": True}, ValueError, "unknown options .'use_shortconv'"),
+        ({"n_ctx": None}, TypeError, "n_ctx"),
         ({"vocab_size": 0}, ValueError, "vocab_size"),
         ({"intermediate_size": 1.5}, TypeError, "intermediate_size"),
         ({"backend": "cuda"}, ValueError, "backend"),
@@ -84,3 +86,13 @@ def test_options_that_transformers_owns_are_accepted():
 def test_bad_options_are_refused_by_name(options, error, message):
     with pytest.raises(error, match=message):
         FLAConfig(**options)
+
+
+def test_lm_eval_finds_no_limit_and_a_length_only_if_one_was_set(tmp_path):
+    """tests/libraries/lm_eval_harness.py runs the harness, which takes the first of these names that is not None."""
+    assert "n_ctx" not in saved_json(FLAConfig(), tmp_path)
+    config = AutoConfig.from_pretrained(tmp_path)
+    lengths = [getattr(config, name, None) for name in ("n_positions", "max_position_embeddings", "n_ctx")]
+    assert lengths == [None, None, 2**48]
+    FLAConfig(n_ctx=4096).save_pretrained(tmp_path)
+    assert AutoConfig.from_pretrained(tmp_path).n_ctx == 4096
