@@ -21,10 +21,11 @@ from fla_layers.ops import chunk_gla, fused_recurrent_gla, log_decay
 from fla_layers.ops.gla import MAX_HEAD_SIZE, gla_across_ranks
 from fla_layers.runtime.backend import Backend, follow_autocast
 from fla_layers.runtime.checks import check_flags, check_integers
+from fla_layers.runtime.export import log_sigmoid
 
 FEATURE_MAPS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": partial(F.gelu, approximate="tanh"),
-    "logsigmoid": F.logsigmoid,
+    "logsigmoid": log_sigmoid,
     "relu": F.relu,
     "sigmoid": torch.sigmoid,
     "silu": F.silu,

@@ -1,17 +1,22 @@
 """The caches of all blocks, in the form that `generate` expects."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 from transformers import Cache
 
-from fla_layers.layers import LayerCache
-from fla_layers.layers.caches.base import NEEDS_RESET, checked_rows
+from fla_layers.layers import LayerCache, LevelCache, RecurrentCache
+from fla_layers.layers.caches.base import FAILED_MIDWAY, NEEDS_RESET, checked_rows
+from fla_layers.layers.caches.static import StaticKeys, refuse_other_use
 from fla_layers.layers.checks import is_being_captured
 from fla_layers.models.transcript import Transcript
+from fla_layers.runtime.checks import check_integers
+from fla_layers.runtime.export import is_exporting
 from fla_layers.runtime.sequences import to_device
 
 # An assistant with another tokenizer also takes back tokens from before its latest guesses.
@@ -72,10 +77,15 @@ class FLACache(ModelCache):
 
     def check_may_advance(self, x: Tensor) -> None:
         """Raises unless a call on `x` [B, T, D] can continue this cache."""
+        if is_exporting():
+            self._check_is_graph_input()
         if self.is_midway:
             raise ValueError(NEEDS_RESET)
         self.layers[0].check_may_advance()
         self.layers[0].check_rows_continue(x, None)
+
+    def _check_is_graph_input(self) -> None:
+        raise TypeError("cache is an FLACache, expected cache.for_export() as an input of an exported graph")
 
     def record(self, tokens: Tensor, mask: Tensor | None) -> None:
         """Notes that all layers have advanced by `tokens`: ids [B, T] or embeddings [B, T, D]."""
@@ -124,6 +134,18 @@ class FLACache(ModelCache):
         """A cache with the same contents through which no gradient flows back."""
         return self._with_layers([layer.detach() for layer in self.layers])
 
+    def for_export(self, max_length: int | None = None) -> "ExportableCache":
+        """A detached copy that `torch.export` and `torch.onnx.export` take as an input.
+
+        Args:
+            max_length: The most real tokens that a row will have. Only softmax attention without a window needs it.
+        """
+        if max_length is not None:
+            check_integers(1, max_length=max_length)
+        if self.is_midway:
+            raise ValueError(NEEDS_RESET)
+        return ExportableCache([_exportable(index, layer, max_length) for index, layer in enumerate(self.layers)])
+
     # The rest is transformers' interface.
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
@@ -156,3 +178,85 @@ class FLACache(ModelCache):
     def activate_past_recording(self, recurrent_states_to_keep: int = 0, **kwargs: Any) -> None:
         for layer in self.layers:
             layer.rollback = max(layer.rollback, recurrent_states_to_keep, _GUESSED_TOKENS)
+
+
+class ExportableCache(FLACache):
+    """Nothing but the tensors of each layer's `state`. Forward passes take it, and it does not count their tokens."""
+
+    is_croppable = False
+
+    def __init__(self, layers: Sequence[LayerCache]) -> None:
+        super().__init__(layers)
+        self.was_captured = True
+        self._is_traced = is_exporting()
+
+    def _check_is_graph_input(self) -> None:
+        if not self._is_traced:
+            raise ValueError("cache is not an input of the exported graph, expected it to be: it would never advance")
+
+    def record(self, tokens: Tensor, mask: Tensor | None) -> None:
+        self.is_midway = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unflatten, _flatten(self)
+
+    get_seq_length = reset = reserve = fork = drop = detach = for_export = activate_past_recording = refuse_other_use
+
+
+def _exportable(index: int, layer: Any, max_length: int | None) -> LayerCache:
+    if layer.rollback or getattr(layer, "waiting", ()):
+        raise ValueError(f"cache has rollback={layer.rollback}, expected 0 for an exported graph")
+    if type(layer) is RecurrentCache:
+        return _recurrent(tuple(x.detach().clone() for x in layer.state))
+    if type(layer) is not LevelCache:
+        raise ValueError(
+            f"block {index} has a {type(layer).__name__}, expected a RecurrentCache or a LevelCache: no other can be "
+            "exported. Pass use_cache=False"
+        )
+    if layer.batch_size is None:
+        raise ValueError(
+            f"block {index} has softmax attention and an empty cache, whose shapes an exported graph cannot choose. "
+            "Run a prompt first and pass its cache.for_export(max_length), or pass use_cache=False"
+        )
+    return StaticKeys.of(layer, max_length)
+
+
+def _recurrent(state: tuple[Any, ...]) -> RecurrentCache:
+    layer = RecurrentCache()
+    layer._state = state  # unchecked, since a pytree's leaves may be anything
+    return layer
+
+
+def _flatten(cache: ExportableCache) -> tuple[list[Tensor], list[Any]]:
+    """The context is in JSON's types, for `torch.export.save`."""
+    if cache.is_midway:
+        raise ValueError(f"cache cannot be continued: {FAILED_MIDWAY}")
+    layout = [[type(layer) is StaticKeys, len(layer.state), layer.window] for layer in cache.layers]
+    return [x for layer in cache.layers for x in layer.state], layout
+
+
+def _flatten_with_keys(cache: ExportableCache) -> tuple[list[tuple[Any, Tensor]], list[Any]]:
+    tensors, layout = _flatten(cache)
+    return [(pytree.SequenceKey(index), x) for index, x in enumerate(tensors)], layout
+
+
+def _unflatten(leaves: Iterable[Any], layout: list[Any]) -> ExportableCache:
+    remaining = tuple(leaves)
+    layers: list[LayerCache] = []
+    for has_keys, count, window in layout:
+        state, remaining = remaining[:count], remaining[count:]
+        layers.append(StaticKeys(state, window) if has_keys else _recurrent(state))
+    return ExportableCache(layers)
+
+
+# A saved graph holds its example inputs, and `torch.export.load` would fall back to unrestricted unpickling.
+torch.serialization.add_safe_globals([_unflatten])
+pytree.register_pytree_node(
+    ExportableCache, _flatten, _unflatten, flatten_with_keys_fn=_flatten_with_keys,
+    serialized_type_name="fla_layers.ExportableCache",
+)  # fmt: skip
+# FSDP2 and DDP rebuild the pytrees that pass through them, so the usual cache, which advances in place, must come back
+# as itself. As a node without leaves it does, and it gets as far as the refusal that names `for_export`.
+pytree.register_pytree_node(
+    FLACache, lambda cache: ([], cache), lambda _, cache: cache, flatten_with_keys_fn=lambda cache: ([], cache)
+)

@@ -8,6 +8,7 @@ from torch.distributed import ProcessGroup
 from transformers.utils import can_return_tuple
 
 from fla_layers.layers.caches.base import LayerCache, call_repeatably
+from fla_layers.layers.caches.recurrent import RecurrentCache
 from fla_layers.layers.checks import check_none, is_readable
 from fla_layers.layers.context_group import ContextGroup, check_slice_call, with_lengths
 from fla_layers.layers.parts.auxiliary_loss import attach_loss
@@ -26,6 +27,7 @@ from fla_layers.models.inputs import (
 )
 from fla_layers.models.transcript import OTHER_MASK
 from fla_layers.runtime.checks import INDEX_DTYPES, check_dtype, check_shape
+from fla_layers.runtime.export import is_exporting
 
 if TYPE_CHECKING:
     from fla_layers.models.shared_prefix.walk import TreeWalk
@@ -205,6 +207,8 @@ class FLAModel(FLAPreTrainedModel):
     def _cache_to_advance(self, cache: FLACache | None, use_cache: bool | None, packed: bool) -> FLACache | None:
         if use_cache is None:
             use_cache = self.config.use_cache and not (self.training or packed or self.looks_ahead)
+            if is_exporting():  # other caches would need a length
+                use_cache = use_cache and all(mixer.cache_type is RecurrentCache for mixer in self._mixers())
         if cache is None and not use_cache:
             return None
         if packed:
@@ -212,7 +216,9 @@ class FLAModel(FLAPreTrainedModel):
         # The second run of each block would advance the cache again.
         if self.gradient_checkpointing and self.training and torch.is_grad_enabled():
             raise ValueError("gradient checkpointing came with a cache or use_cache=True, expected one or the other")
-        return self.new_cache() if cache is None else cache
+        if cache is None:
+            return self.new_cache().for_export() if is_exporting() else self.new_cache()
+        return cache
 
 
 def _run_block(block: Any, inputs: tuple, cache: LayerCache, options: dict[str, Any], is_carried: bool) -> Any:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
+from torch.nn import functional as F
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -23,6 +25,20 @@ def never_compiled_alone(function: _Function) -> _Function:
 def is_exporting() -> bool:
     """In torch 2.11, `torch.compiler.is_exporting()` is also true under `torch.compile`."""
     return torch.compiler._is_exporting_flag
+
+
+def is_exporting_to_onnx() -> bool:
+    """Within `torch.onnx.export` of a module."""
+    return is_exporting() and torch.onnx.is_in_onnx_export()
+
+
+# `assume_constant_result`, without importing Dynamo. Traced, torch's function would say False in a strict export.
+is_exporting_to_onnx._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def log_sigmoid(x: Tensor) -> Tensor:
+    """ONNX would get `log(sigmoid(x))`, whose sigmoid has lost its digits by -10, and is 0 soon after."""
+    return -F.softplus(-x, threshold=40) if is_exporting() else F.logsigmoid(x)
 
 
 def unguarded(size: int) -> int:

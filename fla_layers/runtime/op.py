@@ -15,7 +15,7 @@ from fla_layers.runtime import records
 from fla_layers.runtime.backend import check_backend, needs_gradient
 from fla_layers.runtime.checks import remember
 from fla_layers.runtime.derivatives import Derivatives, is_transformed, refuse_derivatives
-from fla_layers.runtime.export import never_compiled_alone
+from fla_layers.runtime.export import is_exporting_to_onnx, never_compiled_alone
 from fla_layers.runtime.records import SPECIAL_KEYS, dispatch_keys, layout_of, tensors_of
 
 _Inputs = TypeVar("_Inputs", bound=tuple)
@@ -44,6 +44,7 @@ def define_op(
     cast: Callable[[_Inputs], _Inputs] | None = None,
     fake: Callable[[_Inputs], _Results] | None = None,
     expression: Callable[[_Inputs], _Results] | None = None,
+    onnx: Callable[[_Inputs], Any] | None = None,
     save: Callable[[_Inputs, _Results], tuple] | None = None,
     backward: Callable[..., Sequence[Any]] | None = None,
     tangent: Callable[[Any, Tensor], Tensor] | None = None,
@@ -66,6 +67,8 @@ def define_op(
             function's annotations. There an empty tensor stands for each None among the results.
         expression: Or else tracers see this PyTorch expression, which autograd differentiates. So do eager calls for
             which `plan` returns None. An op with neither is for the backward pass of such a one.
+        onnx: The PyTorch expression that `torch.onnx.export` sees in place of the registered op. It may leave out
+            final results that only the backward pass reads.
         save: Maps inputs and results to what the backward pass needs, nested at will. By default that is the inputs.
             Compiled autograd may drop `requires_grad` from a saved tensor, so save that as a value.
         backward: Maps what was saved, and a gradient or None for each result, to the gradients of the inputs. They
@@ -145,6 +148,8 @@ def define_op(
             return expression(inputs)
         if fake is None:
             return below_dispatcher(_in_memory(name, inputs))
+        if onnx is not None and is_exporting_to_onnx():
+            return onnx(inputs)
         if tangent is not None and is_transformed():
             return derivatives.transform(dispatch, inputs)
         return dispatch(inputs)

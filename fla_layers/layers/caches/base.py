@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fla_layers.runtime.checks import INDEX_DTYPES, check_dtype, check_integers, check_shape
+from fla_layers.runtime.export import is_exporting
 
 _Cache = TypeVar("_Cache", bound="LayerCache")
 _Result = TypeVar("_Result")
@@ -100,7 +101,7 @@ class LayerCache:
             return
         if not torch.compiler.is_compiling():
             _refuse_second_run(self._made_in)
-        elif torch.is_grad_enabled() and self._made_in == _NO_PASS:
+        elif torch.is_grad_enabled() and self._made_in == _NO_PASS and not is_exporting():
             torch._assert_async(_is_first_run(), "a second run")  # this keeps the op in the graph
 
     def check_rows_continue(self, x: Tensor, cu_seqlens: Tensor | None) -> int:

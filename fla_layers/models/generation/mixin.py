@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin
 
-from fla_layers.models.cache import FLACache
+from fla_layers.layers.caches.static import refuse_other_use
+from fla_layers.models.cache import ExportableCache, FLACache
 from fla_layers.models.compat import CACHE_NAME, TOKENIZER_ARGUMENTS, either_cache
 from fla_layers.models.generation.continuation import Prompt, fit_cache, start_over
 from fla_layers.models.generation.replay import StepReplay, obstacle_in_model, wants_replay
@@ -44,6 +45,8 @@ class FLAGenerationMixin(GenerationMixin):
             )
         check_other_arguments({name: model_kwargs.pop(name, None) for name in IGNORED_ARGUMENTS})
         cache = either_cache(model_kwargs.pop("cache", None), model_kwargs.pop("past_key_values", None))
+        if isinstance(cache, ExportableCache):
+            refuse_other_use()
         if cache is not None:
             if generation_config.use_cache is False:
                 raise ValueError("use_cache is False, expected True when generate is given a cache")

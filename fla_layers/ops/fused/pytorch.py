@@ -20,7 +20,7 @@ from fla_layers.ops.fused.records import (
     StepGates,
 )
 from fla_layers.runtime.backend import accumulator_dtype, autocast_is_on, needs_gradient
-from fla_layers.runtime.export import is_exporting
+from fla_layers.runtime.export import is_exporting, log_sigmoid
 from fla_layers.runtime.sequences import owners
 
 CHECKSUM_GROUP = 64  # words of 8 bytes
@@ -32,7 +32,7 @@ def log_decay(inputs: LogDecay) -> Tensor:
     logits, normalizer, clamp_min, _ = inputs
     if _is_compiled() and clamp_min is None and needs_gradient(logits):
         return _TracedLogDecay.apply(logits, normalizer)
-    decay = F.logsigmoid(logits) / normalizer
+    decay = log_sigmoid(logits) / normalizer
     return decay if clamp_min is None else decay.clamp_min(clamp_min)
 
 

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from torch import Tensor
 
-from fla_layers.ops.recurrence import pytorch
+from fla_layers.ops.recurrence import portable, pytorch
 from fla_layers.ops.recurrence.checks import cast_inputs, check_in_place, check_inputs
 from fla_layers.ops.recurrence.records import Backward, Gradients, Inputs, Layouts, Results, token_strides
 from fla_layers.runtime.backend import accumulator_dtype, needs_gradient, runs_kernels
@@ -49,7 +49,9 @@ class Recurrence:
             self.check(inputs)
             check_in_place(inputs)
 
-        form = partial(define_op, check=self.check, cast=self.cast, save=_save, backward=self._gradients)
+        form = partial(
+            define_op, check=self.check, cast=self.cast, onnx=portable.forward, save=_save, backward=self._gradients
+        )
         self._chunked = form(f"chunk_{name}", plan=partial(_plan_chunked, package), fake=fake_chunked)
         self._recurrent = form(
             f"recurrent_{name}", plan=partial(plan, "recurrent", in_place=False), fake=_fake_recurrent
