@@ -5,6 +5,9 @@ INSTALL := $(BIN)/python -m pip install $(PIP_FLAGS)
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 16 --dist worksteal
 # Ahead of the environment on PYTHONPATH, this folder replaces transformers with the oldest supported release.
 OLDEST := $(abspath $(VENV))/oldest
+# Likewise, libraries that the other tests must not find installed. A plain `pytest` does not collect these files.
+LIBRARIES := $(abspath $(VENV))/libraries
+LIBRARY_TESTS := tests/libraries/quantization.py tests/libraries/lm_eval_harness.py
 OLDEST_TESTS := tests/oldest/versions.py tests/models tests/integrations tests/test_docs.py::test_python_blocks_run \
 	tests/cli/test_loading.py tests/cli/training/test_resume.py tests/cli/training/test_processes.py \
 	--ignore tests/integrations/trl $(addprefix --ignore tests/models/,test_fusion.py test_indexers_learn.py test_several_ranks.py \
@@ -27,10 +30,12 @@ NEWEST_ONLY += or (test_prefix_cache.py and not (a_chat_reads or beams_and_sampl
 # Its own handling of folders and of divergence, and a mixer of the user's in shards.
 NEWEST_ONLY += or divergence_keeps or paths_hold or overwriting_drops or leave_to_overwrite or a_run_killed \
 	or data_that_has_moved or (each_format and again) or it_holds_in_shards
+# Export, which uses transformers only for the output's class.
+NEWEST_ONLY += or other-libraries or test_onnx.py or (test_exported_cache.py and not (a_full_cache or serves_only))
 # All but one half precision for each family.
 NEWEST_ONLY += or (half_precision_is_no_worse and not (bfloat16-qwen or autocast-kimi or autocast-falcon or mamba2))
 
-.PHONY: setup demo test test-newest test-oldest test-slow compile-all lint docs benchmark benchmark-page
+.PHONY: setup demo test test-newest test-oldest test-libraries test-slow compile-all lint docs benchmark benchmark-page
 
 setup: $(VENV)/.installed
 
@@ -39,15 +44,15 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(INSTALL) --constraint constraints.txt --editable '.[test,lint]'
 	touch $@
 
-$(OLDEST)/.installed: tests/oldest/requirements.txt | setup
-	rm -rf $(OLDEST)
-	$(INSTALL) --no-deps --target $(OLDEST) --requirement $<
+$(OLDEST)/.installed $(LIBRARIES)/.installed: $(abspath $(VENV))/%/.installed: tests/%/requirements.txt | setup
+	rm -rf $(@D)
+	$(INSTALL) --no-deps --target $(@D) --requirement $<
 	touch $@
 
 demo: setup
 	$(BIN)/python scripts/demo.py
 
-test: test-newest test-oldest
+test: test-newest test-oldest test-libraries
 
 test-newest: setup
 	$(PYTEST)
@@ -56,8 +61,13 @@ test-newest: setup
 test-oldest: $(OLDEST)/.installed
 	PYTHONPATH=$(OLDEST) $(PYTEST) -p no:huggingface_hub -m 'not hub' -k 'not ($(NEWEST_ONLY))' $(OLDEST_TESTS)
 
+# Offline, since bitsandbytes asks the Hub for a kernel when it is imported.
+test-libraries: $(LIBRARIES)/.installed
+	HF_HUB_OFFLINE=1 PYTHONPATH=$(LIBRARIES) $(BIN)/python -m pytest $(LIBRARY_TESTS) $(LIBRARY_FLAGS)
+
 test-slow: setup
 	$(PYTEST) --slow -m slow
+	$(MAKE) test-libraries LIBRARY_FLAGS='--slow -m slow'
 
 compile-all: setup
 	$(BIN)/python -m tests.ops.compile_all $(ONLY)
