@@ -44,7 +44,8 @@ def continued(call, cache, tokens, mask, sizes):
     return torch.cat(logits, 1)[mask]
 
 
-@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow_if(lambda name, strict: strict or name == "hybrid")
+@pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("name", MIXERS)
 def test_a_saved_step_continues_any_prompt(name, strict, monkeypatch):
     model, (tokens, mask) = model_of(name), padded_text()
