@@ -23,15 +23,15 @@ from fla_layers.cli.main import main as fla_layers
 
 SYMBOLS = 64  # of keys, and as many other ids for values
 UNSCORED = -100
-SHAPE = {"vocab_size": 2 * SYMBOLS, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+SHAPE: dict[str, Any] = {"vocab_size": 2 * SYMBOLS, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
 SHAPE |= {"num_heads": 2, "use_short_conv": True, "tie_word_embeddings": True, "initializer_range": 0.06}
 MIXERS: dict[str, list[Any]] = {
     "gla": ["gla"],
     "gated_delta": [{"type": "gated_delta", "head_dim": 16, "expand_v": 2}],
     "hybrid": ["gla", "cascade"],
 }
-BATCH_SIZE = 8
-MOST_RECORDS = 100_000
+BATCH_SIZE = 16
+MOST_RECORDS = 60_000
 TEST_RECORDS = 200
 
 
@@ -65,8 +65,8 @@ def plot(results: dict[str, dict[int, float]], file: Path) -> None:
 def main(arguments: list[str]) -> dict[str, dict[int, float]]:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `train`.", allow_abbrev=False)
     parser.add_argument("output", type=flags.path, help="a new folder for the data, the models and the plot")
-    parser.add_argument("--pairs", type=flags.count, nargs="+", default=[4, 8, 16, 32, 64], help="to train and test")
-    parser.add_argument("--steps", type=flags.count, default=1500, help="for each model (default: %(default)s)")
+    parser.add_argument("--pairs", type=flags.count, nargs="+", default=[2, 4, 8, 16, 32], help="to train and test")
+    parser.add_argument("--steps", type=flags.count, default=1200, help="for each model (default: %(default)s)")
     options, for_train = parser.parse_known_args(arguments)
     folder, sizes = options.output, sorted(options.pairs)
     if sizes[-1] > SYMBOLS:
@@ -76,7 +76,9 @@ def main(arguments: list[str]) -> dict[str, dict[int, float]]:
 
     folder.mkdir(parents=True, exist_ok=True)
     random, data = np.random.default_rng(0), folder / "records.jsonl"
-    drawn = random.choice(sizes, min(3 * BATCH_SIZE * options.steps, MOST_RECORDS))
+    # Short records are where a model first finds the rule, so each size gets the same number of tokens.
+    shares = 1 / np.array(sizes)
+    drawn = random.choice(sizes, min(5 * BATCH_SIZE * options.steps, MOST_RECORDS), p=shares / shares.sum())
     data.write_text("".join(json.dumps(make_record(pairs, random)) + "\n" for pairs in drawn))
     tests = {pairs: [make_record(pairs, random) for _ in range(TEST_RECORDS)] for pairs in sizes}
 
@@ -85,7 +87,6 @@ def main(arguments: list[str]) -> dict[str, dict[int, float]]:
         (config := folder / f"{name}.json").write_text(json.dumps(SHAPE | {"mixers": mixers}))
         command = ["train", "--model", config, "--data", data, "--output-dir", folder / name, "--learning-rate", 0.005]
         command += ["--max-steps", options.steps, "--batch-size", BATCH_SIZE, "--sequence-length", 4 * sizes[-1]]
-        command += ["--optimizer", "muon"]  # AdamW takes far longer to leave the plateau of guessing
         if status := fla_layers([*map(str, command), *for_train]):
             sys.exit(status)
         model: Any = AutoModelForCausalLM.from_pretrained(folder / name)

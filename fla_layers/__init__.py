@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fla_layers._import_hook import import_alongside
 
 if TYPE_CHECKING:
-    from fla_layers.integrations import patch, shared_prefix_generate, shared_prefix_logprobs, unpatch
+    from fla_layers.integrations import convert_model, patch, shared_prefix_generate, shared_prefix_logprobs, unpatch
     from fla_layers.layers import (
         CascadeAttention,
         CompressedSparseAttention,
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
         FLAConfig,
         FLAForCausalLM,
         FLAForSequenceClassification,
+        FLAForTokenClassification,
         FLAModel,
         PrefixCache,
         load_fla_checkpoint,
@@ -45,6 +46,7 @@ __all__ = [
     "FLAConfig",
     "FLAForCausalLM",
     "FLAForSequenceClassification",
+    "FLAForTokenClassification",
     "FLAModel",
     "GatedDeltaNet",
     "GatedLinearAttention",
@@ -58,6 +60,7 @@ __all__ = [
     "PrefixCache",
     "RecurrentMixer",
     "ShortConvolution",
+    "convert_model",
     "load_fla_checkpoint",
     "patch",
     "register_mixer",

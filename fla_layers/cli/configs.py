@@ -70,7 +70,7 @@ def _config_of(options: Any) -> PreTrainedConfig:
 
 def _our_config(options: dict[str, Any]) -> FLAConfig:
     """Without a `vocab_size`, it will be the tokenizer's."""
-    return FLAConfig(**{"vocab_size": 1} | options)
+    return FLAConfig(**dict[str, Any](vocab_size=1) | options)
 
 
 def _build(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> Any:

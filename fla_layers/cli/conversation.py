@@ -23,7 +23,7 @@ from fla_layers.cli.decoding import (
     report_speed,
     start_decoding,
 )
-from fla_layers.cli.loading import load_tokenizer, resolve_device
+from fla_layers.cli.loading import resolve_device, tokenizer_for
 from fla_layers.cli.standard_input import MessageReader
 from fla_layers.cli.streaming import ReplyStreamer
 from fla_layers.integrations import shared_prefix_generate
@@ -61,7 +61,7 @@ def converse(options: argparse.Namespace, reader: MessageReader) -> None:
 
 def _check_template(options: argparse.Namespace, system: Messages) -> EndOfTurn:
     source = options.model if options.tokenizer is None else options.tokenizer
-    tokenizer = load_tokenizer(source)
+    tokenizer = tokenizer_for(options.model, options.tokenizer)
     if not tokenizer.chat_template:
         raise CommandError(
             f"the tokenizer of {source} has no chat template; --tokenizer can name one that has, and"

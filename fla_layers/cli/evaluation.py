@@ -22,6 +22,7 @@ from fla_layers.cli.data.records import IGNORED, Record
 from fla_layers.cli.data.round_trip import RoundTrip
 from fla_layers.cli.data.tokenizing import Tokens, start_token, tokenize
 from fla_layers.cli.loading import (
+    attention_span,
     load_saved,
     load_trained_length,
     patch_if_hybrid,
@@ -148,7 +149,7 @@ def _figures(totals: Totals) -> dict[str, Any]:
 def _context_length(model: Any, options: argparse.Namespace, softmax_default: int) -> int | None:
     asked = options.context_length
     if isinstance(model, FLAForCausalLM):
-        span = _attention_span(model)
+        span = attention_span(model)
         # Softmax attention fails at distances that it was not trained on.
         if asked is None and span and (trained := load_trained_length(options.model)) and trained < span:
             return min(trained, softmax_default)
@@ -158,17 +159,6 @@ def _context_length(model: Any, options: argparse.Namespace, softmax_default: in
     if asked is not None and asked > limit:
         raise CommandError(f"--context-length is {asked:,}; the model's limit is {limit:,}")
     return asked or int(min(softmax_default, limit))
-
-
-def _attention_span(model: FLAForCausalLM) -> float:
-    """The most tokens that a softmax block looks across, or 0 if there is none."""
-    spans: list[float] = [0]
-    for kind, block in zip(model.config.layer_types, model.model.layers, strict=True):
-        if kind == "sliding_attention":
-            spans.append(getattr(block.mixer, "window", None) or math.inf)
-        elif kind != "linear_attention":
-            spans.append(math.inf)
-    return max(spans)
 
 
 def _position_limit(config: Any) -> float:

@@ -1,5 +1,6 @@
 """Load a saved model, and fit it to its tokenizer, the device and the flags."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -42,10 +43,7 @@ def load_saved(source: str, tokenizer: str | None = None, **model_options: Any) 
 
     `tokenizer` is a folder or Hub id; None means its own.
     """
-    with naming_faults(source):
-        config = _config_for_tokenizer(source)
-    # Before the weights, which may be a long download.
-    loaded = load_own_tokenizer(source, config) if tokenizer is None else load_tokenizer(tokenizer)
+    loaded = tokenizer_for(source, tokenizer)  # before the weights, which may be a long download
     model = load_model(source, **model_options)
     if (ids := id_count(loaded)) > (vocab_size := model.config.get_text_config().vocab_size):
         whose = "its tokenizer" if tokenizer is None else f"the tokenizer {tokenizer}"
@@ -88,10 +86,27 @@ def load_tokenizer(source: str) -> PreTrainedTokenizerBase:
 def has_vocabulary_of(source: str, tokenizer: PreTrainedTokenizerBase) -> bool:
     """Whether the model at `source` was saved with a tokenizer whose ids mean the same."""
     try:
-        own = load_own_tokenizer(source, _config_for_tokenizer(source))
+        own = tokenizer_for(source, None)
     except CommandError:
         return False
     return own.get_vocab().items() <= tokenizer.get_vocab().items()
+
+
+def attention_span(model: FLAForCausalLM) -> float:
+    """The most tokens that a softmax block looks across, or 0 if there is none."""
+    spans: list[float] = [0]
+    for kind, block in zip(model.config.layer_types, model.model.layers, strict=True):
+        if kind == "sliding_attention":
+            spans.append(getattr(block.mixer, "window", None) or math.inf)
+        elif kind != "linear_attention":
+            spans.append(math.inf)
+    return max(spans)
+
+
+def record_trained_length(model: Any, length: int) -> None:
+    """Softmax attention fails at distances that it was not trained on, so lm-evaluation-harness must stop there."""
+    if isinstance(model, FLAForCausalLM) and length < attention_span(model):
+        model.config.n_ctx = max(length, vars(model.config).get("n_ctx", 0))
 
 
 def load_trained_length(source: str) -> int | None:
@@ -104,9 +119,12 @@ def load_trained_length(source: str) -> int | None:
     return log.get("trained_length") or log.get("settings", {}).get("sequence_length")
 
 
-def _config_for_tokenizer(source: str) -> PreTrainedConfig | None:
-    """Left to read fla's config, transformers would warn that it does not know the model."""
-    return PreTrainedConfig() if base_of(source) is None and is_fla_checkpoint(source) else None
+def tokenizer_for(source: str, tokenizer: str | None) -> PreTrainedTokenizerBase:
+    """The one that `tokenizer` names, or else that of the model at `source`."""
+    with naming_faults(source):
+        # Left to read fla's config, transformers would warn that it does not know the model.
+        config = PreTrainedConfig() if base_of(source) is None and is_fla_checkpoint(source) else None
+    return load_own_tokenizer(source, config) if tokenizer is None else load_tokenizer(tokenizer)
 
 
 def load_own_tokenizer(source: str, config: PreTrainedConfig | None) -> PreTrainedTokenizerBase:

@@ -135,7 +135,7 @@ class FLAConfig(InstalledCode, PreTrainedConfig):
     def _check_model_type(self, found: str) -> None:
         """Many fields have the same names elsewhere, so transformers would only warn."""
         if found not in (self.model_type, FLAConfig.model_type):
-            from_fla = found in ("gla", "gated_deltanet", "kda")
+            from_fla = found in ("gla", "gated_deltanet", "kda", "transformer")
             opener = "fla_layers.load_fla_checkpoint" if from_fla else "transformers' Auto classes"
             raise ValueError(f"model_type is {found!r}, expected {self.model_type!r}: open this model with {opener}")
 

@@ -40,7 +40,7 @@ class WholeMatrixMuon(Muon):
     """Gathers a sharded matrix for its step. On shards, each product would communicate, and add up in bfloat16."""
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
         groups = self.param_groups
         if not isinstance(groups[0]["params"][0], DTensor):
             return super().step()

@@ -33,6 +33,7 @@ from fla_layers.cli.data.windows import (
 from fla_layers.cli.flags import is_bare_config
 from fla_layers.cli.loading import (
     load_trained_length,
+    record_trained_length,
     resolve_backend,
 )
 from fla_layers.cli.output_folder import ADAPTER_CONFIG_NAME, CONFIG_NAME, LOG_NAME, PLOT_NAME, check_only_ours
@@ -66,6 +67,7 @@ class Run:
         if not (tokens := self.tokens["data"]).is_on_disk():
             raise CommandError(f"this machine does not see {tokens.path}; all must share the --output-dir")
         self.trained_length = max(plan.settings.sequence_length, ranks.on_first(self._length_trained_before))
+        record_trained_length(self.model, self.trained_length)
 
     def train(self, stop: StopRequest) -> None:
         """Ends with a checkpoint of the last step."""

@@ -54,6 +54,15 @@ def test_a_config_file_trains_from_random_weights_and_resumes(tmp_path, text_fil
     assert_same_run(stopped, tmp_path / "whole")
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({}, 48), ({"n_ctx": 100}, 100), ({"mixers": [{"type": "cascade", "window": 8}]}, FLAConfig.n_ctx)],
+)
+def test_the_harness_is_told_how_far_softmax_attention_was_trained(tmp_path, text_file, options, expected):
+    assert train(tmp_path / "out", "--model", config_file(tmp_path, OURS | options), "--data", text_file, *QUICK) == 0
+    assert FLAConfig.from_pretrained(tmp_path / "out").n_ctx == expected
+
+
 def test_a_folder_with_only_a_config_brings_its_tokenizer(tmp_path):
     FLAConfig(**OURS, vocab_size=64).save_pretrained(start := tmp_path / "start")
     (text := tmp_path / "words.txt").write_text("w5 w8 w13 w21 " * 50)
