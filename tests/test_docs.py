@@ -97,6 +97,7 @@ def workspace(tmp_path_factory):
         model.save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
     stock_model("qwen3_5_text").save_pretrained(folder / "Qwen/Qwen3.5-0.8B")  # a folder comes before the Hub
+    stock_model("llama", num_hidden_layers=4).save_pretrained(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
     shutil.copytree(CHECKOUT / "tests/models/fixtures/fla/hybrid", folder / "checkpoints/gla")
     return folder
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +33,7 @@ def convert_model(model: nn.Module, mixers: Sequence[MixerEntry] = ("cascade",))
     source: Any = model
     check_source(source)
     options, attentions = model_options(source), attention_layers(source)
-    FLAConfig(**options | {"mixers": mixers})  # checks the entries
+    FLAConfig(**options, mixers=cast(Any, mixers))  # checks the entries
     try:
         entries = [entry_for(mixers[index % len(mixers)], attention) for index, attention in enumerate(attentions)]
         with torch.device("meta"):
