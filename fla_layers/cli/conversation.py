@@ -19,11 +19,10 @@ from fla_layers.cli.decoding import (
     SHARED_CACHE,
     check_encodable,
     load_generator,
-    position_limit,
     report_speed,
     start_decoding,
 )
-from fla_layers.cli.loading import resolve_device, tokenizer_for
+from fla_layers.cli.loading import position_limit, resolve_device, tokenizer_for
 from fla_layers.cli.standard_input import MessageReader
 from fla_layers.cli.streaming import ReplyStreamer
 from fla_layers.integrations import shared_prefix_generate

@@ -2,7 +2,6 @@
 
 import argparse
 import io
-import math
 import sys
 import time
 from typing import Any
@@ -69,14 +68,6 @@ def check_encodable(text: str, tokenizer: PreTrainedTokenizerBase, name: str) ->
     round_trip = RoundTrip(tokenizer)
     round_trip.add(text)
     round_trip.check_suits(name)
-
-
-def position_limit(model: Any) -> float:
-    """Beyond it, learned positions do not exist and rotary ones give nonsense, unless they are scaled to reach on."""
-    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
-    scale = rope["factor"] if rope.get("rope_type") in ("linear", "dynamic", "yarn") and rope.get("factor") else 1
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return int(limit * scale) if limit and limit > 0 else math.inf
 
 
 def report_speed(prompt_tokens: int, new_tokens: int, started: float, device: torch.device, cached: int = 0) -> None:

@@ -14,11 +14,10 @@ from fla_layers.cli.decoding import (
     SHARED_CACHE,
     check_encodable,
     load_generator,
-    position_limit,
     report_speed,
     start_decoding,
 )
-from fla_layers.cli.loading import resolve_device
+from fla_layers.cli.loading import position_limit, resolve_device
 from fla_layers.cli.streaming import BatchStreamer, ContinuationStreamer
 from fla_layers.integrations import shared_prefix_generate
 from fla_layers.models.shared_prefix import CannotSharePrefixes

@@ -92,6 +92,14 @@ def has_vocabulary_of(source: str, tokenizer: PreTrainedTokenizerBase) -> bool:
     return own.get_vocab().items() <= tokenizer.get_vocab().items()
 
 
+def position_limit(model: Any) -> float:
+    """Beyond it, learned positions do not exist and rotary ones give nonsense, unless they are scaled to reach on."""
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    scale = rope["factor"] if rope.get("rope_type") in ("linear", "dynamic", "yarn") and rope.get("factor") else 1
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return int(limit * scale) if limit and limit > 0 else math.inf
+
+
 def attention_span(model: FLAForCausalLM) -> float:
     """The most tokens that a softmax block looks across, or 0 if there is none."""
     spans: list[float] = [0]

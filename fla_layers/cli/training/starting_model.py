@@ -17,6 +17,7 @@ from fla_layers.cli.loading import (
     load_model,
     load_saved,
     load_tokenizer,
+    position_limit,
     record_training_tokens,
 )
 from fla_layers.cli.presets import PRESETS
@@ -118,10 +119,10 @@ def _set_up_other(model: Any, settings: argparse.Namespace) -> None:
     for name, default in ONLY_FOR_OURS.items():
         if getattr(settings, name) != default:
             raise CommandError(f"{flag_of(name)} applies to this package's models, and --model is a {kind}")
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if limit and 0 < limit < settings.sequence_length:
+    if (limit := position_limit(model)) < settings.sequence_length:
         raise CommandError(
-            f"--sequence-length is {settings.sequence_length:,}, and the model's max_position_embeddings {limit:,}"
+            f"--sequence-length is {settings.sequence_length:,}; by its max_position_embeddings, the model's limit is"
+            f" {limit:,}"
         )
     if not runs_on_our_ops(model):
         report(f"patch does not know {kind}, so it runs on transformers' code, with one document in each sequence")

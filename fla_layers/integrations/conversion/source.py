@@ -40,6 +40,7 @@ def model_options(model: Any) -> dict[str, Any]:
         # Not the config's word for it: a checkpoint with two different matrices loads untied.
         "tie_word_embeddings": head.data_ptr() == embeddings.data_ptr(),
         "dtype": model.dtype,
+        "n_ctx": config.max_position_embeddings,
     }
 
 

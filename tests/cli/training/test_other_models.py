@@ -226,7 +226,7 @@ def test_a_bfloat16_base_stays_so_under_its_float32_adapter(tmp_path, data):
     [
         ("bert", {}, [], "looks ahead"),
         ("gemma3_text", {"use_bidirectional_attention": True}, [], "looks ahead"),
-        ("gpt2", {}, ["--sequence-length", 33], "max_position_embeddings 32"),
+        ("gpt2", {}, ["--sequence-length", 33], "the model's limit is 32"),
         ("llama", {}, ["--backend", "torch"], "--backend applies to this package's models"),
         ("llama", {}, ["--dense-warmup-steps", 1], "--dense-warmup-steps applies to this package's models"),
     ],

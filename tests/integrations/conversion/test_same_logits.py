@@ -109,6 +109,7 @@ def test_the_result_is_a_copy_with_the_sources_settings(name, dtype):
     assert model.training and model.config.dtype == dtype
     assert (model.lm_head.weight is model.model.embeddings.weight) == (name == "llama-3")
     assert [getattr(model.config, f"{x}_token_id") for x in ("pad", "bos", "eos")] == [0, 1, 2]
+    assert model.config.n_ctx == source.config.max_position_embeddings
     assert model.generation_config.top_k == 7 and model.generation_config.cache_implementation is None
 
     model.generation_config.eos_token_id.append(9)
