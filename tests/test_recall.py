@@ -27,7 +27,7 @@ def test_accuracy_is_the_share_of_values_that_the_token_before_predicts():
 
 def test_the_example_trains_three_models_above_chance_and_plots_them(tmp_path, monkeypatch):
     monkeypatch.setattr(recall, "SYMBOLS", 8)
-    results = recall.main([str(tmp_path), "--pairs", "1", "2", "--steps", "25"])
+    results = recall.main([str(tmp_path), "--pairs", "1", "2", "--steps", "40", "--schedule", "constant"])
     assert list(results) == ["gla", "gated_delta", "hybrid"]
     assert all(scores[1] > 0.5 and scores[2] > 0.25 for scores in results.values()), results
     assert (tmp_path / "recall.png").read_bytes().startswith(b"\x89PNG")

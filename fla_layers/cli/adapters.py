@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import CONFIG_NAME, cached_file
 
+from fla_layers.cli.checksums import first_difference, folder_checksums
 from fla_layers.cli.data.formats import require
-from fla_layers.cli.output_folder import ADAPTER_CONFIG_NAME
+from fla_layers.cli.output_folder import ADAPTER_CONFIG_NAME, LOG_NAME, WEIGHT_FILES, read_log
 
 # PEFT refuses an adapter on their out_proj, which transformers' fused kernels would bypass.
 MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
@@ -36,6 +37,17 @@ def base_of(source: str) -> Base | None:
     return Base(base, saved.get("revision"))
 
 
+def weight_checksums(files: dict[str, str]) -> dict[str, str]:
+    return {name: digest for name, digest in files.items() if any(map(Path(name).match, WEIGHT_FILES))}
+
+
+def check_same_base(source: str, base: Base) -> None:
+    """On other weights than it was trained with, an adapter would give nonsense without an error."""
+    then = read_log(Path(source) / LOG_NAME).get("base_checksums") if os.path.isdir(base.source) else None
+    if then and (change := first_difference(folder_checksums(Path(base.source), WEIGHT_FILES), then)):
+        raise ValueError(f"its base model {base.source} is not the one that it was trained on ({change})")
+
+
 def add_adapter(model: Any, rank: int, source: str) -> Any:
     """On every linear layer but the head. `source` is where `model` came from."""
     require("peft", "--lora", "lora")
@@ -49,6 +61,9 @@ def add_adapter(model: Any, rank: int, source: str) -> Any:
         and module is not model.get_output_embeddings()
         and not name.endswith(refused)
     }
+    # A subclass with its own forward may be a router, or several layers in one. Falcon has no others.
+    plain = (nn.Linear.forward, Conv1D.forward)
+    layers = {name: layer for name, layer in layers.items() if type(layer).forward in plain} or layers
     config = LoraConfig(
         r=rank,
         lora_alpha=rank,
@@ -60,7 +75,10 @@ def add_adapter(model: Any, rank: int, source: str) -> Any:
     is_local = os.path.exists(source)
     model.name_or_path = os.path.abspath(source) if is_local else source
     revision = None if is_local else Path(cached_file(source, CONFIG_NAME) or "").parent.name
-    return get_peft_model(model, config, revision=revision)
+    adapted: Any = get_peft_model(model, config, revision=revision)
+    # PEFT has shortened the names to endings, which it would take for stacked experts too when it loads them.
+    adapted.active_peft_config.target_modules = set(adapted.targeted_module_names)
+    return adapted
 
 
 def open_adapter(base: Any, source: str, trainable: bool = False) -> Any:
@@ -75,7 +93,17 @@ def open_adapter(base: Any, source: str, trainable: bool = False) -> Any:
     return model
 
 
+def merged(model: Any) -> Any:
+    if model.active_peft_config.is_prompt_learning:
+        raise ValueError("it is a soft prompt, expected an adapter that can be merged into the weights")
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if any(hasattr(layer, "base_layer") for layer in (embeddings, head)) and embeddings.weight is head.weight:
+        # The update to one would reach the other.
+        getattr(head, "base_layer", head).weight = nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model.merge_and_unload().requires_grad_().eval()
+
+
 def save_adapter(model: Any, weights: dict[str, Tensor], folder: Path) -> None:
     model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
-    model.generation_config.save_pretrained(folder)
     (folder / "README.md").unlink(missing_ok=True)  # a blank form, which would take the place of the user's own

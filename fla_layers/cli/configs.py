@@ -1,14 +1,24 @@
 """Build an untrained model from a preset or from a config file: ours, fla's or transformers'."""
 
 import json
+from dataclasses import fields
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+)
 
 from fla_layers.cli.console import CommandError, report
 from fla_layers.cli.data.byte_tokenizer import byte_tokenizer
+from fla_layers.cli.data.tokenizing import start_token
 from fla_layers.cli.flags import config_file, holds_tokenizer
 from fla_layers.cli.loading import id_count, keep_attention_cap, load_own_tokenizer, load_tokenizer, naming_faults
 from fla_layers.cli.presets import Preset
@@ -60,12 +70,23 @@ def _config_of(options: Any) -> PreTrainedConfig:
     kind = options.pop("model_type", FLAConfig.model_type)
     if kind == FLAConfig.model_type:
         return _our_config(options)
-    if kind not in CONFIG_MAPPING:
+    if kind not in CONFIG_MAPPING or CONFIG_MAPPING[kind] not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(
-            f"its model_type is {kind!r}, expected {FLAConfig.model_type!r}, one of transformers', or fla's 'gla',"
-            " 'gated_deltanet', 'kda', 'mamba2' or 'transformer'"
+            f"its model_type is {kind!r}, expected {FLAConfig.model_type!r}, a causal model of transformers,"
+            " or fla's 'gla', 'gated_deltanet', 'kda', 'mamba2' or 'transformer'"
         )
-    return AutoConfig.for_model(kind, **options)
+    config = AutoConfig.for_model(kind, **options)
+    _check_spelling(config, options)
+    return config
+
+
+def _check_spelling(config: PreTrainedConfig, options: dict[str, Any]) -> None:
+    """transformers keeps any name as an attribute. Some undeclared ones are read, or come from old releases."""
+    declared = [field.name for field in fields(config)]
+    for name in sorted(options.keys() & vars(config).keys() - set(declared)):
+        if meant := get_close_matches(name, set(declared) - options.keys(), 1, 0.9):
+            raise ValueError(f"{config.model_type} has no option {name}; did you mean {meant[0]}?")
+        report(f"{config.model_type} declares no option {name}, so it may have no effect")
 
 
 def _our_config(options: dict[str, Any]) -> FLAConfig:
@@ -76,9 +97,11 @@ def _our_config(options: dict[str, Any]) -> FLAConfig:
 def _build(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> Any:
     text = config.get_text_config()
     text.vocab_size = max(id_count(tokenizer), text.vocab_size)
-    text.bos_token_id, text.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
-    # transformers' models hold the padding token's embedding at zero, and it may be the one that starts a document.
-    text.pad_token_id = tokenizer.pad_token_id if isinstance(config, FLAConfig) else None
+    text.bos_token_id, text.eos_token_id = start_token(tokenizer), tokenizer.eos_token_id
+    text.pad_token_id = tokenizer.pad_token_id
+    # transformers' models hold the padding token's embedding at zero, so it must not be one that they read.
+    if not isinstance(config, FLAConfig) and text.pad_token_id in (text.bos_token_id, text.eos_token_id):
+        text.pad_token_id = None
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
     keep_attention_cap(model)
     return model

@@ -16,7 +16,7 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
-from fla_layers.cli.adapters import base_of, open_adapter
+from fla_layers.cli.adapters import base_of, check_same_base, merged, open_adapter
 from fla_layers.cli.console import CommandError
 from fla_layers.cli.data.tokenizing import start_token
 from fla_layers.cli.flags import check_tokenizer_source
@@ -51,10 +51,11 @@ def load_saved(source: str, tokenizer: str | None = None, **model_options: Any) 
     return model, loaded
 
 
-def load_model(source: str, trainable_adapter: bool = False, **options: Any) -> Any:
+def load_model(source: str, *, trainable_adapter: bool = False, **options: Any) -> Any:
     with naming_faults(source):
         if (base := base_of(source)) is None:
             return _load_whole(source, **options)
+        check_same_base(source, base)
         with naming_faults(base.source, "its base model "):
             model = _load_whole(base.source, revision=base.revision, **options)
         with suppress(OSError):  # other programs save none beside an adapter
@@ -62,7 +63,7 @@ def load_model(source: str, trainable_adapter: bool = False, **options: Any) -> 
         if trainable_adapter:
             return open_adapter(model, source, trainable=True)
         # Merged into bfloat16 weights, a small update would be rounded away.
-        return open_adapter(model.float(), source).merge_and_unload().requires_grad_().eval()
+        return merged(open_adapter(model.float(), source))
 
 
 def _load_whole(source: str, **options: Any) -> Any:
@@ -96,7 +97,8 @@ def position_limit(model: Any) -> float:
     """Beyond it, learned positions do not exist and rotary ones give nonsense, unless they are scaled to reach on."""
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     scale = rope["factor"] if rope.get("rope_type") in ("linear", "dynamic", "yarn") and rope.get("factor") else 1
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    names = "max_position_embeddings", "max_seq_len", "max_target_positions"
+    limit = next(filter(None, (getattr(model.config.get_text_config(), name, None) for name in names)), None)
     return int(limit * scale) if limit and limit > 0 else math.inf
 
 

@@ -30,6 +30,7 @@ SAVED_FILES = (
     "chat_template.jinja",
 )
 ADAPTER_FILES = (ADAPTER_CONFIG_NAME, "adapter_model.safetensors")
+WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 # Wider than what a run writes: an adapter or a token table would be loaded along with the new model.
 MODEL_FILES = (
     *SAVED_FILES,

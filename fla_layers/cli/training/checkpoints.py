@@ -1,11 +1,10 @@
 """The `checkpoints` folder of a run. A checkpoint has its name only while it is complete."""
 
-import hashlib
 import json
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -13,7 +12,8 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
-from fla_layers.cli.console import CommandError, progress_bar
+from fla_layers.cli.checksums import checksums, first_difference, folder_checksums
+from fla_layers.cli.console import CommandError
 from fla_layers.cli.data.token_file import TokenFile
 from fla_layers.cli.output_folder import ADAPTER_CONFIG_NAME, CONFIG_NAME, read_json
 
@@ -24,7 +24,6 @@ TRAINER_STATE_NAME = "trainer_state.json"
 ONLY_FOR_RESUMING = (RUN_NAME, OPTIMIZER_NAME, TRAINER_STATE_NAME)
 TOKENIZER_FILES = ("tokenizer*.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model")
 CHECKSUMMED_FILES = (CONFIG_NAME, ADAPTER_CONFIG_NAME, "*.safetensors", TRAINER_STATE_NAME, *TOKENIZER_FILES)
-BLOCK_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -199,27 +198,3 @@ def _scratch(folder: Path) -> Iterator[Path]:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def checksums(files: Iterable[Path]) -> dict[Path, str]:
-    """The SHA-256 of each file."""
-    digests = {file: hashlib.sha256() for file in files}
-    with progress_bar("Checksums", sum(file.stat().st_size for file in digests), "B") as bar:
-        for file, digest in digests.items():
-            with file.open("rb") as opened:
-                while block := opened.read(BLOCK_BYTES):
-                    digest.update(block)
-                    bar.update(len(block))
-    return {file: digest.hexdigest() for file, digest in digests.items()}
-
-
-def folder_checksums(folder: Path, patterns: Iterable[str]) -> dict[str, str]:
-    files = sorted({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})
-    return {file.name: digest for file, digest in checksums(files).items()}
-
-
-def first_difference(now: dict[str, str], then: dict[str, str]) -> str | None:
-    for name in then | now:
-        if now.get(name) != then.get(name):
-            return f"{name} {'is new' if name not in then else 'is missing' if name not in now else 'has changed'}"
-    return None

@@ -25,7 +25,8 @@ class Objective:
             output = model(input_ids=batch["input_ids"], use_cache=False)
             loss = summed_loss(output.logits, targets, "auto") / count
         if (router_loss := output.get("aux_loss")) is not None:
-            # transformers adds all of it to each batch's loss, so it would grow with the number of batches.
-            share = (targets != IGNORED).sum() / count if model.training else 0
-            loss = loss + self._router_weight * router_loss * (share - int(self._gives_loss))
+            if self._gives_loss:  # then all of it is in each batch's loss, and would grow with their number
+                loss = loss - self._router_weight * router_loss
+            if model.training:
+                loss = loss + self._router_weight * router_loss * (targets != IGNORED).sum() / count
         return loss

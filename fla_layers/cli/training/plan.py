@@ -8,25 +8,30 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from fla_layers.cli.checksums import checksums, first_difference, folder_checksums
 from fla_layers.cli.console import CommandError, report
 from fla_layers.cli.data.corpus import Corpus, open_corpus
 from fla_layers.cli.data.file_list import list_files
 from fla_layers.cli.data.hub import is_hub_id
-from fla_layers.cli.output_folder import ADAPTER_FILES, check_only_ours, check_replaceable, holds_model_of, stamps
+from fla_layers.cli.output_folder import (
+    ADAPTER_FILES,
+    WEIGHT_FILES,
+    check_only_ours,
+    check_replaceable,
+    holds_model_of,
+    stamps,
+)
 from fla_layers.cli.presets import PRESETS
 from fla_layers.cli.training.checkpoints import (
     TOKENIZER_FILES,
     Checkpoint,
     Checkpoints,
-    checksums,
-    first_difference,
-    folder_checksums,
 )
 from fla_layers.cli.training.ranks import Ranks
 from fla_layers.cli.training.settings import DATA_FLAGS, DATA_SETTINGS, flag_of, resolve_settings
 
 STARTING_FILES = {
-    "model": ("config.json", "model*.safetensors", "pytorch_model*.bin", *ADAPTER_FILES, *TOKENIZER_FILES),
+    "model": ("config.json", *WEIGHT_FILES, *ADAPTER_FILES, *TOKENIZER_FILES),
     "tokenizer": TOKENIZER_FILES,
 }
 EMPTY_FILE = hashlib.sha256().hexdigest()
@@ -178,13 +183,7 @@ def _starting_checksums(
 
 
 def _check_same_start(options: argparse.Namespace, resumed: Checkpoint) -> None:
-    """A resumed run reads only an adapter's base, so the others matter only if this command names them again."""
-    if resumed.settings.get("lora"):
-        base = argparse.Namespace(**vars(options) | resumed.settings)
-        now, then = (each.get("model", {}) for each in (_starting_checksums(base, ["model"]), resumed.sources))
-        if change := first_difference(now, then):
-            raise CommandError(f"cannot resume {resumed.folder}: its base model {base.model} differs ({change})")
-        options = argparse.Namespace(**vars(options) | {"model": None})
+    """They matter here only if this command names them again. An adapter's base is compared as it is loaded."""
     for flag, now in _starting_checksums(options, STARTING_FILES.keys() & resumed.sources.keys()).items():
         if now and (change := first_difference(now, resumed.sources[flag])):
             raise CommandError(

@@ -14,10 +14,10 @@ from matplotlib.ticker import MaxNLocator
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import PrinterCallback, TrainerState
-from transformers.utils import logging
+from transformers import GenerationConfig, PrinterCallback, TrainerState
+from transformers.utils import GENERATION_CONFIG_NAME, logging
 
-from fla_layers.cli.adapters import save_adapter
+from fla_layers.cli.adapters import save_adapter, weight_checksums
 from fla_layers.cli.console import CommandError, Stopped, report
 from fla_layers.cli.data.token_file import TokenFile
 from fla_layers.cli.data.tokenized import write_tokens
@@ -53,6 +53,7 @@ from fla_layers.cli.training.ranks import Ranks, StopRequest
 from fla_layers.cli.training.settings import remembered, sequences_per_pass, sequences_per_step
 from fla_layers.cli.training.starting_model import keeps_documents_apart, starting_model
 from fla_layers.cli.training.trainer import NonFiniteError, PackedTrainer, Progress, Schedule, trainer_arguments
+from fla_layers.integrations.attributes import replaced
 
 
 class Run:
@@ -170,10 +171,7 @@ class Run:
                 raise NonFiniteError(f"{name} is not finite after step {step}")
         with self.checkpoints.adding(step, settings.keep_checkpoints) as folder, _without_transformers_bars():
             try:
-                if settings.lora:
-                    save_adapter(self.model, weights, folder)
-                else:
-                    self.model.save_pretrained(folder, state_dict=weights)
+                self._write_model(weights, folder)
                 save_file(optimizer, folder / OPTIMIZER_NAME)
             except SafetensorError as error:  # how it reports a full disk
                 raise CommandError(f"cannot save step {step} in {self.checkpoints.folder}: {error}") from error
@@ -191,6 +189,8 @@ class Run:
                 "tokenizer_files": sorted(file.name for file in set(folder.iterdir()) - model_files),
                 "history": history,
             }
+            if settings.lora:
+                log["base_checksums"] = weight_checksums(plan.sources.get("model", {}))
             write_json(folder / LOG_NAME, log)
             loss_figure(history).savefig(folder / PLOT_NAME, dpi=130)
             # Only these fields, so that any version of the Trainer reads them.
@@ -203,6 +203,16 @@ class Run:
                 folder, step, remembered(settings), sequences, tokens["data"], plan.replaces, all_splits, plan.sources,
                 eval_tokens=tokens.get("eval_data"),
             ).write()  # fmt: skip
+
+    def _write_model(self, weights: dict[str, Tensor], folder: Path) -> None:
+        generation_config = self.model.generation_config
+        if self.plan.settings.lora:
+            save_adapter(self.model, weights, folder)
+        else:
+            # Many published ones load but would not be saved, such as those with a temperature and no do_sample.
+            with replaced(self.model, "generation_config", GenerationConfig()):
+                self.model.save_pretrained(folder, state_dict=weights)
+        generation_config.to_json_file(folder / GENERATION_CONFIG_NAME)
 
     def _after_divergence(self) -> str:
         if saved := self.checkpoints.complete():

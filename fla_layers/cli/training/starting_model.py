@@ -1,11 +1,12 @@
 """The model that a run starts from or resumes with: built or loaded, checked against the flags, and set up to train."""
 
 import argparse
+from copy import copy
 from typing import Any
 
 import torch
-from torch import nn
-from transformers import PreTrainedTokenizerBase, set_seed
+from torch import Tensor, nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedTokenizerBase, set_seed
 
 from fla_layers.cli.adapters import add_adapter, base_of
 from fla_layers.cli.configs import build_from_config, build_preset
@@ -17,6 +18,7 @@ from fla_layers.cli.loading import (
     load_model,
     load_saved,
     load_tokenizer,
+    naming_faults,
     position_limit,
     record_training_tokens,
 )
@@ -42,7 +44,8 @@ def starting_model(
     if resumed is None:
         model, tokenizer = _first_model(settings, dtype)
     elif settings.lora:
-        model, tokenizer = load_model(str(resumed.folder), True, dtype=dtype), load_tokenizer(str(resumed.folder))
+        model = load_model(str(resumed.folder), trainable_adapter=True, dtype=dtype)
+        tokenizer = load_tokenizer(str(resumed.folder))
     else:
         model, tokenizer = load_saved(str(resumed.folder), dtype=dtype)
     inner = without_adapter(model)
@@ -51,6 +54,7 @@ def starting_model(
     if tokenizer.eos_token_id is None:
         raise CommandError("the tokenizer has no end-of-text token to end a document with")
     record_training_tokens(inner, tokenizer)
+    inner.config.return_dict = True
     _copy_out_of_files(model)
     if isinstance(inner, FLAForCausalLM):
         _set_up_ours(inner, settings)
@@ -85,12 +89,14 @@ def _first_model(settings: argparse.Namespace, dtype: Any) -> tuple[Any, PreTrai
         return build_preset(PRESETS[source], settings.tokenizer)
     if is_bare_config(source):
         return build_from_config(source, settings.tokenizer)
-    model, tokenizer = load_saved(source, settings.tokenizer, dtype=dtype)
-    if settings.lora and base_of(source) is not None:
+    with naming_faults(source):
+        is_adapter = base_of(source) is not None
+    if settings.lora and is_adapter:
         raise CommandError(
             f"--model {source} is an adapter already; extend its run with --resume, or leave --lora out to train all"
             " weights"
         )
+    model, tokenizer = load_saved(source, settings.tokenizer, dtype=dtype)
     if settings.tokenizer is not None and not has_vocabulary_of(source, tokenizer):
         forget_token_ids(model)
     return model, tokenizer
@@ -120,18 +126,22 @@ def _set_up_other(model: Any, settings: argparse.Namespace) -> None:
         if getattr(settings, name) != default:
             raise CommandError(f"{flag_of(name)} applies to this package's models, and --model is a {kind}")
     if (limit := position_limit(model)) < settings.sequence_length:
-        raise CommandError(
-            f"--sequence-length is {settings.sequence_length:,}; by its max_position_embeddings, the model's limit is"
-            f" {limit:,}"
-        )
+        raise CommandError(f"--sequence-length is {settings.sequence_length:,}; the model's limit is {limit:,}")
+    if type(model.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise CommandError(f"--model {settings.model} would be saved as a {kind}, which the Auto classes cannot open")
+    vars(model.config).pop("auto_map", None)  # it names files that are neither used nor saved
+    if getattr(model.config, "rescale_every", 0):  # RWKV would divide its weights in place for each held-out pass
+        model.base_model.config = copy(model.config)
+        model.base_model.config.rescale_every = 0
     if not runs_on_our_ops(model):
         report(f"patch does not know {kind}, so it runs on transformers' code, with one document in each sequence")
-    else:
-        try:
+    try:
+        if runs_on_our_ops(model):
             _patch(model)
-        except ValueError as error:
-            raise CommandError(str(error)) from error
-    if _looks_ahead(model):
+        looks_ahead = _looks_ahead(model)
+    except Exception as error:  # the first pass shows what is wrong with a config, in whatever way
+        raise CommandError(f"cannot train --model {settings.model}: {error}") from error
+    if looks_ahead:
         raise CommandError(f"--model {settings.model} looks ahead, so it would see the token that it has to predict")
 
 
@@ -142,10 +152,19 @@ def _patch(model: Any) -> None:
         patch(model)
 
 
-@torch.no_grad()
 def _looks_ahead(model: Any) -> bool:
-    """Encoders load as causal models too, and each family has its own option for attention in both directions."""
-    rows = torch.arange(2, 6).repeat(2, 1)
-    rows[1, 2:] += 2
-    first, second = model.eval()(input_ids=rows, use_cache=False).logits[:, :2].float()
-    return not torch.allclose(first, second, rtol=0, atol=64 * torch.finfo(model.dtype).eps * first.abs().max().item())
+    """Encoders load as causal models too, and each family has its own option for attention in both directions.
+
+    By gradients, which are zero in any precision where a difference of logits would be rounding noise.
+    """
+    embedded: list[Tensor] = []
+
+    def keep(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    with model.get_input_embeddings().register_forward_hook(keep):
+        logits = model.eval()(input_ids=torch.arange(3, 7)[None], use_cache=False).logits
+    (gradient,) = torch.autograd.grad(logits[0, :2].float().square().sum(), embedded[0])
+    sizes = gradient.flatten(0, -2).float().norm(dim=1)
+    return bool(sizes[-2:].max() > 1e-5 * sizes.max())

@@ -119,7 +119,8 @@ def test_a_config_may_be_saved_as_windows_does(tmp_path, encoding):
         ({"model_type": "delta_net"}, "model_type is 'delta_net'"),
         ({"model_type": "gla", "attnres_block_size": 2}, "attnres_block_size is 2"),
         ({"model_type": "mamba2", "norm_before_gate": True}, "norm_before_gate is True"),
-        ({"model_type": "t5"}, "T5Config"),
+        ({"model_type": "t5"}, "model_type is 't5'"),
+        (LLAMA | {"num_key_value_head": 1}, "did you mean num_key_value_heads"),
     ],
 )
 def test_a_wrong_config_is_refused_by_name(tmp_path, options, message):

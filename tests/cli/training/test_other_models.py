@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub import constants
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import cross_entropy
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -17,17 +17,21 @@ from fla_layers.cli.main import main
 from tests.cli.support import contents, losses, read_log, save_tokenizer
 from tests.cli.training.support import ROUNDING, assert_same_run, forked_run, stopped_run, train
 from tests.helpers import DEVICE, assert_close
-from tests.integrations.support import COMMON, MODELS, UNUSUAL, Oracle, randomised, stock_model
+from tests.integrations.support import ATTENTION, COMMON, MODELS, UNUSUAL, Oracle, randomised, stock_model
 from tests.models.fla_format import hub_folder
 
 # `patch` lacks these. GPT-2 has dropout and learned positions, and Mamba computes its loss by itself.
 OTHERS = {
     "gpt2": dict(vocab_size=61, n_embd=32, n_layer=2, n_head=4, n_positions=32, bos_token_id=1, eos_token_id=2),
     "mamba": COMMON,
+    "rwkv": COMMON | dict(num_hidden_layers=3, rescale_every=1),
+    "falcon": COMMON | dict(num_attention_heads=4),
+    "phimoe": ATTENTION | dict(num_local_experts=4),
+    "mpt": dict(vocab_size=61, d_model=32, n_heads=4, n_layers=1, max_seq_len=16),
     "bert": COMMON | dict(num_attention_heads=4, intermediate_size=48),
 }
 NO_DROPOUT = dict(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
-QUICK = ("qwen3_5_text", "mamba2", "gpt2", "mamba")
+QUICK = ("qwen3_5_text", "mamba2", "gpt2", "rwkv")
 FLAGS = ["--sequence-length", 24, "--precision", "float32", "--logging-steps", 1, "--learning-rate", 0.003]
 
 
@@ -71,12 +75,14 @@ def reopened(folder, **options):
 
 
 @pytest.mark.slow_if(lambda name: name not in QUICK)
-@pytest.mark.parametrize("name", [*MODELS, *UNUSUAL, "gpt2", "mamba"])
+@pytest.mark.parametrize("name", [*MODELS, *UNUSUAL, "gpt2", "mamba", "rwkv"])
 def test_a_step_matches_the_oracle_and_the_model_keeps_its_type(tmp_path, data, name):
     model = saved(tmp_path / "start", name, **NO_DROPOUT if name == "gpt2" else {})
     one_step = ["--max-steps", 1, "--batch-size", 4, "--gradient-accumulation", 3]
     assert train(tmp_path / "out", "--model", tmp_path / "start", *data, *one_step) == 0
     oracle, log = Oracle(model), read_log(tmp_path / "out")
+    if name == "rwkv":  # in evaluation mode its weights, and so their gradients, are scaled
+        oracle.model.train()
     (loss := oracle_loss(oracle, RECORDS["data"])).backward()
     norm = torch.cat([x.grad.flatten() for x in oracle.model.parameters() if x.grad is not None]).norm()
     assert [log["history"][0][key] for key in ("loss", "grad_norm")] == pytest.approx(
@@ -93,7 +99,7 @@ def test_a_step_matches_the_oracle_and_the_model_keeps_its_type(tmp_path, data, 
 
 
 @pytest.mark.slow_if(lambda name: name not in ("qwen3_5_text", "gpt2"))
-@pytest.mark.parametrize("name", [*MODELS, *UNUSUAL, "gpt2", "mamba"])
+@pytest.mark.parametrize("name", [*MODELS, *UNUSUAL, "gpt2", "mamba", "falcon", "phimoe"])
 def test_an_adapter_resumes_exactly_and_opens_in_peft(tmp_path, data, name):
     model = saved(tmp_path / "base", name)
     before = contents(tmp_path / "base")
@@ -179,9 +185,9 @@ def test_an_adapter_needs_its_base_and_all_its_weights(adapter, refusal):
     save_file(dict(list(weights.items())[1:]), folder / "adapter_model.safetensors")
     with pytest.warns(UserWarning, match="missing adapter keys"):
         assert "(1 missing in all)" in refusal(*generate)
-    saved(base, "llama", intermediate_size=40)
-    extend = ["train", "--output-dir", folder, "--resume", "--max-steps", 2, "--overwrite"]
-    assert f"its base model {base} differs (config.json has changed)" in refusal(*extend)
+    save_file({name: x + 1 for name, x in load_file(base / "model.safetensors").items()}, base / "model.safetensors")
+    for command in generate, ["train", "--output-dir", folder, "--resume", "--max-steps", 2, "--overwrite"]:
+        assert f"{base} is not the one that it was trained on (model.safetensors has changed)" in refusal(*command)
     shutil.rmtree(base)
     assert f"its base model {base} is gone" in refusal(*generate)
 
@@ -226,6 +232,8 @@ def test_a_bfloat16_base_stays_so_under_its_float32_adapter(tmp_path, data):
     [
         ("bert", {}, [], "looks ahead"),
         ("gemma3_text", {"use_bidirectional_attention": True}, [], "looks ahead"),
+        ("mpt", {}, [], "the model's limit is 16"),
+        ("llama", {"num_key_value_heads": 3}, [], "cannot train --model"),
         ("gpt2", {}, ["--sequence-length", 33], "the model's limit is 32"),
         ("llama", {}, ["--backend", "torch"], "--backend applies to this package's models"),
         ("llama", {}, ["--dense-warmup-steps", 1], "--dense-warmup-steps applies to this package's models"),
@@ -235,3 +243,39 @@ def test_what_cannot_be_trained_is_refused(tmp_path, data, refusal, name, option
     saved(tmp_path / "start", name, **options)
     assert message in refusal("train", "--output-dir", tmp_path / "out", "--model", tmp_path / "start", *data, *flags)
     assert not Path(tmp_path / "out").exists()
+
+
+def test_an_encoder_in_bfloat16_is_refused_too(tmp_path, data, refusal):
+    saved(tmp_path / "start", "bert").bfloat16().save_pretrained(tmp_path / "start")
+    flags = ["--model", tmp_path / "start", *data, "--lora", 2, "--precision", "bfloat16"]
+    assert "looks ahead" in refusal("train", "--output-dir", tmp_path / "out", *flags)
+
+
+def test_an_adapter_beside_many_stacked_experts_opens_again(tmp_path, data):
+    """With 20 layers or more to adapt, PEFT names them by their endings, which its experts have too."""
+    saved(tmp_path / "base", "qwen3_moe", num_hidden_layers=5, mlp_only_layers=[0, 1], layer_types=None)
+    assert train(tmp_path / "out", "--model", tmp_path / "base", "--lora", 2, *data, "--max-steps", 1) == 0
+    loss = oracle_loss(Oracle(load_saved(str(tmp_path / "out"))[0].to(DEVICE)), RECORDS["eval-data"])
+    assert read_log(tmp_path / "out")["held_out_loss"] == pytest.approx(loss.item(), rel=ROUNDING)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("target", ["embed_tokens", "lm_head"])
+def test_an_adapter_on_one_side_of_tied_weights_is_merged_into_that_side(tmp_path, target):
+    saved(tmp_path / "base", "llama", tie_word_embeddings=True)
+    config = LoraConfig(r=2, target_modules=[target], init_lora_weights=False, task_type="CAUSAL_LM")
+    (adapted := get_peft_model(reopened(tmp_path / "base"), config)).save_pretrained(tmp_path / "adapter")
+    load_saved(save_tokenizer(tmp_path / "adapter"))[0].save_pretrained(tmp_path / "merged")
+    ids = torch.tensor(RECORDS["data"][:1], device=DEVICE)
+    assert_close(reopened(tmp_path / "merged")(ids).logits, adapted(input_ids=ids).logits, ROUNDING)
+
+
+@pytest.mark.parametrize("flags", [[], ["--lora", 2]], ids=["whole", "lora"])
+def test_settings_that_transformers_only_loads_are_saved_too(tmp_path, data, flags):
+    saved(start := tmp_path / "start", "llama")
+    (start / "generation_config.json").write_text('{"temperature": 0.6}')
+    odd = {"return_dict": False, "auto_map": {"AutoModelForCausalLM": "gone.Model"}}
+    (start / "config.json").write_text(json.dumps(json.loads((start / "config.json").read_text()) | odd))
+    assert train(tmp_path / "out", "--model", start, *data, "--max-steps", 1, *flags) == 0
+    assert load_saved(str(tmp_path / "out"))[0].generation_config.temperature == 0.6
+    assert all("gone.Model" not in file.read_text() for file in tmp_path.glob("out/*.json"))
