@@ -82,9 +82,9 @@ def _config_of(options: Any) -> PreTrainedConfig:
 
 def _check_spelling(config: PreTrainedConfig, options: dict[str, Any]) -> None:
     """transformers keeps any name as an attribute. Some undeclared ones are read, or come from old releases."""
-    declared = [field.name for field in fields(config)]
-    for name in sorted(options.keys() & vars(config).keys() - set(declared)):
-        if meant := get_close_matches(name, set(declared) - options.keys(), 1, 0.9):
+    declared = {*(field.name for field in fields(config)), *(getattr(config, "rope_parameters", None) or ())}
+    for name in sorted(options.keys() & vars(config).keys() - declared):
+        if meant := get_close_matches(name, declared - options.keys(), 1, 0.9):
             raise ValueError(f"{config.model_type} has no option {name}; did you mean {meant[0]}?")
         report(f"{config.model_type} declares no option {name}, so it may have no effect")
 

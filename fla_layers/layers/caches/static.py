@@ -119,4 +119,5 @@ def _attend(
     weights = scores.softmax(4)
     if sink is not None:
         weights = weights * (scores.logsumexp(4, keepdim=True) - sink.to(dtype).view(*groups, 1, 1)).sigmoid()
-    return (weights @ v.to(dtype).transpose(1, 2)[:, :, None]).permute(0, 3, 1, 2, 4).flatten(2, 3).to(q.dtype)
+    heads = (weights @ v.to(dtype).transpose(1, 2)[:, :, None]).permute(0, 3, 1, 2, 4)
+    return heads.contiguous().flatten(2, 3).to(q.dtype)  # as a view, torch 2.11 would refuse a dynamic length
