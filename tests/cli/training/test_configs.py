@@ -72,10 +72,11 @@ def test_a_folder_with_only_a_config_brings_its_tokenizer(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["model.safetensors.index.json", "model.gguf", "weights.pt", "training_log.json"])
-def test_a_folder_whose_weights_do_not_open_is_not_taken_for_a_config(tmp_path, refusal, name):
+def test_a_folder_whose_weights_do_not_open_is_not_taken_for_a_config(tmp_path, text_file, refusal, name):
     FLAConfig(**OURS).save_pretrained(start := tmp_path / "start")
     (start / name).write_text("{}")
-    assert "cannot load" in refusal("train", "--model", save_tokenizer(start), "--output-dir", tmp_path / "out")
+    flags = ["--model", save_tokenizer(start), "--data", text_file, "--output-dir", tmp_path / "out"]
+    assert "cannot load" in refusal("train", *flags)
 
 
 @pytest.mark.parametrize("kind", FLAS)
