@@ -23,8 +23,10 @@ from fla_layers.cli.data.round_trip import RoundTrip
 from fla_layers.cli.data.tokenizing import Tokens, start_token, tokenize
 from fla_layers.cli.loading import (
     attention_span,
+    declared_positions,
     load_saved,
     load_trained_length,
+    looks_ahead,
     patch_if_hybrid,
     resolve_backend,
     resolve_device,
@@ -63,16 +65,16 @@ def evaluate_corpus(corpus: Corpus, options: argparse.Namespace, softmax_context
     )
     if model.dtype != torch.bfloat16:
         model.float()
-    model.to(device)
+    start = start_token(tokenizer)
     if isinstance(model, FLAForCausalLM):
-        resolve_backend(options.backend, model.device)
+        resolve_backend(options.backend, device)
         model.set_backend(options.backend)
     elif options.backend != "auto":
         raise CommandError(f"--backend applies to this package's models, and --model holds a {type(model).__name__}")
-    start = start_token(tokenizer)
-    if not isinstance(model, FLAForCausalLM):
+    else:
         patch_if_hybrid(model)
-        _check_is_decoder(model, start)
+        _check_is_decoder(model, start)  # before it moves: a GPU would compile a backward pass just for this
+    model.to(device)
     context_length = _context_length(model, options, softmax_context_length)
     report(f"{model.num_parameters():,} parameters, on {model.device} in {precision}")
 
@@ -155,17 +157,17 @@ def _context_length(model: Any, options: argparse.Namespace, softmax_default: in
             return min(trained, softmax_default)
         if span < math.inf:  # then the cache has a constant size
             return asked
-    limit = _position_limit(model.config.get_text_config())
+    limit = _position_limit(model)
     if asked is not None and asked > limit:
         raise CommandError(f"--context-length is {asked:,}; the model's limit is {limit:,}")
     return asked or int(min(softmax_default, limit))
 
 
-def _position_limit(config: Any) -> float:
-    rope = getattr(config, "rope_parameters", None) or {}
+def _position_limit(model: Any) -> float:
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":  # further on, it rotates by other angles than the cached keys have
         return rope["original_max_position_embeddings"]
-    return getattr(config, "max_position_embeddings", None) or math.inf
+    return declared_positions(model)
 
 
 def tokens_per_pass(model: Any) -> int:
@@ -185,6 +187,8 @@ def _check_is_decoder(model: Any, start: int) -> None:
         raise CommandError(
             f"cannot evaluate a {type(model).__name__}: expected a decoder of ours, a Llama-style one or one for patch"
         )
+    if looks_ahead(model):
+        raise CommandError(f"cannot evaluate a {type(model).__name__} that looks ahead: it would see the answers")
 
 
 def score(

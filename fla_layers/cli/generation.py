@@ -17,7 +17,7 @@ from fla_layers.cli.decoding import (
     report_speed,
     start_decoding,
 )
-from fla_layers.cli.loading import position_limit, resolve_device
+from fla_layers.cli.loading import declared_positions, position_limit, resolve_device
 from fla_layers.cli.streaming import BatchStreamer, ContinuationStreamer
 from fla_layers.integrations import shared_prefix_generate
 from fla_layers.models.shared_prefix import CannotSharePrefixes
@@ -77,8 +77,7 @@ def _continue_together(
 
 
 def _check_length(model: Any, tokens: int, options: argparse.Namespace) -> None:
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if limit is not None and tokens + options.max_new_tokens > limit:
+    if tokens + options.max_new_tokens > (limit := declared_positions(model)):
         raise CommandError(
             f"{options.prefix_file} and the longest prompt make {tokens:,} tokens, and --max-new-tokens adds "
             f"{options.max_new_tokens:,}; the model's limit is {limit:,} in all"

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -93,13 +94,37 @@ def has_vocabulary_of(source: str, tokenizer: PreTrainedTokenizerBase) -> bool:
     return own.get_vocab().items() <= tokenizer.get_vocab().items()
 
 
+@torch.enable_grad()
+def looks_ahead(model: Any) -> bool:
+    """Encoders load as causal models too, and each family has its own option for attention in both directions.
+
+    By gradients, which are zero in any precision where a difference of logits would be rounding noise.
+    """
+    embedded: list[Tensor] = []
+
+    def keep(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    with model.get_input_embeddings().register_forward_hook(keep):
+        logits = model.eval()(input_ids=torch.arange(3, 7, device=model.device)[None], use_cache=False).logits
+    (gradient,) = torch.autograd.grad(logits[0, :2].float().square().sum(), embedded[0])
+    sizes = gradient.flatten(0, -2).float().norm(dim=1)
+    return bool(sizes[-2:].max() > 1e-5 * sizes.max())
+
+
+def declared_positions(model: Any) -> float:
+    names = "max_position_embeddings", "max_seq_len", "max_target_positions"
+    limit = next(filter(None, (getattr(model.config.get_text_config(), name, None) for name in names)), None)
+    return limit if limit and limit > 0 else math.inf
+
+
 def position_limit(model: Any) -> float:
     """Beyond it, learned positions do not exist and rotary ones give nonsense, unless they are scaled to reach on."""
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     scale = rope["factor"] if rope.get("rope_type") in ("linear", "dynamic", "yarn") and rope.get("factor") else 1
-    names = "max_position_embeddings", "max_seq_len", "max_target_positions"
-    limit = next(filter(None, (getattr(model.config.get_text_config(), name, None) for name in names)), None)
-    return int(limit * scale) if limit and limit > 0 else math.inf
+    limit = declared_positions(model)
+    return int(limit * scale) if limit < math.inf else limit
 
 
 def attention_span(model: FLAForCausalLM) -> float:

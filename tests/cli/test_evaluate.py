@@ -282,8 +282,11 @@ def long_rope_model():
         (other_model, ["--backend", "torch"], "--backend applies to this package's models"),
         (lambda: other_model("bert"), [], "cannot evaluate a BertLMHeadModel"),
         (lambda: other_model("mamba"), [], "cannot evaluate a MambaForCausalLM"),
+        (lambda: other_model("gemma3_text", use_bidirectional_attention=True), [], "looks ahead"),
+        (lambda: other_model(is_causal=False), [], "looks ahead"),
+        (lambda: other_model("mpt", max_seq_len=64), ["--context-length", 65], "the model's limit is 64"),
     ],
-    ids=["nan", "positions", "long-rope", "backend", "encoder", "recurrent"],
+    ids=["nan", "positions", "long-rope", "backend", "encoder", "recurrent", "both-ways", "not-causal", "max-seq-len"],
 )
 def test_what_cannot_be_scored_is_refused(tmp_path, refusal, data, build, flags, message):
     assert message in refusal("evaluate", "--model", save(build(), tmp_path), "--data", data, *flags)

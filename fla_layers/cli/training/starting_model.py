@@ -5,7 +5,7 @@ from copy import copy
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedTokenizerBase, set_seed
 
 from fla_layers.cli.adapters import add_adapter, base_of
@@ -18,6 +18,7 @@ from fla_layers.cli.loading import (
     load_model,
     load_saved,
     load_tokenizer,
+    looks_ahead,
     naming_faults,
     position_limit,
     record_training_tokens,
@@ -138,10 +139,10 @@ def _set_up_other(model: Any, settings: argparse.Namespace) -> None:
     try:
         if runs_on_our_ops(model):
             _patch(model)
-        looks_ahead = _looks_ahead(model)
+        sees_answers = looks_ahead(model)
     except Exception as error:  # the first pass shows what is wrong with a config, in whatever way
         raise CommandError(f"cannot train --model {settings.model}: {error}") from error
-    if looks_ahead:
+    if sees_answers:
         raise CommandError(f"--model {settings.model} looks ahead, so it would see the token that it has to predict")
 
 
@@ -150,21 +151,3 @@ def _patch(model: Any) -> None:
         patch(model, return_logits=False)
     except ValueError:  # some losses need all logits
         patch(model)
-
-
-def _looks_ahead(model: Any) -> bool:
-    """Encoders load as causal models too, and each family has its own option for attention in both directions.
-
-    By gradients, which are zero in any precision where a difference of logits would be rounding noise.
-    """
-    embedded: list[Tensor] = []
-
-    def keep(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-        embedded.append(output.detach().requires_grad_())
-        return embedded[-1].clone()
-
-    with model.get_input_embeddings().register_forward_hook(keep):
-        logits = model.eval()(input_ids=torch.arange(3, 7)[None], use_cache=False).logits
-    (gradient,) = torch.autograd.grad(logits[0, :2].float().square().sum(), embedded[0])
-    sizes = gradient.flatten(0, -2).float().norm(dim=1)
-    return bool(sizes[-2:].max() > 1e-5 * sizes.max())
