@@ -32,7 +32,7 @@ LIMIT = 0.01
 def read_batches(corpus: Corpus, count: int) -> Tensor:
     """[count, *BATCH]: the start of the text as bytes, cut into rows that do not overlap, in a fixed random order."""
     needed, text = count * BATCH[0] * BATCH[1], bytearray()
-    for piece in corpus.pieces("Reading"):
+    for piece in corpus.read("Reading").pieces:
         text += piece.text.encode() + b"\n" * piece.ends_document
         if len(text) >= needed:
             rows = torch.frombuffer(text, dtype=torch.uint8, count=needed).view(-1, BATCH[1])

@@ -20,7 +20,7 @@ from benchmarks.report.runs import describe
 from benchmarks.runner import Runner
 from fla_layers import patch
 from fla_layers.cli.console import CommandError
-from fla_layers.cli.data.corpus import Piece
+from fla_layers.cli.data.corpus import Piece, Stream
 from fla_layers.cli.presets import PRESETS
 from tests.integrations.support import stock_model
 
@@ -98,7 +98,7 @@ def test_hybrid_prefixes_gives_the_ratio_on_the_clock(run_small, monkeypatch, wo
 
 def test_parity_batches_hold_each_row_of_the_text_once(monkeypatch):
     monkeypatch.setattr(parity, "BATCH", (2, 4))
-    corpus = SimpleNamespace(pieces=lambda _: (Piece(f"{number:03}", True) for number in range(8)))
+    corpus = SimpleNamespace(read=lambda _: Stream(Piece(f"{number:03}", True) for number in range(8)))
     rows = [bytes(row) for row in parity.read_batches(corpus, 3).flatten(0, 1).tolist()]
     assert sorted(rows) == [b"%03d\n" % number for number in range(6)] != rows
     with pytest.raises(CommandError, match="32 bytes of text, expected at least 40"):

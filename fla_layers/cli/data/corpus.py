@@ -83,13 +83,6 @@ class Corpus:
         whole: Iterator[Any] = chain([first], contents)
         return Stream(pieces=whole) if isinstance(first, Piece) else Stream(records=whole)
 
-    def pieces(self, description: str) -> Iterator[Piece]:
-        """For a reader that has no use for records."""
-        for piece in self._contents(description):
-            if not isinstance(piece, Piece):
-                raise CommandError(f"{piece.place}: expected text, not ids or a chat")
-            yield piece
-
     def _contents(self, description: str) -> Iterator[Piece | Record]:
         counts: Counter[str] = Counter()
         first: dict[str, str] = {}

@@ -4,7 +4,6 @@ In a file of records, each id comes with its label. Where sequences cannot start
 follows the ids.
 """
 
-import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fla_layers.cli.checksums import checksums
 from fla_layers.cli.console import CommandError
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class TokenFile:
     path: Path
     count: int
     dtype: str
-    sha256: str
+    sha256: str = ""  # once it is `completed`
     records: int = 0  # none in a file of text
     scored: int = 0  # how many labels the records have
     sequences: int = 0  # in the index
@@ -75,7 +75,7 @@ def write_token_file(path: Path, tokens: Iterable["Tokens"], vocab_size: int, li
             file.write(stored.data)
             if (count := count + len(stored)) == limit:
                 break
-    return _completed(TokenFile(path, count, dtype, ""))
+    return TokenFile(path, count, dtype)
 
 
 def write_record_file(path: Path, examples: Iterable["Example"], vocab_size: int, limit: int | None) -> TokenFile:
@@ -90,7 +90,7 @@ def write_record_file(path: Path, examples: Iterable["Example"], vocab_size: int
             count, records, scored = count + len(rows) + 1, records + 1, scored + int((rows[:, 1] != UNSCORED).sum())
             if limit is not None and count >= limit:
                 break
-    return _completed(TokenFile(path, count, dtype, "", records, scored))
+    return TokenFile(path, count, dtype, records=records, scored=scored)
 
 
 def add_index(file: TokenFile, length: int, packs: bool) -> TokenFile:
@@ -100,7 +100,14 @@ def add_index(file: TokenFile, length: int, packs: bool) -> TokenFile:
         while block := list(islice(starts, BLOCK)):
             opened.write(np.array(block, PLACE).data)
             sequences += len(block)
-    return _completed(replace(file, sequences=sequences, length=length, packs=packs))
+    return replace(file, sequences=sequences, length=length, packs=packs)
+
+
+def completed(file: TokenFile) -> TokenFile:
+    """Safely on disk, and with its checksum."""
+    with file.path.open("r+b") as opened:
+        os.fsync(opened.fileno())
+    return replace(file, sha256=checksums([file.path])[file.path])
 
 
 def _record_starts(file: TokenFile, length: int, packs: bool) -> Iterator[int]:
@@ -126,16 +133,6 @@ def _separators(file: TokenFile) -> Iterator[int]:
 
 def _dtype(vocab_size: int) -> str:
     return "<u2" if vocab_size < 2**16 else "<u4"
-
-
-def _completed(file: TokenFile) -> TokenFile:
-    """Safely on disk, and with its checksum."""
-    digest = hashlib.sha256()
-    with file.path.open("r+b") as opened:
-        os.fsync(opened.fileno())
-        while block := opened.read(BLOCK):
-            digest.update(block)
-    return replace(file, sha256=digest.hexdigest())
 
 
 def _with_separators(tokens: Iterable["Tokens"]) -> Iterator[np.ndarray]:

@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerBase
 from fla_layers.cli.data.corpus import Corpus
 from fla_layers.cli.data.examples import Labeller
 from fla_layers.cli.data.round_trip import SAMPLING_INTERVAL, RoundTrip
-from fla_layers.cli.data.token_file import TokenFile, add_index, write_record_file, write_token_file
+from fla_layers.cli.data.token_file import TokenFile, add_index, completed, write_record_file, write_token_file
 from fla_layers.cli.data.tokenizing import tokenize
 
 
@@ -31,10 +31,10 @@ def write_tokens(
         labeller = Labeller(tokenizer, vocab_size, length, "--sequence-length")
         file = write_record_file(path, labeller.label(records), vocab_size, limit)
         labeller.check()
-        return add_index(file, length, packs)
+        return completed(add_index(file, length, packs))
     round_trip = RoundTrip(tokenizer)
     file = write_token_file(
         path, tokenize(round_trip.measuring(pieces, SAMPLING_INTERVAL), tokenizer), vocab_size, limit
     )
     round_trip.check_suits("the data")
-    return file if packs else add_index(file, length, packs)
+    return completed(file if packs else add_index(file, length, packs))

@@ -10,7 +10,6 @@ from fla_layers.layers.parts.positions import inverse, real_tokens_first, reorde
 from fla_layers.ops.fused import convolution_step, short_convolution
 from fla_layers.runtime.backend import Backend
 from fla_layers.runtime.checks import check_integers
-from fla_layers.runtime.export import is_exporting
 from fla_layers.runtime.sequences import boundaries_of, to_device
 
 
@@ -34,11 +33,7 @@ def convolution_layout(
         else:
             lengths = boundaries_of(mask[0])[to_device(cu_seqlens, x.device).clamp(0, time)].diff()
     if mask is not None and time > 1:
-        if cu_seqlens is None and is_exporting():  # ONNX has no stable sort, so the keys are made distinct
-            places = torch.arange(time, device=mask.device)
-            order = torch.where(mask, places, places + time).argsort(1)
-        else:
-            order = real_tokens_first(mask, cu_seqlens)
+        order = real_tokens_first(mask, cu_seqlens)
         orders = order, inverse(order)
     return ConvolutionLayout(cu_seqlens, with_histories, lengths, orders, in_place and time == 1)
 

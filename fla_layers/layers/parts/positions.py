@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fla_layers.runtime.export import is_exporting
 from fla_layers.runtime.sequences import owners, to_device
 
 
@@ -26,9 +27,11 @@ def token_positions(x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, p
 
 def real_tokens_first(mask: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     """The [B, T] order that moves the masked tokens of each sequence to its end."""
-    rank = (~mask).long()
+    rank, time = (~mask).long(), mask.shape[1]
     if cu_seqlens is not None:
-        rank = rank + 2 * owners(to_device(cu_seqlens, mask.device), mask.shape[1])
+        rank = rank + 2 * owners(to_device(cu_seqlens, mask.device), time)
+    if is_exporting():  # ONNX has no stable sort, so the keys are made distinct
+        return (rank * time + torch.arange(time, device=mask.device)).argsort(1)
     return rank.argsort(dim=1, stable=True)
 
 

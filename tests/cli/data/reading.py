@@ -32,4 +32,4 @@ def join(pieces):
 
 
 def documents(*arguments, **options):
-    return join(corpus(*arguments, **options).pieces("Reading"))
+    return join(corpus(*arguments, **options).read("Reading").pieces)

@@ -93,8 +93,8 @@ def test_blank_records_are_reported_once_and_every_pass_is_the_same(tmp_path, ca
     write(tmp_path / "a.jsonl", '{"text": "a"}\n{"text": " \\n"}\n{"text": null}\n{"text": "b"}')
     source = corpus("a.jsonl")
     source.check()
-    assert next(source.pieces("Abandoned")) == ("a", True)
-    assert join(source.pieces("Once")) == join(source.pieces("Twice")) == ["a", "b"]
+    assert next(source.read("Abandoned").pieces) == ("a", True)
+    assert join(source.read("Once").pieces) == join(source.read("Twice").pieces) == ["a", "b"]
     assert capsys.readouterr().err == "Blank records left out: 2, the first being record 2 of a.jsonl\n"
 
 
@@ -197,7 +197,7 @@ def test_memory_stays_far_below_the_size_of_the_file(tmp_path, name, start, reco
     source = corpus(write(tmp_path / name, COMPRESSORS.get(name.split(".")[-1], bytes)(content)))
     tracemalloc.start()
     try:
-        characters = sum(len(piece.text) for piece in source.pieces("Reading"))
+        characters = sum(len(piece.text) for piece in source.read("Reading").pieces)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

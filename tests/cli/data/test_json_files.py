@@ -104,9 +104,9 @@ def test_endless_nesting_is_refused(tmp_path, start, cause):
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_an_abandoned_array_prints_no_traceback(tmp_path):
-    pieces = corpus(write(tmp_path / "a.json", '["a", "b"]')).pieces("Reading")
+    pieces = corpus(write(tmp_path / "a.json", '["a", "b"]')).read("Reading").pieces
     assert next(pieces) == ("a", True)
-    pieces.close()
+    del pieces
 
 
 def test_the_flag_picks_the_field(tmp_path):

@@ -60,6 +60,6 @@ def test_a_large_row_group_is_not_loaded_whole(tmp_path):
     texts = [generator.randbytes(500).hex() for _ in range(40_000)]
     file = save(tmp_path / "a.parquet", {"text": texts}, compression="none")
     before = pyarrow.total_allocated_bytes()
-    held = [pyarrow.total_allocated_bytes() - before for _ in corpus(file).pieces("Reading")]
+    held = [pyarrow.total_allocated_bytes() - before for _ in corpus(file).read("Reading").pieces]
     assert len(held) == len(texts)
     assert max(held) < file.stat().st_size / 4
