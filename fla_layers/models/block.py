@@ -26,15 +26,16 @@ class SwiGLU(nn.Module):
         self.up_proj = nn.Linear(config.hidden_size, config.mlp_size, bias=False)
         self.down_proj = nn.Linear(config.mlp_size, config.hidden_size, bias=False)
 
-    def forward(self, x: Tensor, norm: nn.Module | None = None) -> Tensor:
-        """`norm` is applied to `x` first."""
+    def forward(self, x: Tensor, norm: nn.Module | None = None, mixed: Tensor | None = None) -> Tensor:
+        """`norm` is applied to `x` first. With a mixer's output, this is the rest of the block, with both its sums."""
         parts: Any = self._modules
         linears, down = (parts["gate_proj"], parts["up_proj"]), parts["down_proj"]
         of_down, *plain = plain_parameters(down, norm, *linears)
-        gate, up = project(x, norm, linears, self.backend, plain)
+        gate, up, *residual = project(x, norm, linears, self.backend, plain, mixed)
         matrix = of_down[0] if of_down and type(down) is nn.Linear and of_down[1] is None else None
         output = swiglu(gate, up, matrix, backend=self.backend)
-        return down(output) if matrix is None else output
+        output = down(output) if matrix is None else output
+        return residual[0] + output if residual else output
 
 
 class FLABlock(GradientCheckpointingLayer):
@@ -77,6 +78,9 @@ class FLABlock(GradientCheckpointingLayer):
         else:
             mixed = tree_walk.through(attn, x, options)
         mixed, loss = mixed if options.get("return_indexer_loss") else (mixed, None)
-        hidden = hidden + mixed
-        hidden = hidden + (mlp(hidden, mlp_norm) if plain_mlp and type(mlp) is SwiGLU else mlp(mlp_norm(hidden)))
+        if plain_mlp and type(mlp) is SwiGLU:
+            hidden = mlp(hidden, mlp_norm, mixed)
+        else:
+            hidden = hidden + mixed
+            hidden = hidden + mlp(mlp_norm(hidden))
         return hidden if loss is None else (hidden, loss)

@@ -68,6 +68,27 @@ def search_chunk(
 
 
 @triton.jit
+def bisect_chunk(
+    number: tl.tensor, size: tl.tensor, boundaries: tl.tensor, sequences: tl.tensor, length: tl.tensor,
+    ROWS_PER_TOKEN: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """`search_chunk` in more steps, but on scalars alone, which need no layout in Gluon."""
+    if boundaries is None:
+        sequence, chunk = search_chunk(number, size, boundaries, sequences, length, ROWS_PER_TOKEN)
+    else:
+        found, first, candidates = 0, 0, sequences
+        while candidates > 1:
+            half = candidates // 2
+            begin = clip(tl.load(boundaries + found + half), 0, length).to(tl.int32)
+            middle = begin * ROWS_PER_TOKEN // size + found + half
+            if middle <= number:
+                found, first = found + half, middle
+            candidates -= half
+        sequence, chunk = tl.cast(found, tl.int64), number - first
+    return sequence, chunk
+
+
+@triton.jit
 def chunk_number(
     sequence: tl.tensor, token: tl.tensor, size: tl.tensor, boundaries: tl.tensor, length: tl.tensor
 ) -> tl.tensor:

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 _OLDEST_TRITON = (3, 6)
+_GLUON_RELEASES = ((3, 6), (3, 9))  # on which those kernels have run
 _INSTALL = (
     "install the Triton that your build of torch asks for, or in your clone of fla-layers, pip install '.[triton]'"
 )
@@ -40,6 +41,13 @@ def is_interpreting() -> bool:
     import triton
 
     return bool(triton.knobs.runtime.interpret)
+
+
+@cache
+def has_known_gluon() -> bool:
+    """Gluon is experimental and has no interpreter. On other releases, the plain kernels run."""
+    version = import_module("triton").__version__
+    return tuple(map(int, version.split(".")[:2])) in _GLUON_RELEASES and not is_interpreting()
 
 
 def _obstacle_to_import() -> str | None:

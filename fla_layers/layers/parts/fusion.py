@@ -61,12 +61,16 @@ def plain_matrix(module: nn.Module) -> Tensor | None:
 
 
 def project(
-    x: Tensor, norm: Any, maps: Sequence[Any], backend: Backend, plain: Sequence[Any] | None = None
-) -> Sequence[Tensor]:
+    x: Tensor, norm: Any, maps: Sequence[Any], backend: Backend, plain: Sequence[Any] | None = None,
+    addend: Tensor | None = None,
+) -> Sequence[Tensor]:  # fmt: skip
     """Each of `maps` applied to `x`, after `norm` unless that is None.
 
-    `plain` is `plain_parameters(norm, *maps)`, if the caller has it.
+    `plain` is `plain_parameters(norm, *maps)`, if the caller has it. An `addend` is added to `x` first, and the sum
+    follows the other results.
     """
+    if addend is not None and (norm is None or torch.result_type(x, addend) != x.dtype):
+        return *project(total := x + addend, norm, maps, backend, plain), total
     if norm is not None:
         of_norm, *of_linears = plain or plain_parameters(norm, *maps)
         matrices = []
@@ -74,7 +78,9 @@ def project(
             if found and type(linear) is nn.Linear and found[1] is None:
                 matrices.append(found[0])
         if of_norm and type(norm) is RMSNorm and len(matrices) == len(maps):
-            return rms_norm_linears(x, of_norm[0], matrices, eps=norm.eps, backend=backend)
+            return rms_norm_linears(x, of_norm[0], matrices, eps=norm.eps, addend=addend, backend=backend)
+        if addend is not None:
+            return *project(norm(total := x + addend), None, maps, backend), total
         x = norm(x)
     x = follow_autocast(x)
     return [linear(x) for linear in maps]

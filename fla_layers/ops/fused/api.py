@@ -104,7 +104,13 @@ def gated_rms_norm(
 
 
 def rms_norm_linears(
-    x: Tensor, weight: Tensor | None, matrices: Sequence[Tensor], *, eps: float = 1e-5, backend: Backend = "auto"
+    x: Tensor,
+    weight: Tensor | None,
+    matrices: Sequence[Tensor],
+    *,
+    eps: float = 1e-5,
+    addend: Tensor | None = None,
+    backend: Backend = "auto",
 ) -> tuple[Tensor, ...]:
     """`linear(rms_norm(x) * weight, matrix)` for each matrix. The kernels keep no norm for the backward pass.
 
@@ -113,20 +119,22 @@ def rms_norm_linears(
         weight: [C], or None for ones.
         matrices: One or more, each [out, C] in x's dtype; autocast gives them its own.
         eps: Added to the mean square, under the root.
+        addend: [..., C], added to `x` first, as at a residual connection. The sum has x's dtype.
 
     Returns:
-        One [..., out] tensor for each matrix.
+        One [..., out] tensor for each matrix. With `addend`, the sum follows; the backward pass reads it.
     """
     if not (matrices := list(matrices)):
         raise ValueError("matrices is empty, expected at least one")
-    return plan.rms_norm_linears(Activation(x, None, weight, matrices, None, float(eps), backend))
+    inputs = Activation(x, None, weight, matrices, None, float(eps), backend, "silu", False, addend)
+    return plan.rms_norm_linears(inputs)[: len(matrices) + (addend is not None)]
 
 
 def linears(x: Tensor, matrices: Sequence[Tensor], *, backend: Backend = "auto") -> tuple[Tensor, ...]:
     """`linear(x, matrix)` for each matrix: one launch for a few rows, and no separate sum of the gradients of `x`."""
     if needs_gradient(x) and not needs_gradient(*matrices):  # the op would keep `x`, which nothing needs
         return tuple([F.linear(x, matrix) for matrix in matrices])
-    return plan.linears(Activation(x, None, None, list(matrices), None, None, backend))
+    return plan.linears(Activation(x, None, None, list(matrices), None, None, backend))[: len(matrices) or 1]
 
 
 def normed_rotary(

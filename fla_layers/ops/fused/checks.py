@@ -15,7 +15,7 @@ from fla_layers.ops.fused.records import (
     NormedRotary,
     StepGates,
 )
-from fla_layers.runtime.backend import autocast_dtype, autocast_is_on, follow_autocast, needs_gradient
+from fla_layers.runtime.backend import autocast_dtype, follow_autocast, needs_gradient
 from fla_layers.runtime.checks import (
     INDEX_DTYPES,
     check_boundaries_layout,
@@ -60,13 +60,15 @@ def check_gate_activation(activation: str) -> None:
 
 
 def check_activation(inputs: Activation) -> None:
-    x, gate, weight, matrices, size, eps, _, activation, _ = inputs
+    x, gate, weight, matrices, size, eps, _, activation, _, addend = inputs
     check_gate_activation(activation)
     # The first gives the shape.
     named: dict[str, Any] = {"gate": gate, "up": x} if eps is None else {"x": x, "gate": gate}
     (_, first), (name, second) = named.items()
     check_floats(() if eps is None else ("gate",), **named)
-    check_floats(("weight",), x=x, weight=weight)
+    check_floats(("weight", "addend"), x=x, weight=weight, addend=addend)
+    if addend is not None and addend.shape != x.shape:
+        raise ValueError(f"addend has shape {list(addend.shape)}, expected {list(x.shape)}")
     if second is not None and second.shape != first.shape:
         raise ValueError(f"{name} has shape {list(second.shape)}, expected {list(first.shape)}")
     if x.ndim == 0 and (eps is not None or matrices):
@@ -89,13 +91,6 @@ def check_linears(inputs: Activation) -> None:
         check_device("a linear map", matrix, x.device)
         if matrix.ndim != 2 or matrix.shape[1] != x.shape[-1]:
             raise ValueError(f"a linear map has shape {list(matrix.shape)}, expected [out, channels={x.shape[-1]}]")
-
-
-def cast_activation(inputs: Activation) -> Activation:
-    """The backward pass needs the matrices as they were multiplied. Without one, autocast's own cache serves."""
-    if inputs.matrices and autocast_is_on(inputs.x) and needs_gradient(*inputs[:3], *inputs.matrices):
-        return inputs._replace(matrices=[follow_autocast(matrix) for matrix in inputs.matrices])
-    return inputs
 
 
 def check_normed_rotary(inputs: NormedRotary) -> None:

@@ -65,15 +65,23 @@ def _plan_activation(inputs: Activation) -> Callable[[Activation], tuple[Tensor,
 
 
 def _plan_activation_backward(task: tuple) -> Callable[[Any], tuple[Any, ...]]:
-    return backend_module(__package__, task[0].backend, task[0].x).bind_activation_backward(*task[:2])
+    return backend_module(__package__, task[0].backend, task[0].x).bind_activation_backward(*task[:3])
+
+
+def _save_activation(inputs: Activation, results: tuple[Tensor, ...]) -> tuple[Any, ...]:
+    """With the dtype of each matrix's gradient, or None if it needs none, and that of the addend's."""
+    dtypes, addend = [x.dtype if x.requires_grad else None for x in inputs.matrices], inputs.addend
+    if kept := results[len(dtypes) or 1 :]:
+        x, *casts = (inputs.x, *kept) if addend is None else kept
+        inputs = Activation._make((x, *inputs[1:3], casts or inputs.matrices, *inputs[4:-1], None))
+    return inputs, dtypes, None if addend is None else addend.dtype
 
 
 _activation_backward = define_op("activation_backward", plan=_plan_activation_backward)
 swiglu, gated_rms_norm, rms_norm_linears, linears = (
     _define(
         name, check=checks.check_linears if name == "linears" else checks.check_activation,
-        cast=checks.cast_activation, plan=_plan_activation, expression=pytorch.activation,
-        save=lambda inputs, _: (inputs, [x.requires_grad for x in inputs.matrices]),
+        plan=_plan_activation, expression=pytorch.activation, save=_save_activation,
         backward=lambda saved, *cotangents: _activation_backward((*saved, cotangents)),
     )
     for name in ("swiglu", "gated_rms_norm", "rms_norm_linears", "linears")

@@ -76,7 +76,10 @@ def _is_compiled() -> bool:
 
 
 def activation(inputs: Activation) -> tuple[Tensor, ...]:
-    (x, gate, weight, matrices, size, eps, _, kind, zero_centered), dtype = inputs, inputs.dtype
+    (x, gate, weight, matrices, size, eps, _, kind, zero_centered, addend), dtype = inputs, inputs.dtype
+    if addend is not None:
+        x = (x + addend).to(x.dtype)
+        return *activation(Activation(x, gate, weight, matrices, size, eps, "torch", kind, zero_centered)), x
     options = size, eps, kind, zero_centered
     if not (_is_compiled() and needs_gradient(*matrices)) or (gate is None and eps is None):
         y = _activate(x, gate, weight, *options).to(dtype)

@@ -44,6 +44,7 @@ class Activation(NamedTuple):
     backend: Backend
     activation: str = "silu"
     zero_centered: bool = False  # the gain is one plus `weight`
+    addend: Tensor | None = None  # of `x`, before a norm. The sum is then a result too, after the products
 
     @property
     def dtype(self) -> torch.dtype:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from fla_layers.ops.recurrence.records import Inputs
-from fla_layers.ops.recurrence.tiles import Tile, is_hopper
+from fla_layers.ops.recurrence.tiles import Tile, is_hopper, suits_gluon
 from fla_layers.runtime.gpu import GpuInfo
 
 
@@ -42,6 +42,15 @@ def choose_tiles(key_size: int, operand_dtype: torch.dtype, gpu: GpuInfo) -> Til
         states, reverse = Tile(128, stages=3), Tile(256, 128, warps=8, stages=2, use_tma=True)
         forward = reverse._replace(stages=3, fetch_ahead=True) if key_size <= 256 else reverse
     return Tiles(prepare, states, forward, reverse, gradients=Tile(stages=3))
+
+
+def with_gluon(tiles: Tiles, inputs: Inputs) -> Tiles:
+    """`tiles`, with Hopper's own kernels where those can run."""
+    key_size = inputs.q.shape[3]
+    if key_size > 256 or not suits_gluon(inputs):
+        return tiles
+    sweep = Tile(256, 128, stages=2, gluon=True) if key_size > 128 else Tile(64 if key_size <= 64 else 128, stages=4, gluon=True)
+    return tiles._replace(states=sweep._replace(stages=3 if key_size > 128 else 4), forward=sweep, reverse=sweep)
 
 
 def choose_single_pass(inputs: Inputs, gpu: GpuInfo) -> Tile | None:

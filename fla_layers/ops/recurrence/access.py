@@ -15,10 +15,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fla_layers.ops.recurrence import CHUNK_SIZE
 from fla_layers.ops.recurrence.records import Inputs, token_strides
+from fla_layers.ops.recurrence.tiles import MOST_TMA_ROWS
 from fla_layers.runtime.locate import locate_sequence, place_chunk, search_chunk
 
 C = tl.constexpr(CHUNK_SIZE)
-_MOST_TMA_TOKENS = 2**30
 
 
 def head_layout(x: Tensor, heads: int, stepwise: bool = False) -> tuple[int, int, int, int]:
@@ -38,22 +38,29 @@ def with_tma(launch: Callable[..., None], tiles: Mapping[int, tuple[int, ...]]) 
     `tiles` has, by an argument's position, the width of its tiles, the `heads` that make it [tokens, heads, width],
     and the tiles' height unless that is a chunk.
     """
+    return with_descriptors(launch, tiles, TensorDescriptor, descriptor_fields)
+
+
+def with_descriptors(
+    launch: Callable[..., None], tiles: Mapping[int, tuple[int, ...]], kind: type, fields_of: Callable[..., Any]
+) -> Callable[..., None]:
     known: list[dict[int, dict[str, Any]]] = []
 
     def call(*arguments: Any) -> None:
         if not known:
-            known.append({i: fields for i in tiles if (fields := _descriptor_fields(arguments[i], *tiles[i]))})
+            given = [i for i in tiles if arguments[i] is not None]
+            known.append({i: fields for i in given if (fields := fields_of(arguments[i], *tiles[i]))})
         operands = list(arguments)
         for index, fields in known[0].items():
-            operands[index] = descriptor = object.__new__(TensorDescriptor)  # its fields were validated once
+            operands[index] = descriptor = object.__new__(kind)  # its fields were validated once
             descriptor.__dict__.update(fields, base=arguments[index])
         launch(*operands)
 
     return call if tiles else launch
 
 
-def _descriptor_fields(x: Tensor | None, block: int, heads: int, height: int = CHUNK_SIZE) -> dict[str, Any] | None:
-    if x is None or x.data_ptr() % 16 or x.numel() > _MOST_TMA_TOKENS * heads * x.shape[-1]:
+def descriptor_fields(x: Tensor, block: int, heads: int, height: int = CHUNK_SIZE) -> dict[str, Any] | None:
+    if x.data_ptr() % 16 or x.numel() > MOST_TMA_ROWS * heads * x.shape[-1]:
         return None
     size = x.shape[-1]
     token, head = (heads * size, size) if x.is_contiguous() else (x.stride(1), x.stride(2) if heads > 1 else size)
@@ -66,19 +73,21 @@ def _descriptor_fields(x: Tensor | None, block: int, heads: int, height: int = C
 
 @triton.jit
 def locate_cell(
-    cell: tl.tensor, boundaries: tl.tensor, sequences: tl.tensor, length: tl.tensor, H: tl.constexpr
-) -> tl.tuple:
+    cell: tl.tensor, boundaries: tl.tensor, sequences: tl.tensor, length: tl.tensor, H: tl.constexpr,
+    SEARCH: tl.constexpr = search_chunk,
+) -> tl.tuple:  # fmt: skip
     """Returns (first token, head, number of tokens)."""
     cell = tl.cast(cell, tl.int32)
-    sequence, chunk = search_chunk(cell // H, C, boundaries, sequences, length, 1)
+    sequence, chunk = SEARCH(cell // H, C, boundaries, sequences, length, 1)
     start, remaining = place_chunk(sequence, chunk.to(tl.int64), C, boundaries, length)
     return start, cell % H, tl.minimum(remaining, C).to(tl.int32)
 
 
 @triton.jit
 def locate_segment(
-    number: tl.tensor, size: tl.tensor, boundaries: tl.tensor, sequences: tl.tensor, length: tl.tensor
-) -> tl.tuple:
+    number: tl.tensor, size: tl.tensor, boundaries: tl.tensor, sequences: tl.tensor, length: tl.tensor,
+    SEARCH: tl.constexpr = search_chunk,
+) -> tl.tuple:  # fmt: skip
     """Returns (sequence, segment within it, first token, tokens from there to the sequence's end).
 
     Without a size, each sequence is one segment.
@@ -88,7 +97,7 @@ def locate_segment(
         start, end = locate_sequence(sequence, boundaries, length)
         remaining = end - start
     else:
-        sequence, segment = search_chunk(number, size, boundaries, sequences, length, 1)
+        sequence, segment = SEARCH(number, size, boundaries, sequences, length, 1)
         start, remaining = place_chunk(sequence, segment.to(tl.int64), size, boundaries, length)
     return sequence, segment, start, remaining
 

@@ -1,5 +1,6 @@
 """What the launches of all chunk kernels are bound to, and what their matmuls take."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -24,6 +25,17 @@ def chunk_launch(kernel: Any, programs: int, inputs: Inputs, tile: Tile, **bound
         BK=tile.keys, PRECISION=matmul_precision(inputs.q), num_warps=tile.warps, num_stages=tile.stages,
         **({"maxnreg": tile.registers} if tile.registers else {}), **bound,
     )  # fmt: skip
+
+
+def gluon_launch(
+    kernel: Any, programs: int, inputs: Inputs, tiles: Mapping[int, tuple[int, ...]], **bound: Any
+) -> Callable[..., None]:
+    """`tiles` are as `with_tma` takes them."""
+    from fla_layers.ops.recurrence.gluon import with_tiles
+
+    _, length, heads, _ = inputs.v.shape
+    shape = {"sequences": inputs.sequences.size, "length": length, "H": heads}
+    return with_tiles(Launch(kernel, programs, inputs.q.device, **shape, **bound), tiles)
 
 
 @triton.jit

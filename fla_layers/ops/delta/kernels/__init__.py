@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from fla_layers.ops.delta.kernels import hopper
 from fla_layers.ops.delta.kernels.channel_prepare import channel_prepare_kernel
 from fla_layers.ops.delta.kernels.gradients import bind_gradients
 from fla_layers.ops.delta.kernels.prepare import head_prepare_kernel
@@ -22,12 +23,15 @@ __all__ = ["bind_backward", "bind_forward", "bind_prepare", "bind_recurrent", "b
 def bind_prepare(inputs: Inputs) -> Callable[[Inputs], tuple[Tensor, ...]]:
     tile, layouts = choose_tiles(inputs).prepare, Prepared.layouts(inputs)
     buffers, (chunks, heads, *_) = [allocator(*layout, inputs.q.device) for layout in layouts], layouts[0][0]
-    launch = chunk_launch(
-        channel_prepare_kernel if inputs.g.shape[3] > 1 else head_prepare_kernel, chunks * heads, inputs, tile,
-        scale=inputs.output_scale, QKV=head_layouts(inputs), NORMALIZE=inputs.normalize,
-    )  # fmt: skip
-    shapes = [(tile.keys, x.shape[2]) for x in (inputs.q, inputs.k, inputs.g)]
-    run = with_tma(launch, dict(enumerate(shapes)) if tile.use_tma else {})
+    if tile.gluon:
+        run = hopper.bind_prepare(inputs, tile)
+    else:
+        launch = chunk_launch(
+            channel_prepare_kernel if inputs.g.shape[3] > 1 else head_prepare_kernel, chunks * heads, inputs, tile,
+            scale=inputs.output_scale, QKV=head_layouts(inputs), NORMALIZE=inputs.normalize,
+        )  # fmt: skip
+        shapes = [(tile.keys, x.shape[2]) for x in (inputs.q, inputs.k, inputs.g)]
+        run = with_tma(launch, dict(enumerate(shapes)) if tile.use_tma else {})
     absent = (None, None) if inputs.beta is None else ()
 
     def prepare(inputs: Inputs) -> tuple[Tensor, ...]:

@@ -69,14 +69,19 @@ def gate_sums(gates: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def factor_rows(sums: tl.tuple, norm_q: tl.tensor, norm_k: tl.tensor, beta: tl.tensor, scale: tl.tensor) -> tl.tuple:
+    high, low, after, total = sums
+    from_start, to_end = tl.exp2(high), norm_k * tl.exp2(after)
+    read_q, read_k = norm_q * from_start * scale, norm_k * from_start
+    return read_q, read_k, to_end, to_end * beta, norm_q, norm_k, high, low, tl.exp2(total), beta
+
+
+@triton.jit
 def store_factors(
     factors: tl.tensor, cell: tl.tensor, sums: tl.tuple, norm_q: tl.tensor, norm_k: tl.tensor, beta: tl.tensor,
     scale: tl.tensor,
 ) -> None:  # fmt: skip
-    high, low, after, total = sums
-    from_start, to_end = tl.exp2(high), norm_k * tl.exp2(after)
-    read_q, read_k = norm_q * from_start * scale, norm_k * from_start
-    rows = read_q, read_k, to_end, to_end * beta, norm_q, norm_k, high, low, tl.exp2(total), beta
+    rows = factor_rows(sums, norm_q, norm_k, beta, scale)
     for row in tl.static_range(FACTORS):
         tl.store(factors + (cell * FACTORS + row) * C + tl.arange(0, C), rows[row])
 

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fla_layers.ops.delta.kernels import hopper
 from fla_layers.ops.delta.kernels.channel_gradients import channel_levels_kernel, channel_states_kernel
 from fla_layers.ops.delta.kernels.head_gradients import head_gradients_kernel
 from fla_layers.ops.delta.kernels.key_heads import bind_key_heads
 from fla_layers.ops.delta.records import d_state_heads
-from fla_layers.ops.delta.tiles import choose_tiles
+from fla_layers.ops.delta.tiles import choose_tiles, shared_heads
 from fla_layers.ops.recurrence import CHUNK_SIZE
 from fla_layers.ops.recurrence.access import head_layouts, with_tma
 from fla_layers.ops.recurrence.launches import chunk_launch, operand_type
@@ -27,9 +28,13 @@ def bind_gradients(inputs: Inputs) -> Callable[[Inputs, Tensor, list[Tensor]], t
     key_blocks = ceil_div(key_size, tile.keys)
     # The way back through the norm needs a token's whole row.
     normalizes = inputs.normalize and key_blocks == 1 and not per_channel
-    run = _bind_channels(inputs, tile) if per_channel else _bind_heads(inputs, tile, normalizes)
-    of_q, of_k = (bind_key_heads(x, inputs.group_size, inputs.normalize and not normalizes) for x in inputs[:2])
-    new_dx = allocator((batch, time, heads, key_size), q.dtype, q.device)
+    if tile.gluon:
+        run, parts = hopper.bind_gradients(inputs, tile), inputs.group_size // shared_heads(inputs)
+    else:
+        run = _bind_channels(inputs, tile) if per_channel else _bind_heads(inputs, tile, normalizes)
+        parts = inputs.group_size
+    of_q, of_k = (bind_key_heads(x, parts, inputs.normalize and not normalizes) for x in inputs[:2])
+    new_dx = allocator((batch, time, q.shape[2] * parts, key_size), q.dtype, q.device)
     new_parts = allocator((batch, time, heads, key_blocks), torch.float32, q.device)
     # A program stores its dk after it has read that tile of d_states.
     is_aligned = inputs.cu_seqlens is None and time % CHUNK_SIZE == 0 and q.dtype == operand_dtype(q.dtype)

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_layers.ops.delta.kernels import factors as rows
+from fla_layers.ops.delta.kernels import hopper
 from fla_layers.ops.delta.kernels.channel_prepare import QUERIES, READ_KEYS, WRITE_KEYS, in_decayed
 from fla_layers.ops.delta.kernels.factors import factor, pair_decays
 from fla_layers.ops.delta.kernels.segments import bind_fold, cut_at
@@ -50,12 +51,16 @@ def bind_pass(
     """
     sequences, tiles, device, dtype = inputs.sequences, choose_tiles(inputs), inputs.q.device, inputs.q.dtype
     (_, _, heads, value_size), (_, _, key_heads, key_size) = inputs.v.shape, inputs.q.shape
-    is_delta, per_channel, blocks = inputs.beta is not None, inputs.g.shape[3] > 1, ceil_div(value_size, C.value)
-    segment_size = choose_segment_size(sequences, heads * blocks, gpu_info(device))
+    is_delta, per_channel = inputs.beta is not None, inputs.g.shape[3] > 1
+    segment_size = choose_segment_size(sequences, heads * ceil_div(value_size, tiles.forward.values), gpu_info(device))
     state_heads = d_state_heads(inputs) if reverse and keep_states else 1
     segments = sequences.size if segment_size is None else sequences.chunk_count(segment_size)
 
-    def bind(tile: Tile, blocks: int, summarise: bool) -> Callable[..., None]:
+    def bind(tile: Tile, summarise: bool, identity_size: int = 0) -> Callable[..., None]:
+        blocks = ceil_div(value_size, tile.values) + ceil_div(identity_size, tile.values)
+        if tile.gluon:
+            options = {"segment_size": segment_size, "BLOCKS": blocks, "REVERSE": reverse, "SUMMARISE": summarise}
+            return hopper.bind_sweep(inputs, tile, segments * heads * blocks, **options)
         launch = chunk_launch(
             delta_sweep_kernel, segments * heads * blocks, inputs, tile, segment_size=segment_size, V=value_size,
             QKV=head_layouts(inputs), BLOCKS=blocks, OPERAND=operand_type(dtype), REVERSE=reverse, SUMMARISE=summarise,
@@ -67,12 +72,11 @@ def bind_pass(
 
     transposes = is_delta and reverse and keep_states
     if segment_size is not None:
-        identity_blocks = ceil_div(key_size, C.value) if is_delta and not transposes else 0
         summary = tiles.reverse if transposes else tiles.reverse_summary if reverse else tiles.summary
-        summarise = bind(summary, blocks + identity_blocks, True)
+        summarise = bind(summary, True, key_size if is_delta and not transposes else 0)
         new_cut_states, new_transitions, fold = bind_fold(inputs, segment_size, reverse, transposes)
     forward = tiles.states if keep_states else tiles.forward if keep_output else tiles.summary
-    launch = bind(tiles.reverse if reverse else forward, blocks, False)
+    launch = bind(tiles.reverse if reverse else forward, False)
     # The delta rule's other gradients are made from its errors and dv, for which float16 may lack the range.
     is_operand, cells = keep_states and is_delta, sequences.chunk_count(C.value) * heads
     new_out = allocator(inputs.v.shape, operand_dtype(dtype) if is_operand else dtype, device)

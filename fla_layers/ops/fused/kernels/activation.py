@@ -6,6 +6,7 @@ are kept for the backward pass, whose kernel writes the result again for the gra
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,8 +23,13 @@ from fla_layers.ops.fused.kernels.pointwise import (
 )
 from fla_layers.ops.fused.kernels.projections import few_rows_launch
 from fla_layers.ops.fused.records import Activation
+from fla_layers.runtime.backend import autocast_dtype, needs_gradient
 from fla_layers.runtime.gpu import ceil_div, gpu_info, next_power_of_2
 from fla_layers.runtime.launch import Launch, allocator
+from fla_layers.runtime.records import tensors_of
+
+_OPTIONS = (None,) * (Activation._fields.index("addend") - 4)  # the gradients of the fields that are no tensors
+_wide_mm = partial(torch.mm, out_dtype=torch.float32)
 
 
 def norm_tiling(rows: int, size: int, eps: float | None, zero_centered: bool) -> tuple[int, dict[str, Any]]:
@@ -64,11 +70,15 @@ def inverse_rms(x: tl.tensor, eps: tl.tensor, D: tl.constexpr) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["rows"])
 def rms_norm_kernel(
-    x: tl.tensor, gate: tl.tensor, weight: tl.tensor, y: tl.tensor, rows: tl.tensor, eps: tl.tensor,
+    x: tl.tensor, gate: tl.tensor, weight: tl.tensor, y: tl.tensor, addend: tl.tensor, total: tl.tensor,
+    rows: tl.tensor, eps: tl.tensor,
     D: tl.constexpr, BR: tl.constexpr, BD: tl.constexpr, SIGMOID: tl.constexpr, ZERO_CENTERED: tl.constexpr,
 ) -> None:  # fmt: skip
     element, inside = _tile(tl.program_id(0), rows, D, BR, BD)
     values, gains = tl.load(x + element, inside, 0.0).to(tl.float32), _gains(weight, D, BD, ZERO_CENTERED)
+    if addend is not None:
+        values = (values + tl.load(addend + element, inside, 0.0)).to(total.dtype.element_ty).to(tl.float32)
+        tl.store(total + element, values, inside)
     if gate is not None:
         factor, _ = gate_and_slope(tl.load(gate + element, inside, 0.0).to(tl.float32), SIGMOID)
         gains *= factor
@@ -76,6 +86,7 @@ def rms_norm_kernel(
 
 
 def bind_activation(inputs: Activation) -> Callable[[Activation], tuple[Tensor, ...]]:
+    """After the results come the matrices as autocast would multiply them, if it casts any and there is a backward pass."""
     new_result, is_normed = allocator(inputs.x.shape, inputs.dtype, inputs.x.device), inputs.eps is not None
     if is_normed:
         tiles, bound = _tiling(inputs)
@@ -83,20 +94,28 @@ def bind_activation(inputs: Activation) -> Callable[[Activation], tuple[Tensor, 
     else:
         launch = pointwise_launch(swiglu_kernel, inputs.x, SIGMOID=inputs.activation == "sigmoid")
     (project, buffers), dtype = few_rows_launch(inputs), inputs.dtype
+    # Without a backward pass, autocast is still on, and its cache serves.
+    casts = needs_gradient(*tensors_of(inputs)) and any(autocast_dtype(x) != x.dtype for x in inputs.matrices)
+    cast_dtypes = [autocast_dtype(x) for x in inputs.matrices] if casts else []
 
     def run(inputs: Activation) -> tuple[Tensor, ...]:
-        x, gate, weight, matrices = inputs[:4]
+        (x, gate, weight, matrices), addend = inputs[:4], inputs.addend
         x, gate = x.contiguous(), None if gate is None else gate.contiguous()
+        kept = [] if addend is None else [torch.empty_like(x)]
+        if casts:
+            matrices = [matrix.to(to, copy=True) for matrix, to in zip(matrices, cast_dtypes, strict=True)]
+            kept += matrices
         if is_normed:
-            launch(x, gate, None if weight is None else weight.contiguous(), y := new_result())
+            residual = (None, None) if addend is None else (addend.contiguous(), kept[0])
+            launch(x, gate, None if weight is None else weight.contiguous(), y := new_result(), *residual)
         elif gate is not None:
             launch(gate, x, y := new_result())
         else:
             y = x if x.dtype == dtype else x.to(dtype)
         if project is None:
-            return tuple([F.linear(y, matrix) for matrix in matrices]) if matrices else (y,)
+            return (*[F.linear(y, matrix) for matrix in matrices], *kept) if matrices else (y,)
         project(y, tuple(matrices), outputs := tuple([new() for new in buffers]))
-        return outputs
+        return *outputs, *kept
 
     return run
 
@@ -104,7 +123,8 @@ def bind_activation(inputs: Activation) -> Callable[[Activation], tuple[Tensor, 
 @triton.jit(do_not_specialize=["rows"])
 def rms_norm_backward_kernel(
     dy: tl.tensor, y: tl.tensor, x: tl.tensor, gate: tl.tensor, weight: tl.tensor,
-    dx: tl.tensor, d_gate: tl.tensor, d_weights: tl.tensor, rows: tl.tensor, eps: tl.tensor,
+    dx: tl.tensor, d_gate: tl.tensor, d_weights: tl.tensor, d_total: tl.tensor, d_addend: tl.tensor,
+    rows: tl.tensor, eps: tl.tensor,
     D: tl.constexpr, BR: tl.constexpr, BD: tl.constexpr, SIGMOID: tl.constexpr, ZERO_CENTERED: tl.constexpr,
 ) -> None:  # fmt: skip
     """The programs take the tiles in turn, and each writes its own share of the weight's gradient."""
@@ -115,6 +135,8 @@ def rms_norm_backward_kernel(
         gradient = tl.load(dy + element, inside, 0.0).to(tl.float32)
         if gate is not None:
             gates = tl.load(gate + element, inside, 0.0)
+        if d_total is not None:
+            passed = tl.load(d_total + element, inside, 0.0)
         inverse = inverse_rms(values, eps, D)
         normed = values * tl.where(inside, inverse, 0.0)  # with eps = 0, rows past the end would give NaN
         result = normed * gains
@@ -126,16 +148,21 @@ def rms_norm_backward_kernel(
             tl.store(y + element, result, inside)
         d_gains += gradient * normed
         gradient *= gains
-        tl.store(
-            dx + element, inverse * (gradient - normed * (tl.sum(gradient * normed, 1, keep_dims=True) / D)), inside
-        )
+        gradient = inverse * (gradient - normed * (tl.sum(gradient * normed, 1, keep_dims=True) / D))
+        if d_total is not None:
+            gradient += passed
+        tl.store(dx + element, gradient, inside)
+        if d_addend is not None:
+            tl.store(d_addend + element, gradient, inside)
     if weight is not None:
         channel = tl.arange(0, BD)
         tl.store(d_weights + channel * tl.num_programs(0) + tl.program_id(0), tl.sum(d_gains, 0), channel < D)
 
 
-def bind_activation_backward(inputs: Activation, learning: list[bool]) -> Callable[[Any], tuple[Any, ...]]:
-    """`learning` tells which matrices need gradients. The result takes both, and a gradient or None for each output."""
+def bind_activation_backward(
+    inputs: Activation, learning: list[torch.dtype | None], of_addend: torch.dtype | None
+) -> Callable[[Any], tuple[Any, ...]]:
+    """Takes what the forward pass saved. The result takes that too, and a gradient or None for each output."""
     device, is_normed, rows = inputs.x.device, inputs.eps is not None, inputs.x.shape[:-1].numel()
     if is_normed:
         tiles, bound = _tiling(inputs)
@@ -150,8 +177,15 @@ def bind_activation_backward(inputs: Activation, learning: list[bool]) -> Callab
     joins, writes_y = is_normed and len(sizes) > 2 and all(learning), any(learning)
     padding = -sum(sizes) % 8  # cuBLAS's fastest kernels need rows of a multiple of 16 bytes
 
-    def run(task: tuple[Activation, list[bool], Any]) -> tuple[Any, ...]:
-        (x, gate, weight, matrices), cotangents = task[0][:4], task[2]
+    # A product that gives a float32 weight its gradient directly saves a copy, and a rounding.
+    can_widen = device.type == "cuda" and not torch.version.hip
+    products = [
+        dtype and (_wide_mm if can_widen and dtype == torch.float32 != x.dtype else torch.mm)
+        for x, dtype in zip(inputs.matrices, learning, strict=True)
+    ]
+
+    def run(task: tuple[Any, ...]) -> tuple[Any, ...]:
+        (x, gate, weight, matrices), cotangents = task[0][:4], task[3]
         lefts = [
             matrices[0].new_zeros(rows, size) if d is None else d.reshape(rows, size)
             for d, size in zip(cotangents, sizes, strict=False)
@@ -167,22 +201,24 @@ def bind_activation_backward(inputs: Activation, learning: list[bool]) -> Callab
 
         if gate is None and not is_normed:
             y: Any = x.reshape(dy.shape).to(dy.dtype)
-            return dy.view(x.shape), None, None, _matrix_gradients(lefts, y, learning)
+            return dy.view(x.shape), None, None, _matrix_gradients(lefts, y, products)
         x, gate = x.contiguous(), None if gate is None else gate.contiguous()
         dx, d_gate = torch.empty_like(x), None if gate is None else torch.empty_like(gate)
         y = torch.empty_like(dy) if writes_y else None
         weight, shares = (None, None) if weight is None else (weight.contiguous(), new_shares())
+        d_total = None if of_addend is None else cotangents[len(sizes)]
+        d_addend = None if of_addend in (None, x.dtype) else torch.empty_like(x, dtype=of_addend)
         if is_normed:
-            launch(dy, y, x, gate, weight, dx, d_gate, shares)
+            launch(dy, y, x, gate, weight, dx, d_gate, shares, None if d_total is None else d_total.contiguous(), d_addend)
         else:
             launch(dy, y, gate, x, d_gate, dx)
-        d_inputs = dx, d_gate, None if shares is None else shares.sum(1)
-        if joins:
-            return *d_inputs, torch.mm(lefts[0].t(), y).split_with_sizes([*sizes, padding])[:-1]
-        return *d_inputs, _matrix_gradients(lefts, y, learning)
+        d_matrices: Any = _matrix_gradients(lefts, y, products)
+        d_matrices = d_matrices[0].split_with_sizes([*sizes, padding])[:-1] if joins else d_matrices
+        d_weight = None if shares is None else shares.sum(1)
+        return dx, d_gate, d_weight, d_matrices, *_OPTIONS, dx if d_addend is None else d_addend
 
     return run
 
 
-def _matrix_gradients(cotangents: list[Tensor], y: Tensor, learning: list[bool]) -> list[Tensor | None]:
-    return [torch.mm(d.t(), y) if learns else None for d, learns in zip(cotangents, learning, strict=True)]
+def _matrix_gradients(cotangents: list[Tensor], y: Tensor, products: list[Any]) -> list[Tensor | None]:
+    return [product and product(d.t(), y) for d, product in zip(cotangents, products, strict=False)]

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops.gla.tiles import Tiles, choose_tiles
+from fla_layers.ops.gla.tiles import Tiles, choose_tiles, with_gluon
 from fla_layers.ops.recurrence.access import head_layouts
 from fla_layers.ops.recurrence.launches import chunk_launch
 from fla_layers.ops.recurrence.records import Inputs, operand_dtype
@@ -24,7 +24,8 @@ _MOST_PER_PROGRAM = tl.constexpr(32)
 
 
 def tiles_for(inputs: Inputs) -> Tiles:
-    return choose_tiles(inputs.q.shape[3], operand_dtype(inputs.q.dtype), gpu_info(inputs.q.device))
+    tiles = choose_tiles(inputs.q.shape[3], operand_dtype(inputs.q.dtype), gpu_info(inputs.q.device))
+    return with_gluon(tiles, inputs)
 
 
 def mild_and_steep(

@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fla_layers.ops.gla.kernels import hopper
 from fla_layers.ops.gla.kernels.launches import tiles_for
 from fla_layers.ops.recurrence.access import (
     C,
@@ -53,6 +54,9 @@ def bind_pass(
     segments = sequences.size if segment_size is None else sequences.chunk_count(segment_size)
 
     def bind(tile: Tile, summarise: bool) -> Callable[..., None]:
+        if tile.gluon:
+            options = {"segment_size": segment_size, "REVERSE": reverse, "SUMMARISE": summarise}
+            return hopper.bind_sweep(inputs, tile, segments * programs(tile), **options)
         widths = [(tile.keys, 1)] * 2 if tile.use_tma else []
         if tile.use_tma and not tile.fetch_ahead and key_size <= tile.keys:
             widths += [(C.value, 1), (tile.values, heads), (tile.values, heads)]
