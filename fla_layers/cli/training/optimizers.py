@@ -3,13 +3,11 @@
 import argparse
 from typing import Any
 
-import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
-from torch.optim import Muon, Optimizer
+from torch.optim import Optimizer
 from transformers.pytorch_utils import Conv1D
 
-from fla_layers.cli.training.parallel import placed_like
+from fla_layers.cli.training.muon import BatchedMuon
 from fla_layers.cli.training.settings import warmup_and_decay
 from fla_layers.integrations.patching.recognition import modeling_module
 from fla_layers.layers import Mixer
@@ -36,28 +34,6 @@ def schedule_arguments(settings: argparse.Namespace) -> dict[str, Any]:
     return {"lr_scheduler_type": kind, "warmup_steps": warmup_steps, "lr_scheduler_kwargs": options}
 
 
-class WholeMatrixMuon(Muon):
-    """Gathers a sharded matrix for its step. On shards, each product would communicate, and add up in bfloat16."""
-
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        groups = self.param_groups
-        if not isinstance(groups[0]["params"][0], DTensor):
-            return super().step()
-        for group in groups:
-            for weight in (weight for weight in group["params"] if weight.grad is not None):
-                whole, state = weight.full_tensor(), self.state[weight]
-                whole.grad, self.state[whole] = (
-                    weight.grad.full_tensor(),
-                    {k: x.full_tensor() for k, x in state.items()},
-                )
-                self.param_groups = [group | {"params": [whole]}]
-                super().step()
-                weight.copy_(placed_like(weight, whole))
-                state |= {kind: placed_like(weight, tensor) for kind, tensor in self.state.pop(whole).items()}
-        self.param_groups = groups
-
-
 class MuonBesideAdamW(Optimizer):
     """Takes the matrices of the linear layers out of `adamw` and gives them to Muon, but for the head's."""
 
@@ -70,7 +46,7 @@ class MuonBesideAdamW(Optimizer):
                 taken.append({"params": weights, "lr": group["lr"], "weight_decay": group["weight_decay"]})
             group["params"] = [weight for weight in group["params"] if weight not in matrices]
         # Its updates are then as large as AdamW's, so one learning rate and one weight decay suit both.
-        self._parts = (WholeMatrixMuon(taken, adjust_lr_fn="match_rms_adamw"), adamw)
+        self._parts = (BatchedMuon(taken), adamw)
         groups = [group | {"part": n} for n, part in enumerate(self._parts) for group in part.param_groups]
         super().__init__(groups, {})
 

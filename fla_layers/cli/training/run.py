@@ -50,6 +50,7 @@ from fla_layers.cli.training.compiling import compile_blocks, compiler_set_up
 from fla_layers.cli.training.parallel import RepeatedBatches, Slicer, changing_tensors, gather, optimizer_tensors, shard
 from fla_layers.cli.training.plan import Plan, data_flags
 from fla_layers.cli.training.ranks import Ranks, StopRequest
+from fla_layers.cli.training.replay import PassReplay, obstacle_to_replay
 from fla_layers.cli.training.settings import remembered, sequences_per_pass, sequences_per_step
 from fla_layers.cli.training.starting_model import keeps_documents_apart, starting_model
 from fla_layers.cli.training.trainer import NonFiniteError, PackedTrainer, Progress, Schedule, trainer_arguments
@@ -63,6 +64,7 @@ class Run:
         self.precision = "bfloat16" if self.arguments.bf16 else "float32"
         self.backend = resolve_backend(plan.settings.backend, self.arguments.device)
         self.model, self.tokenizer = starting_model(plan.settings, plan.resumed, self.precision)
+        self.replays = self._may_replay()
         ranks.on_first(self._check_may_save)
         self.tokens = {flag: ranks.on_first(partial(self._token_file, flag)) for flag in data_flags(plan.settings)}
         if not (tokens := self.tokens["data"]).is_on_disk():
@@ -88,6 +90,7 @@ class Run:
             f"{model.num_parameters():,} parameters"
             + (f" ({model.num_parameters(only_trainable=True):,} in the adapter)" if settings.lora else "")
             + f", on {device} in {self.precision}, {self.backend} backend"
+            + (", as CUDA graphs" if self.replays else "")
             + (f", {'FSDP2' if settings.fsdp else 'DDP'} over {ranks.count} processes" if ranks.launched else "")
             + (f", each batch in {slices} slices" if slices > 1 else "")
         )
@@ -97,6 +100,8 @@ class Run:
             shard(model, device, ranks)
 
         progress = Progress(samples.tokens_per_step)
+        accumulates = settings.gradient_accumulation > 1
+        replay = PassReplay(model, device, training.length, accumulates) if self.replays else None
         trainer = PackedTrainer(
             model,
             self.arguments,
@@ -106,6 +111,7 @@ class Run:
             callbacks=[Schedule(model, settings, samples.steps_per_epoch, stop)],
             save=partial(self._save, progress),
             muon=settings.optimizer == "muon",
+            replay=replay,
         )
         trainer.remove_callback(PrinterCallback)
         trainer.callback_handler.callbacks.insert(0, progress)  # so that the reporters get the speed too
@@ -117,8 +123,19 @@ class Run:
             raise CommandError(f"{error}; {self._after_divergence()}") from None
         finally:
             progress.close()
+            if replay is not None:
+                replay.close()
         if trainer.state.global_step < settings.max_steps:
             raise Stopped(stop.agreed, f"stopped and saved at step {trainer.state.global_step}; go on with --resume")
+
+    def _may_replay(self) -> bool:
+        settings = self.plan.settings
+        if settings.cuda_graph is False:
+            return False
+        obstacle = obstacle_to_replay(self.model, settings, self.arguments.device, self.backend, self.ranks.launched)
+        if obstacle and settings.cuda_graph:
+            raise CommandError(f"--cuda-graph is set, but {obstacle}; pass --no-cuda-graph")
+        return not obstacle
 
     def _check_may_save(self) -> None:
         with tempfile.TemporaryDirectory() as scratch:

@@ -5,6 +5,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from fla_layers.cli.training.objective import Objective
 from fla_layers.cli.training.optimizers import MuonBesideAdamW, exempt_from_decay, schedule_arguments
 from fla_layers.cli.training.parallel import restore_optimizer
 from fla_layers.cli.training.ranks import Ranks, StopRequest
+from fla_layers.cli.training.replay import PassReplay
 from fla_layers.cli.training.starting_model import without_adapter
 from fla_layers.models import FLAForCausalLM
 
@@ -57,6 +59,8 @@ def trainer_arguments(settings: argparse.Namespace, ranks: Ranks) -> TrainingArg
         train_sampling_strategy="sequential",
         remove_unused_columns=False,
         dataloader_pin_memory=device.type == "cuda",
+        # Otherwise each batch's copy waits for the step before, and the GPU then waits for the host.
+        accelerator_config={"non_blocking": device.type == "cuda"},
         learning_rate=settings.learning_rate,
         weight_decay=settings.weight_decay,
         adam_beta2=0.95,
@@ -91,12 +95,14 @@ class PackedTrainer(Trainer):
     lr_scheduler: Any
 
     def __init__(
-        self, model: Any, arguments: Any, save: Callable[[Trainer], None], muon: bool = False, **options: Any
-    ) -> None:
+        self, model: Any, arguments: Any, save: Callable[[Trainer], None], muon: bool = False,
+        replay: PassReplay | None = None, **options: Any,
+    ) -> None:  # fmt: skip
         # Other models may hold weights that a batch leaves unused: experts, or a vision tower.
         arguments.ddp_find_unused_parameters = not isinstance(without_adapter(model), FLAForCausalLM)
         super().__init__(model, arguments, **options)
         self._save_run, self._uses_muon, self._objective = save, muon, Objective(model)
+        self._replay, self._multiplied_weights = replay, model.num_parameters(exclude_embeddings=True)
         self.model_accepts_loss_kwargs = True  # so that the Trainer counts a step's labels
         if any(isinstance(weight, DTensor) for weight in self.model.parameters()):
             # accelerate shards only on GPUs. Prepared like this, our sharded model gets autocast and no DDP on top.
@@ -111,6 +117,16 @@ class PackedTrainer(Trainer):
         self.optimizer = MuonBesideAdamW(self.model, adamw) if self._uses_muon else adamw
         return self.optimizer
 
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        compute = partial(super().training_step, model)
+        if self._replay is None:
+            return compute(inputs, num_items_in_batch)
+        return self._replay.run(compute, inputs, num_items_in_batch)
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        """The Trainer's own counts the weights again for each batch."""
+        return 6 * inputs["input_ids"].numel() * self._multiplied_weights
+
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
@@ -120,6 +136,8 @@ class PackedTrainer(Trainer):
     @torch.no_grad()
     def evaluation_loop(self, dataloader: Any, *_: Any, **__: Any) -> EvalLoopOutput:
         """The Trainer's own is a mean of batch means, which is wrong for batches of unequal numbers of tokens."""
+        if self._replay is not None:
+            self._replay.release()
         self.model.eval()
         windows = dataloader.dataset.samples.windows
         loss = torch.zeros((), device=self.args.device)

@@ -100,6 +100,12 @@ class GraphCapture:
     def give_back(self) -> None:
         _idle[self._device].append(self)
 
+    def free_memory(self) -> None:
+        """Gives the pool and the allocator's cache back to the GPU. No graph captured so far may be replayed again."""
+        with _capturing, torch.cuda.device(self._device):
+            self._pool = torch.cuda.MemPool()
+            torch.cuda.empty_cache()
+
     def warm_up(self, step: Callable[[], Any]) -> Any:
         """Runs `step`, which compiles its kernels and makes what is kept for this stream."""
         with self._on_stream():

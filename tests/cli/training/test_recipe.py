@@ -7,13 +7,9 @@ from functools import partial
 import pytest
 import torch
 from safetensors.torch import load_file
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
-from fla_layers.cli.training.optimizers import WholeMatrixMuon
-from fla_layers.cli.training.parallel import placed_like
 from fla_layers.cli.training.trainer import PackedTrainer
 from tests.cli.support import losses, read_log
 from tests.cli.training.support import DOCUMENTS, ROUNDING, assert_same_run, forked_run, stopped_run, train
@@ -108,26 +104,6 @@ def test_muon_on_two_processes_goes_on_from_one(tmp_path, start, flags):
     assert read_log(tmp_path / "two")["held_out_loss"] == pytest.approx(
         read_log(tmp_path / "one")["held_out_loss"], rel=ROUNDING
     )
-
-
-def muon_steps(group, weight, gradients):
-    mesh = DeviceMesh.from_group(group, "cpu")
-    sharded = torch.nn.Parameter(distribute_tensor(weight, mesh, [Shard(0)], src_data_rank=None))
-    optimizer = WholeMatrixMuon([sharded])
-    for gradient in gradients:
-        sharded.grad = placed_like(sharded, gradient)
-        optimizer.step()
-    return sharded.full_tensor().detach()
-
-
-@pytest.mark.slow
-def test_muon_gives_a_sharded_matrix_the_bits_of_a_whole_one(pool):
-    weight, *gradients = torch.randn(4, 7, 12)
-    results = pool.run(3, muon_steps, weight, gradients)
-    optimizer = torch.optim.Muon([weight := torch.nn.Parameter(weight)])
-    for weight.grad in gradients:
-        optimizer.step()
-    assert all(torch.equal(result, weight) for result in results)
 
 
 def test_with_eval_data_all_data_is_trained_on_and_that_is_scored(tmp_path, start, held_out, capsys):
