@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.case import Case
-from benchmarks.cases.models import SHALLOW, models_by_side
+from benchmarks.cases.models import SHALLOW, SPARSE_HYBRIDS, models_by_side
 from benchmarks.measure import alternating_ms, python_calls
 from benchmarks.runner import Runner, Suite
 
@@ -32,7 +32,7 @@ CASES = [
         tuned_as=f"{preset}-generate-{batch}",
         family=f"{preset}-generate-{batch}",
     )
-    for preset in ("340M", "340M-hybrid")
+    for preset in ("340M", "340M-hybrid", *SPARSE_HYBRIDS)
     for batch in (1, 64)
     for name, way in WAYS.items()
     if preset == "340M" or way["side"] == "ours"

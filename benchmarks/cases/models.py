@@ -13,12 +13,19 @@ from fla_layers.models.fla_checkpoint.tensors import convert_tensors
 DTYPE = torch.bfloat16
 SHALLOW = {"num_hidden_layers": 4}  # enough to compile every kernel of a hybrid
 
+SPARSE_MIXERS = ("neighborhood", "heavily_compressed", "compressed_sparse", "minimax_sparse")
+# The 340M-hybrid, with a sparse mixer in the place of its attention.
+SPARSE_HYBRIDS = {f"340M-{mixer.replace('_', '-')}": mixer for mixer in SPARSE_MIXERS}
+
 
 def random_model(name: str, **changes: Any) -> Any:
-    """A preset, or "llama": a Llama of the 340M preset's width, depth and vocabulary."""
+    """A preset, one of `SPARSE_HYBRIDS`, or "llama": a Llama of the 340M preset's width, depth and vocabulary."""
     if name == "llama":
         shape = {key: value for key, value in PRESETS["340M"].config.items() if key != "num_heads"} | changes
         config: Any = LlamaConfig(**shape, num_attention_heads=16, max_position_embeddings=8192)
+    elif name in SPARSE_HYBRIDS:
+        *recurrent, attention = (hybrid := PRESETS["340M-hybrid"].config)["mixers"]
+        config = FLAConfig(**hybrid | {"mixers": [*recurrent, attention | {"type": SPARSE_HYBRIDS[name]}]} | changes)
     else:
         config = FLAConfig(**PRESETS[name].config | changes)
     torch.manual_seed(0)

@@ -42,16 +42,13 @@ def generation(run: Run) -> list[str]:
     for (model, batch), results in grouped(measured(run), lambda result: (result["model"], result["batch"])).items():
         ways = {columns[result["side"], result["cuda_graph"]]: result for result in results}
         ms = {name: result["ms_per_token"] for name, result in ways.items()}
-        ratio = f"{ms['fla'] / ms['Ours']:.1f}" if {"fla", "Ours"} <= ms.keys() else ""
+        others = ("Ours without a graph", "fla")
+        ratios = [f"{ms[other] / ms['Ours']:.1f}" if {other, "Ours"} <= ms.keys() else "" for other in others]
         cells = [f"{ms[name]:.2f} ({ways[name]['new_tokens']})" if name in ms else "" for name in columns.values()]
         calls = optional(ways.get("Ours without a graph", {}), "python_calls", ",.0f")
-        rows.append([f"`{model}`", str(batch), *cells, ratio, calls])
-    return [
-        table(
-            ["Model, in ms a token", "Batch", *columns.values(), "Speed-up", "Python calls a step, without a graph"],
-            rows,
-        )
-    ]
+        rows.append([f"`{model}`", str(batch), *cells, *ratios, calls])
+    derived = ["Speed-up from the graph", "Speed-up over fla", "Python calls a step, without a graph"]
+    return [table(["Model, in ms a token", "Batch", *columns.values(), *derived], rows)]
 
 
 def parity(run: Run) -> list[str]:

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from fla_layers.layers.caches import levels
 from fla_layers.layers.caches import recurrent as cache
+from fla_layers.layers.sparse import cache as sparse_cache
 from fla_layers.models import cache as model_cache
 from fla_layers.models.generation import graph_capture, replay
 
@@ -64,7 +65,7 @@ def count_replays(monkeypatch):
         monkeypatch.setattr(graph_capture, "DriverGraph", SimulatedGraph)
         monkeypatch.setattr(replay, "obstacle_in_allocator", lambda _: None)
         monkeypatch.setattr(replay, "DEVICE_TYPE", "cpu")
-        for module in (cache, levels, model_cache):
+        for module in (cache, levels, sparse_cache, model_cache):
             monkeypatch.setattr(module, "is_being_captured", is_capturing)
     replays, run = [], graph_capture.DriverGraph.replay
 

@@ -29,6 +29,13 @@ HYBRID = ["gla", "cascade"]
 SOFTMAX = [{"type": "cascade", "window": 4, "num_kv_heads": 2, "qkv_bias": True}, "cascade"]
 STEPPED_MIXERS = [{"type": name, **options} for name, (_, options) in STEPPED.items()]
 ALL_STEPPED = {"mixers": [*STEPPED_MIXERS, "cascade"], "num_hidden_layers": 4}
+SPARSE_MIXERS = {
+    "na": {"type": "neighborhood", "kernel_size": 3, "dilation": 2},
+    "hca": {"type": "heavily_compressed", "block_size": 4, "window": 3, "o_groups": 2},
+    "csa": {"type": "compressed_sparse", "block_size": 4, "window": 3, "top_k": 2},
+    "msa": {"type": "minimax_sparse", "block_size": 4, "top_k": 2, "num_kv_heads": 2},
+}
+ALL_SPARSE = {"mixers": list(SPARSE_MIXERS.values()), "num_hidden_layers": 4}
 with_and_without_softmax = pytest.mark.parametrize("mixers", [["gla"], HYBRID], ids=["gla", "hybrid"])
 every_model = pytest.mark.parametrize("mixers", [["gla"], HYBRID, SOFTMAX], ids=["gla", "hybrid", "softmax"])
 

@@ -4,15 +4,27 @@ import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
-from fla_layers import FLAForCausalLM
+from fla_layers import FLAForCausalLM, shared_prefix_generate
 from fla_layers.models.compat import CACHE_NAME
 from fla_layers.models.generation import cache_growth, replay
 from tests.helpers import DEVICE, TOLERANCE, assert_close
 from tests.models.graphs import count_replays, real_on_a_gpu
-from tests.models.support import ALL_STEPPED, HYBRID, SOFTMAX, left_padded, make_model, make_tokens
+from tests.models.support import (
+    ALL_SPARSE,
+    ALL_STEPPED,
+    HYBRID,
+    SOFTMAX,
+    SPARSE_MIXERS,
+    left_padded,
+    make_model,
+    make_tokens,
+)
 
 pytestmark = real_on_a_gpu
 CLOSE = TOLERANCE[torch.float32]
+# Between them, these two have each kind of store.
+INDEXED = {"mixers": [SPARSE_MIXERS["csa"], SPARSE_MIXERS["msa"]]}
+with_keys = pytest.mark.parametrize("kind", [{"mixers": HYBRID}, INDEXED], ids=["hybrid", "sparse"])
 
 
 class Subclass(FLAForCausalLM):
@@ -51,8 +63,15 @@ def assert_matches_one_pass(model, output):
 
 @pytest.mark.parametrize(
     ("options", "graphs"),
-    [({}, 1), ({"share_conv_kernel": True}, 1), ({"mixers": HYBRID}, 2), ({"mixers": SOFTMAX}, 2), (ALL_STEPPED, 2)],
-    ids=["gla", "shared convolution", "hybrid", "softmax", "stepped"],
+    [
+        pytest.param({}, 1, id="gla"),
+        pytest.param({"share_conv_kernel": True}, 1, id="shared convolution"),
+        pytest.param({"mixers": HYBRID}, 2, id="hybrid"),
+        pytest.param({"mixers": SOFTMAX}, 2, id="softmax"),
+        pytest.param(ALL_STEPPED, 2, id="stepped"),
+        pytest.param(ALL_SPARSE, 2, id="sparse"),
+        pytest.param({"mixers": ["gla", {"type": "neighborhood", "kernel_size": 3}]}, 1, id="full window"),
+    ],
 )
 def test_two_turns_of_a_padded_batch_match_one_pass(monkeypatch, replays, options, graphs):
     monkeypatch.setattr(cache_growth, "FIRST_RESERVATION", 8)
@@ -71,8 +90,9 @@ def test_two_turns_of_a_padded_batch_match_one_pass(monkeypatch, replays, option
     assert len(set(replays[-7:])) == 1
 
 
-def test_a_cache_that_stopped_early_is_continued_by_a_graph(replays):
-    model, options = make(mixers=HYBRID), {"cuda_graph": True, "suppress_tokens": [0]}
+@with_keys
+def test_a_cache_that_stopped_early_is_continued_by_a_graph(replays, kind):
+    model, options = make(**kind), {"cuda_graph": True, "suppress_tokens": [0]}
     enough = [lambda ids, _: torch.full((1,), ids.shape[1] >= 9, device=DEVICE)]
     first = generate(model, input_ids=make_tokens(1, 5), max_new_tokens=50, stopping_criteria=enough, **options)
     second = generate(model, input_ids=first.sequences, cache=first[CACHE_NAME], max_new_tokens=5, **options)
@@ -99,6 +119,44 @@ def test_same_as_without_a_graph(replays, case):
     assert len(replays) == 8
 
 
+def test_sparse_mixers_with_adapters_under_inference_mode(replays):
+    lora = LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    model = get_peft_model(make(**INDEXED), lora).eval()
+    with torch.inference_mode():
+        assert_same_as_without_graph(model, **left_padded(2, 7), do_sample=True, cuda_graph=True)
+    assert len(replays) == 8
+
+
+def test_sparse_mixers_replay_the_uneven_rows_of_shared_prefixes(replays):
+    model, batch = make(**ALL_SPARSE), left_padded(3, 9)
+    batch["input_ids"][2, :6] = batch["input_ids"][1, :6]
+    options = {"max_new_tokens": 8, "return_dict_in_generate": True, "output_logits": True, "suppress_tokens": [0]}
+    assert_matches_one_pass(model, shared_prefix_generate(model, **batch, **options, cuda_graph=True))
+    assert len(replays) >= 6
+
+
+def test_the_returned_sparse_cache_serves_beams_and_a_rollback(replays):
+    model = make(**INDEXED)
+    first = generate(model, **left_padded(2, 7), suppress_tokens=[0], cuda_graph=True)
+    cache, text = first[CACHE_NAME], first.sequences
+    beams = {"input_ids": text, "attention_mask": text != 0, "num_beams": 2, "max_new_tokens": 3}
+    assert torch.equal(model.generate(**beams, cache=cache.detach()), model.generate(**beams))
+    cache.activate_past_recording()
+    with torch.no_grad():
+        model(make_tokens(2, 5), cache=cache)
+        cache.drop(5)
+        assert_close(model(text[:, -1:], cache=cache).logits, model(text, text != 0).logits[:, -1:], CLOSE)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mixer", [mixer["type"] for mixer in SPARSE_MIXERS.values()])
+def test_sparse_mixers_at_their_defaults_through_three_reservations(replays, mixer):
+    model = make(mixers=["gla", mixer], initializer_range=0.05)
+    output = generate(model, **left_padded(3, 20), max_new_tokens=530, suppress_tokens=[0], cuda_graph=True)
+    assert (len(replays), len(set(replays))) == (528, 2 if mixer == "neighborhood" else 3)
+    assert_matches_one_pass(model, output)
+
+
 def test_under_autocast_and_inference_mode_and_then_without(replays):
     model, batch = make(), left_padded(2, 7)
     with torch.inference_mode(), torch.autocast(DEVICE, torch.bfloat16):
@@ -108,8 +166,9 @@ def test_under_autocast_and_inference_mode_and_then_without(replays):
     assert len(replays) == 16
 
 
-def test_a_fork_made_midway_and_the_cache_both_stay_right(replays):
-    model, forks = make(mixers=HYBRID), []
+@with_keys
+def test_a_fork_made_midway_and_the_cache_both_stay_right(replays, kind):
+    model, forks = make(**kind), []
     cache = model.new_cache()
 
     def fork(ids, scores):
@@ -181,7 +240,7 @@ def test_a_module_that_differs_from_step_to_step_is_not_replayed(replays):
         ("the model has a hook", lambda model: model.register_forward_hook(lambda *_: None) and {}),
         ("model.norm has a hook", lambda model: model.model.norm.register_forward_hook(lambda *_: None) and {}),
         ("Subclass overrides forward", lambda model: setattr(model, "__class__", Subclass) or {}),
-        ("NeighborhoodAttention", lambda model: {}),
+        ("has no static_step", lambda model: setattr(model.model.layers[0].attn, "static_step", False) or {}),
         ("only greedy search and sampling", lambda model: {"num_beams": 2}),
         ("assisted decoding", lambda model: {"prompt_lookup_num_tokens": 2}),
         ("no FLACache", lambda model: {"use_cache": False}),
@@ -191,7 +250,7 @@ def test_a_module_that_differs_from_step_to_step_is_not_replayed(replays):
     ],
 )
 def test_obstacles_are_named_and_by_default_nothing_is_replayed(replays, obstacle, arrange):
-    model = make(num_hidden_layers=1, mixers=["neighborhood" if "Neighborhood" in obstacle else "gla"])
+    model = make(num_hidden_layers=1)
     options = {"input_ids": make_tokens(1, 5), **arrange(model)}
     with pytest.raises(ValueError, match=f"cuda_graph is True, but .*{obstacle}"):
         generate(model, cuda_graph=True, **options)
@@ -211,8 +270,9 @@ def test_repeated_calls_take_no_more_memory(replays):
 
 
 @pytest.mark.gpu
-def test_the_pytorch_path_of_attention_waits_and_so_is_not_captured(replays):
-    model, tokens = make(mixers=HYBRID, backend="torch"), make_tokens(2, 5)
+@with_keys
+def test_the_pytorch_path_of_attention_waits_and_so_is_not_captured(replays, kind):
+    model, tokens = make(**kind, backend="torch"), make_tokens(2, 5)
     assert_same_as_without_graph(model, input_ids=tokens)
     with pytest.raises(ValueError, match="waits for the GPU"):
         generate(model, input_ids=tokens, cuda_graph=True)

@@ -27,13 +27,8 @@ from tests.models.support import (
     make_model,
     make_tokens,
 )
+from tests.models.support import SPARSE_MIXERS as MIXERS
 
-MIXERS = {
-    "na": {"type": "neighborhood", "kernel_size": 3, "dilation": 2},
-    "hca": {"type": "heavily_compressed", "block_size": 4, "window": 3, "o_groups": 2},
-    "csa": {"type": "compressed_sparse", "block_size": 4, "window": 3, "top_k": 2},
-    "msa": {"type": "minimax_sparse", "block_size": 4, "top_k": 2, "num_kv_heads": 2},
-}
 ALL = {"mixers": ["gla", *MIXERS.values()], "num_hidden_layers": 5}
 INDEXED = {"mixers": [MIXERS["csa"], MIXERS["msa"]], "indexer_loss_weight": 0.7}
 every_mixer = pytest.mark.parametrize("mixer", MIXERS.values(), ids=MIXERS)

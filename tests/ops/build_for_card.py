@@ -30,7 +30,16 @@ from fla_layers.ops.merge.plan import merge_backward
 from fla_layers.ops.merge.records import Backward as MergeBackward
 from fla_layers.ops.sparse import kernels as sparse_kernels
 from fla_layers.ops.sparse.pattern import Band, Part, SparsePattern
-from fla_layers.ops.sparse.records import Pooling, PoolingBackward, QueryGradients, Rows, Scoring
+from fla_layers.ops.sparse.records import (
+    Pooling,
+    PoolingBackward,
+    QueryGradients,
+    RingPooling,
+    Rotating,
+    Rows,
+    Scoring,
+    Writing,
+)
 from fla_layers.runtime import backend, gpu
 from fla_layers.runtime.op import forget_plans
 from fla_layers.runtime.sequences import Sequences
@@ -153,6 +162,14 @@ def launch_sparse_stages(dtype):
         pooled, lse = sparse_kernels.bind_compress(pooling)(pooling)
         task = PoolingBackward(pooling, pooled, pooled, lse)
         sparse_kernels.bind_compress_backward(task)(task)
+        sparse_kernels.step_lists(scores.float()[:, None, None], counts, 16, size, size > 4)
+        ring = RingPooling(tokens, tokens, bias, counts, counts, 2, "triton")
+        sparse_kernels.bind_pool_ring(ring)(ring)
+        writing = Writing([tokens] * 2, [scores[:, None]] * 2, counts, counts, 2 * size, 1, "triton")
+        sparse_kernels.bind_write_items(writing)(writing)
+        heads, rates = torch.zeros(16, 1, 2, 512, dtype=dtype), torch.zeros(32, dtype=torch.float64)
+        rotating = Rotating(heads, counts, rates, heads[0, 0, 0], 1e-6, True, size > 4, 1.0, 0, False)
+        sparse_kernels.bind_rotate_heads(rotating)(rotating)
 
 
 LAUNCHES = {

@@ -9,6 +9,7 @@ from fla_layers.layers.mixer import Mixer
 from fla_layers.layers.parts.auxiliary_loss import attach_loss
 from fla_layers.layers.sparse.cache import SparseCache
 from fla_layers.layers.sparse.call import CachedCall, SparseCall
+from fla_layers.layers.sparse.step import StepCall
 from fla_layers.ops.sparse import Scoring, deferred_indexer_losses, indexer_loss
 from fla_layers.runtime.checks import check_flags
 from fla_layers.runtime.export import is_exporting
@@ -21,6 +22,7 @@ def list_length(top_k: int, candidates: int) -> int:
 
 class SparseLayer(Mixer):
     cache_type = SparseCache
+    static_step = True
 
     def new_cache(self, rollback: int = 0) -> SparseCache:
         """An empty cache that can forget up to `rollback` tokens."""
@@ -34,10 +36,12 @@ class SparseLayer(Mixer):
         self, x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, cache: SparseCache | None
     ) -> SparseCall:
         if cache is None:
-            return SparseCall(x, mask, cu_seqlens)
+            return SparseCall(x, mask, cu_seqlens, self.backend)
         if cache.layout != self._cache_layout():
             raise TypeError(f"cache is made for {cache.layout}, expected the result of this layer's new_cache()")
-        return CachedCall(x, mask, cu_seqlens, cache)
+        if x.shape[1] == 1 and cu_seqlens is None and cache.ready_to_step(x):
+            return StepCall(x, mask, cache, self.backend)
+        return CachedCall(x, mask, cu_seqlens, cache, self.backend)
 
     def _mix(self, call: SparseCall) -> Tensor:
         raise NotImplementedError
@@ -70,7 +74,8 @@ class IndexedLayer(SparseLayer):
         counted = None if counted is None else call.in_order(counted)
         output, index, attention = self._mix_and_index(call)
         if return_indexer_loss:
-            return call.finish(output), indexer_loss(index, attention, counted, self.backend)
+            loss = indexer_loss(index, attention, counted, self.backend)  # before a step moves its positions on
+            return call.finish(output), loss
         if torch.is_grad_enabled() and self.indexer_learns and not is_exporting():  # export drops custom gradients
             losses = deferred_indexer_losses(index, attention, self.backend)
             losses = losses if counted is None else losses.where(counted, 0)

@@ -8,21 +8,13 @@ from torch import Tensor, nn
 from fla_layers.layers.checks import check_positive, checked_head_size
 from fla_layers.layers.mixer import Mixer
 from fla_layers.layers.parts.norms import RMSNorm
-from fla_layers.layers.parts.rotary import Rotation, Yarn, checked_rotary_dim
-from fla_layers.layers.sparse.call import SparseCall
+from fla_layers.layers.parts.rotary import Yarn, checked_rotary_dim
+from fla_layers.layers.sparse.call import Compression, SparseCall
+from fla_layers.layers.sparse.rope import Rope, Rotary
 from fla_layers.ops import grouped_output_projection
-from fla_layers.ops.sparse import MAX_BLOCK_SIZE, MAX_SHARED_HEAD_SIZE, Band, Part, attend, compress
+from fla_layers.ops.sparse import MAX_BLOCK_SIZE, MAX_SHARED_HEAD_SIZE, Band, Part, attend
 from fla_layers.runtime.backend import Backend
 from fla_layers.runtime.checks import check_integers, check_sizes
-
-
-class Rope(NamedTuple):
-    size: int
-    theta: float
-    yarn: Yarn | None
-
-    def at(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
-        return Rotation.at(positions, self.size, self.theta, dtype, adjacent=True, scaling=self.yarn)
 
 
 class Compressor(nn.Module):
@@ -30,7 +22,7 @@ class Compressor(nn.Module):
 
     def __init__(self, hidden_size: int, size: int, block_size: int, streams: int, rope: Rope, eps: float) -> None:
         super().__init__()
-        self.block_size, self.streams, self.rope = block_size, streams, rope
+        self.streams, self.rope = streams, rope
         self.kv_proj = nn.Linear(hidden_size, streams * size, bias=False)
         self.gate_proj = nn.Linear(hidden_size, streams * size, bias=False)
         self.position_bias = nn.Parameter(torch.zeros(block_size, streams * size))
@@ -39,12 +31,11 @@ class Compressor(nn.Module):
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.position_bias)
 
-    def forward(self, x: Tensor, call: SparseCall, name: str, backend: Backend) -> Part:
-        def entries(values: Tensor, logits: Tensor, cu_seqlens: Tensor | None, positions: Tensor) -> Tensor:
-            pooled = compress(values, logits, self.position_bias, cu_seqlens, self.streams, backend)
-            return self.rope.at(positions, pooled.dtype).apply(self.kv_norm(pooled)[:, :, None])
-
-        return call.entries(name, self.kv_proj(x), self.gate_proj(x), self.block_size, self.streams, entries)
+    def forward(self, x: Tensor, call: SparseCall, name: str) -> Part:
+        values, logits = call.project(x, (self.kv_proj, self.gate_proj))
+        return call.entries(
+            name, values, logits, Compression(self.position_bias, self.streams, self.kv_norm, self.rope)
+        )
 
 
 class GroupedProjection(nn.Module):
@@ -69,7 +60,7 @@ class GroupedProjection(nn.Module):
 class Queries(NamedTuple):
     latent: Tensor
     q: Tensor
-    rotation: Rotation
+    rotation: Rotary
 
 
 class CompressedAttention(Mixer):
@@ -95,7 +86,7 @@ class CompressedAttention(Mixer):
         check_integers(1, q_lora_rank=q_lora_rank, o_lora_rank=o_lora_rank)
         rotary_dim = min(head_dim // 4 * 2, 64) if rotary_dim is None else rotary_dim
         yarn = None if yarn_factor == 1 else Yarn(yarn_factor, yarn_length)
-        self.rope = Rope(checked_rotary_dim(rotary_dim, head_dim=head_dim), rope_theta, yarn)
+        self.rope = Rope(checked_rotary_dim(rotary_dim, head_dim=head_dim), rope_theta, yarn, adjacent=True)
 
         self.num_heads, self.head_dim, self.q_lora_rank = num_heads, head_dim, q_lora_rank
         self.block_size, self.window = block_size, window
@@ -115,14 +106,14 @@ class CompressedAttention(Mixer):
 
     def _queries(self, call: SparseCall) -> Queries:
         latent = self.q_a_norm(self.q_a_proj(call.x))
-        q = self.q_b_norm(self.q_b_proj(latent).unflatten(-1, (self.num_heads, self.head_dim)))
-        rotation = self.rope.at(call.positions, q.dtype)
-        return Queries(latent, rotation.apply(q), rotation)
+        rotation = call.rotary(self.rope)
+        q = rotation.apply(self.q_b_proj(latent).unflatten(-1, (self.num_heads, self.head_dim)), self.q_b_norm)
+        return Queries(latent, q, rotation)
 
     def _attend(self, call: SparseCall, queries: Queries, entries: Part) -> tuple[Tensor, Tensor]:
         """Returns the layer's output, and the lse."""
-        tokens = queries.rotation.apply(self.kv_norm(self.kv_proj(call.x))[:, :, None])
+        tokens = queries.rotation.apply(self.kv_proj(call.x)[:, :, None], self.kv_norm)
         window = call.recent("window", tokens, None, Band.neighborhood(self.window))
         heads, lse = attend(queries.q, [window, entries], self.sinks, self.head_dim**-0.5, self.backend)
         # The values carry their positions, which this turns into distances.
-        return self.o_b_proj(self.o_a_proj(queries.rotation.undone().apply(heads))), lse
+        return self.o_b_proj(self.o_a_proj(queries.rotation.undo(heads))), lse

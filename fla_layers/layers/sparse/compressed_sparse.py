@@ -5,7 +5,8 @@ from torch import Tensor, nn
 from fla_layers.layers.parts.rotary import checked_rotary_dim
 from fla_layers.layers.sparse.base import IndexedLayer, list_length
 from fla_layers.layers.sparse.call import SparseCall
-from fla_layers.layers.sparse.compressed import CompressedAttention, Compressor, Queries, Rope
+from fla_layers.layers.sparse.compressed import CompressedAttention, Compressor, Queries
+from fla_layers.layers.sparse.rope import Rope
 from fla_layers.ops.sparse import MAX_HEAD_SIZE, MAX_TOP_K, Scoring, select_entries
 from fla_layers.runtime.backend import Backend
 from fla_layers.runtime.checks import check_integers, check_sizes
@@ -22,12 +23,12 @@ class LightningIndexer(Compressor):
         self.q_b_proj = nn.Linear(latent_size, heads * size, bias=False)
         self.scorer = nn.ModuleDict({"weights_proj": nn.Linear(hidden_size, heads, bias=False)})
 
-    def forward(self, queries: Queries, call: SparseCall, backend: Backend) -> Scoring:  # type: ignore[override]
+    def forward(self, queries: Queries, call: SparseCall) -> Scoring:  # type: ignore[override]
         x = call.x.detach()
         q = queries.rotation.apply(
             self.q_b_proj(queries.latent.detach()).unflatten(-1, (self.num_heads, self.head_dim))
         )
-        keys = super().forward(x, call, "index", backend)
+        keys = super().forward(x, call, "index")
         return Scoring("relu", q, self.scorer["weights_proj"](x), keys, (self.num_heads * self.head_dim) ** -0.5)
 
 
@@ -82,11 +83,11 @@ class CompressedSparseAttention(CompressedAttention, IndexedLayer):
         self.init_projections()
 
     def _mix_and_index(self, call: SparseCall) -> tuple[Tensor, Scoring, Scoring]:
-        queries, entries = self._queries(call), self.compressor(call.x, call, "entries", self.backend)
-        index = self.indexer(queries, call, self.backend)
+        queries, entries = self._queries(call), self.compressor(call.x, call, "entries")
+        index = self.indexer(queries, call)
         if not self.dense_warmup:
             top_k = list_length(self.top_k, entries.width)
-            chosen = select_entries(index.q, index.factors, index.part, top_k, self.backend)
+            chosen = select_entries(index.q, index.factors, index.part, top_k, self.backend, call.is_step)
             entries, index = entries.listing(chosen), index._replace(part=index.part.listing(chosen))
         output, lse = self._attend(call, queries, entries)
         return output, index, Scoring("softmax", queries.q, lse, entries, self.head_dim**-0.5)

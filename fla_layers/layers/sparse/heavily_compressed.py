@@ -55,7 +55,7 @@ class HeavilyCompressedAttention(CompressedAttention, SparseLayer):
         self.init_projections()
 
     def _mix(self, call: SparseCall) -> Tensor:
-        return self._attend(call, self._queries(call), self.compressor(call.x, call, "entries", self.backend))[0]
+        return self._attend(call, self._queries(call), self.compressor(call.x, call, "entries"))[0]
 
     def _cache_layout(self) -> str:
         return f"HeavilyCompressedAttention(size {self.head_dim}, blocks of {self.block_size}, window {self.window})"

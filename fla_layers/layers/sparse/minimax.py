@@ -4,10 +4,11 @@ from torch import Tensor, nn
 
 from fla_layers.layers.checks import check_positive, checked_head_size
 from fla_layers.layers.parts.norms import OffsetRMSNorm
-from fla_layers.layers.parts.rotary import Rotation, checked_rotary_dim
+from fla_layers.layers.parts.rotary import checked_rotary_dim
 from fla_layers.layers.projected_attention import ProjectedAttention
 from fla_layers.layers.sparse.base import IndexedLayer, list_length
 from fla_layers.layers.sparse.call import SparseCall
+from fla_layers.layers.sparse.rope import Rope, Rotary
 from fla_layers.ops.sparse import (
     MAX_BLOCK_SIZE,
     MAX_HEAD_SIZE,
@@ -31,9 +32,9 @@ class BlockIndexer(nn.Module):
         self.k_proj = nn.Linear(hidden_size, size, bias=False)
         self.q_norm, self.k_norm = OffsetRMSNorm(size, eps), OffsetRMSNorm(size, eps)
 
-    def forward(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
-        q = self.q_norm(self.q_proj(x).unflatten(-1, (self.num_heads, self.head_dim)))
-        return rotation.apply(q), rotation.apply(self.k_norm(self.k_proj(x))[:, :, None])
+    def forward(self, call: SparseCall, rotation: Rotary) -> tuple[Tensor, Tensor]:
+        q, k = call.heads(call.x.detach(), (self.q_proj, self.k_proj), self.head_dim)
+        return rotation.apply(q, self.q_norm), rotation.apply(k, self.k_norm)
 
 
 class MiniMaxSparseAttention(ProjectedAttention, IndexedLayer):
@@ -88,14 +89,14 @@ class MiniMaxSparseAttention(ProjectedAttention, IndexedLayer):
         self.init_projections()
 
     def _mix_and_index(self, call: SparseCall) -> tuple[Tensor, Scoring, Scoring]:
-        q, k, v = self._heads(call.x)
-        rotation, scale = Rotation.at(call.positions, self.rotary_dim, self.rope_theta, q.dtype), self.head_dim**-0.5
-        q, keys = rotation.apply(self.q_norm(q)), call.whole_past("attention", rotation.apply(self.k_norm(k)), v)
-        index_q, index_k = self.indexer(call.x.detach(), rotation)
+        q, k, v = call.heads(call.x, (self.q_proj, self.k_proj, self.v_proj), self.head_dim)
+        rotation, scale = call.rotary(Rope(self.rotary_dim, self.rope_theta)), self.head_dim**-0.5
+        q, keys = rotation.apply(q, self.q_norm), call.whole_past("attention", rotation.apply(k, self.k_norm), v)
+        index_q, index_k = self.indexer(call, rotation)
         index_keys = call.whole_past("index", index_k, None)
         if not self.dense_warmup:
             top_k = list_length(self.top_k, keys.width // self.block_size)
-            blocks = select_blocks(index_q, index_keys, self.block_size, top_k, self.backend)
+            blocks = select_blocks(index_q, index_keys, self.block_size, top_k, self.backend, call.is_step)
             keys, index_keys = keys.listing(blocks, self.block_size), index_keys.listing(blocks, self.block_size)
         heads, lse = attend(q, [keys], None, scale, self.backend)
         index = group_scoring(index_q, index_keys, self.index_head_dim**-0.5)

@@ -8,6 +8,7 @@ from fla_layers.layers.projected_attention import ProjectedAttention
 from fla_layers.layers.sparse.base import SparseLayer
 from fla_layers.layers.sparse.cache import SparseCache
 from fla_layers.layers.sparse.call import SparseCall
+from fla_layers.layers.sparse.rope import Rope
 from fla_layers.ops.sparse import Mode, attend, checked_band
 from fla_layers.runtime.backend import Backend
 
@@ -57,7 +58,12 @@ class NeighborhoodAttention(ProjectedAttention, SparseLayer):
         return super().new_cache(rollback)
 
     def _mix(self, call: SparseCall) -> Tensor:
-        q, k, v = self._project(call.x, call.positions)
+        q, k, v = call.heads(call.x, (self.q_proj, self.k_proj, self.v_proj), self.head_dim)
+        if self.qk_norm:
+            q, k = self.q_norm(q), self.k_norm(k)
+        if self.rotary_dim:
+            rotation = call.rotary(Rope(self.rotary_dim, self.rope_theta, self.rope_scaling))
+            q, k = rotation.apply(q), rotation.apply(k)
         part = call.recent("window", k, v, checked_band(self.kernel_size, self.dilation, self.mode))
         return self.o_proj(attend(q, [part], None, self.head_dim**-0.5, self.backend)[0].flatten(2))
 

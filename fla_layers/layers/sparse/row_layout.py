@@ -68,6 +68,12 @@ class RowLayout(NamedTuple):
         size = self.size_of(row)
         return number % (size.clamp_min(1) if isinstance(size, Tensor) else max(size, 1))
 
+    def ring_positions(self, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """The row of each slot of a ring, and the position of its token, which is negative if there is none yet."""
+        row, number = self.slots(lengths.device)
+        last = lengths[row] - 1
+        return row, last - self.wrap(row, last - number)
+
     def locate(self, row: Tensor, number: Tensor) -> tuple[Tensor, Tensor]:
         """For the first two axes. Number -1 is the last slot of some row."""
         return (row, number) if self.boundaries is None else (torch.zeros_like(row), self.boundaries[row] + number)
@@ -101,8 +107,19 @@ class RowStore(NamedTuple):
         if old.boundaries is None and new.boundaries is None:
             return RowStore(tuple(_resized_evenly(x, sizes[0], rows) for x in self.tensors), new)
         row, number = new.slots(device)
-        source = (old.start_of(row if rows is None else rows[row]) + number).flatten()
-        source = source.clamp_max(total(old.sizes, old.rows) - 1)
+        return self._gathered(old.start_of(row if rows is None else rows[row]) + number, new)
+
+    def rewound(self, sizes: Sizes, lengths: Tensor) -> "RowStore":
+        """A copy of rings at other sizes, with each row's latest tokens. Slots of those it lacks may hold anything."""
+        old = self.layout
+        if not total(old.sizes, old.rows):
+            return self.resized(sizes)
+        new = RowLayout.of(old.rows, sizes, lengths.device)
+        row, position = new.ring_positions(lengths)
+        return self._gathered(old.start_of(row) + old.wrap(row, position), new)
+
+    def _gathered(self, source: Tensor, new: RowLayout) -> "RowStore":
+        source = source.flatten().clamp_max(total(self.layout.sizes, self.layout.rows) - 1)
         return RowStore(
             tuple(x.flatten(0, 1).index_select(0, source).unflatten(0, new.shape) for x in self.tensors), new
         )

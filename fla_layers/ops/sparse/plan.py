@@ -11,7 +11,8 @@ from fla_layers.ops.attention import MAX_LENGTH, Results
 from fla_layers.ops.attention.pytorch import sink_gradient
 from fla_layers.ops.merge import merge_state_in_place
 from fla_layers.ops.sparse import pytorch
-from fla_layers.ops.sparse.pattern import FAR, Part, Spans, narrow_pieces
+from fla_layers.ops.sparse.pattern import FAR, Part, Spans, narrow_pieces, piece_elements
+from fla_layers.ops.sparse.pytorch import step
 from fla_layers.ops.sparse.records import (
     Attention,
     AttentionBackward,
@@ -20,8 +21,11 @@ from fla_layers.ops.sparse.records import (
     Pooling,
     PoolingBackward,
     QueryGradients,
+    RingPooling,
+    Rotating,
     Rows,
     Scoring,
+    Writing,
 )
 from fla_layers.runtime.backend import Backend, accumulator_dtype, backend_module
 from fla_layers.runtime.export import unguarded
@@ -43,16 +47,19 @@ def compress(
     return _compress(Pooling(values, logits, bias, cu_seqlens, count, streams, backend))[0].to(values.dtype)
 
 
-def select_entries(q: Tensor, weights: Tensor, part: Part, k: int, backend: str) -> Tensor:
-    """[B, T, 1, k]: the visible keys with the best lightning scores."""
+def select_entries(q: Tensor, weights: Tensor, part: Part, k: int, backend: str, is_step: bool = False) -> Tensor:
+    """[B, T, 1, k]: the visible keys with the best lightning scores.
+
+    `is_step` says that each row has one query, at its `leads`, and that the order within a list does not matter.
+    """
     scoring = Scoring("relu", q.detach(), weights.detach(), Part(part.k.detach(), None, part.pattern), 1.0)
-    return _select_entries(Indexing(scoring, backend, k))
+    return (_select_for_step if is_step else _select_entries)(Indexing(scoring, backend, k))
 
 
-def select_blocks(q: Tensor, part: Part, size: int, k: int, backend: str) -> Tensor:
+def select_blocks(q: Tensor, part: Part, size: int, k: int, backend: str, is_step: bool = False) -> Tensor:
     """[B, T, heads, k]: a query's own block, then the earlier ones with the highest peaks."""
     scoring = Scoring("linear", q.detach(), None, Part(part.k.detach(), None, part.pattern), 1.0)
-    return _select_blocks(Indexing(scoring, backend, k, size))
+    return (_select_for_step if is_step else _select_blocks)(Indexing(scoring, backend, k, size))
 
 
 def with_placing(bind: Callable[[Any], Callable[[Any], Any]], inputs: tuple) -> Callable[[Any], Any]:
@@ -208,6 +215,28 @@ def _best_blocks(path: Any, inputs: Indexing) -> Tensor:
     return chosen
 
 
+def _best_for_step(path: Any, inputs: Indexing) -> Tensor:
+    """Two launches, where finding the spans and sorting the lists take thirty."""
+    scoring, _, k, size = inputs
+    q, part, of_entries = scoring.q, scoring.part, scoring.kind == "relu"
+    has_choice = of_entries or (k > 1 and part.width > size)
+    if path is pytorch or not has_choice or q.shape[:3].numel() * part.width > piece_elements(q.device):
+        return (_best_entries if of_entries else _best_blocks)(path, inputs)
+    if of_entries:
+        return path.step_lists(path.head_sums(scoring, None), part.pattern.leads, k, part.pattern.band.rate, False)
+    return path.step_lists(path.block_peaks(q, part, size), part.pattern.leads, k, size, True)
+
+
+def _plan_step(stage: str, inputs: Writing | RingPooling) -> Callable[[Any], Any] | None:
+    path = backend_module(__package__, inputs.backend, tensors_of(inputs)[0])
+    return None if path is pytorch else plan_stage(path, stage, inputs)
+
+
+def _plan_rotation(inputs: Rotating) -> Callable[[Rotating], Tensor]:
+    """Only for the kernels: without them, the layers' own rotary tables serve."""
+    return plan_stage(backend_module(__package__, "triton", inputs.x), "rotate_heads", inputs)
+
+
 def _new_lists(inputs: Indexing) -> Tensor:
     """The lightning indexer sums over its heads, and in MiniMax's each has a list of its own."""
     kind, q = inputs.scoring[:2]
@@ -266,6 +295,10 @@ index_scores = _define_indexing("index_scores", _scores, fake=_fake_scores, back
 _index_scores_backward = _define_indexing("index_scores_backward", _scores_backward, fake=_new_score_gradients)
 _select_entries = _define_indexing("select_entries", _best_entries, fake=_new_lists)
 _select_blocks = _define_indexing("select_blocks", _best_blocks, fake=_new_lists)
+_select_for_step = _define_indexing("select_for_step", _best_for_step, fake=_new_lists)
+write_items = define_op("write_items", plan=partial(_plan_step, "write_items"), expression=step.write_items)
+pool_ring = define_op("pool_ring", plan=partial(_plan_step, "pool_ring"), expression=step.pool_ring)
+rotate_heads = define_op("rotate_heads", plan=_plan_rotation)
 top_k = define_op("top_k", plan=_plan_top_k, fake=_fake_top_k)
 block_argmax = define_op("block_argmax", plan=partial(_plan_rows, "block_argmax"), fake=_fake_argmax)
 block_positions = define_op("block_positions", plan=partial(_plan_rows, "block_positions"), fake=_fake_positions)

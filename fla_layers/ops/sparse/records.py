@@ -120,3 +120,42 @@ class Rows(NamedTuple):
     size: int  # of a block, or the k of a top-k
     backend: str
     length: int = 0  # in blocks for scores, and in keys for lists
+
+
+class Rotating(NamedTuple):
+    """One token's heads through an RMS norm, unless `eps` is None, and then through rotary positions."""
+
+    x: Tensor  # [B, 1, heads, D]
+    positions: Tensor  # [B]
+    rates: Tensor  # [pairs], not empty: the angle for each token, in float64
+    weight: Tensor | None  # [D]
+    eps: float | None
+    zero_centered: bool  # the gain is one plus the weight
+    adjacent: bool  # neighbours among the last channels make the pairs, or else the halves of the first channels
+    factor: float  # multiplies the channels that turn
+    shift: int  # added to the positions
+    undo: bool  # turns the other way
+
+
+class Writing(NamedTuple):
+    """An item for each row, into that row's slot `position % span // rate`. A slot that it lacks fails an assertion."""
+
+    stores: list[Tensor]  # contiguous, and of one shape: [B, slots, ...], or packed into [1, slots, ...]
+    items: list[Tensor]  # [B, 1, ...]
+    positions: Tensor  # [B]
+    boundaries: Tensor | None  # of packed rows
+    span: int
+    rate: int
+    backend: str
+
+
+class RingPooling(NamedTuple):
+    """The [B, 1, D] entry of the block that each row's token ends, or zeros if it ends none."""
+
+    values: Tensor  # rings of `streams` blocks, laid out as in `Writing`, which hold that token already
+    logits: Tensor
+    bias: Tensor  # [m, streams * D]
+    positions: Tensor
+    boundaries: Tensor | None
+    streams: int
+    backend: str

@@ -94,6 +94,11 @@ def choose_row_tile(width: int) -> Tile:
     return Tile(4, 256, 4, 1) if width <= 2048 else Tile(1, 2048, 8, 1)
 
 
+def choose_step_tile(width: int) -> tuple[int, int]:
+    """Columns and warps, for a decoding step's choice in one row. Sums within one warp need no barrier."""
+    return (128, 1) if width <= 512 else (2048, 8)
+
+
 def choose_compress_tile(block_size: int) -> tuple[int, int]:
     """Tokens and channels."""
     return (4, 256) if block_size <= 8 else (32, 64)

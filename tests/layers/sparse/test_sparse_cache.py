@@ -182,7 +182,8 @@ def test_the_neighborhood_cache_has_a_constant_size(rollback):
         cache.reserve(1000)
         sizes.add(cache.nbytes)
     # Keys and values of 2 rows and 2 heads of 16, for (kernel_size - 1) * dilation tokens and those to take back.
-    assert sizes == {2 * 2 * 2 * 16 * 8 * (4 + rollback)}
+    # Without a rollback, steps write in place, and their rings span kernel_size * dilation tokens.
+    assert sizes == {2 * 2 * 2 * 16 * 8 * (4 + rollback if rollback else 6)}
 
 
 @pytest.mark.parametrize("mode", ["grad", "no_grad"])

@@ -8,4 +8,5 @@ from fla_layers.ops.sparse.kernels.attention import bind_attend, bind_attend_bac
 from fla_layers.ops.sparse.kernels.loss import divergence
 from fla_layers.ops.sparse.kernels.pooling import bind_compress, bind_compress_backward
 from fla_layers.ops.sparse.kernels.scores import block_peaks, head_sums, head_sums_backward
-from fla_layers.ops.sparse.kernels.selection import bind_block_argmax, bind_block_positions, top_k
+from fla_layers.ops.sparse.kernels.selection import bind_block_argmax, bind_block_positions, step_lists, top_k
+from fla_layers.ops.sparse.kernels.step import bind_pool_ring, bind_rotate_heads, bind_write_items

@@ -35,6 +35,14 @@ def _load_block(
 
 
 @triton.jit
+def pool_tile(peak: tl.tensor, total: tl.tensor, result: tl.tensor, value: tl.tensor, logit: tl.tensor) -> tl.tuple:
+    """Adds [slots, channels] to each channel's largest logit, sum of weights and sum of weighted values."""
+    next_peak = tl.maximum(peak, tl.max(logit, 0))
+    kept, weight = tl.exp(peak - next_peak), tl.exp(logit - next_peak)
+    return next_peak, total * kept + tl.sum(weight, 0), result * kept + tl.sum(weight * value, 0)
+
+
+@triton.jit
 def compress_kernel(
     pooled: tl.tensor, lse: tl.tensor, values: tl.tensor, logits: tl.tensor, bias: tl.tensor, entries: tl.tuple,
     M: tl.constexpr, D: tl.constexpr, STREAMS: tl.constexpr, BM: tl.constexpr, BD: tl.constexpr,
@@ -45,9 +53,7 @@ def compress_kernel(
         for start in range(0, M, BM):
             slot = start + tl.arange(0, BM)
             value, logit, _, _ = _load_block(values, logits, bias, entries, entry, stream, slot, channel, M, D, STREAMS)
-            next_peak = tl.maximum(peak, tl.max(logit, 0))
-            kept, weight = tl.exp(peak - next_peak), tl.exp(logit - next_peak)
-            peak, total, result = next_peak, total * kept + tl.sum(weight, 0), result * kept + tl.sum(weight * value, 0)
+            peak, total, result = pool_tile(peak, total, result, value, logit)
     total = tl.where(total == 0, 1.0, total)
     tl.store(pooled + entry * D + channel, result / total, channel < D)
     tl.store(lse + entry * D + channel, peak + tl.log(total), channel < D)

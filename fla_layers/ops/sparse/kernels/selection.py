@@ -13,7 +13,7 @@ from torch import Tensor
 from fla_layers.ops.sparse.kernels.launches import per_layout
 from fla_layers.ops.sparse.kernels.place import FAR
 from fla_layers.ops.sparse.records import Rows
-from fla_layers.ops.sparse.tiles import choose_row_tile
+from fla_layers.ops.sparse.tiles import choose_row_tile, choose_step_tile
 from fla_layers.runtime.gpu import ceil_div
 from fla_layers.runtime.launch import Launch
 
@@ -36,14 +36,12 @@ def _ranks(source: tl.tensor, start: tl.tensor, count: tl.tensor, BN: tl.constex
     return rank_of(tl.load(source[:, None] + column, column < count[:, None]), column < count[:, None])
 
 
-@triton.jit(do_not_specialize=["rows", "width"])
-def top_k_kernel(
-    chosen: tl.tensor, scores: tl.tensor, counts: tl.tensor, rows: tl.tensor, width: tl.tensor, top_k: tl.tensor,
-    BM: tl.constexpr, BN: tl.constexpr,
-) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)
-    count = tl.minimum(tl.maximum(tl.load(counts + row, row < rows, 0), 0), width).to(tl.int32)
-    source, widest = scores + row * width, tl.max(count)
+@triton.jit
+def _select(
+    target: tl.tensor, source: tl.tensor, count: tl.tensor, top_k: tl.tensor, BM: tl.constexpr, BN: tl.constexpr
+) -> None:
+    """For BM rows: writes the best of `count` columns to the first `min(count, top_k)` slots, in no special order."""
+    widest = tl.max(count)
 
     # At least top_k ranks are in [bar, bar + 4 * step) or above it, and `above` of them are above.
     bar, reaching, above = tl.full([BM], HIDDEN, tl.int32), count, count * 0
@@ -71,8 +69,18 @@ def top_k_kernel(
         marks = is_taken.to(tl.int32) + (is_tied.to(tl.int32) << 16)  # two counts in one scan
         before, marked = tl.cumsum(marks, 1) - marks, tl.sum(marks, 1)
         slot = tl.where(is_tied, tied[:, None] + (before >> 16), taken[:, None] + (before & 0xFFFF))
-        tl.store(chosen + row[:, None] * top_k + slot, column[None, :], (is_taken | is_tied) & (slot < top_k))
+        tl.store(target[:, None] + slot, column[None, :], (is_taken | is_tied) & (slot < top_k))
         taken, tied = taken + (marked & 0xFFFF), tied + (marked >> 16)
+
+
+@triton.jit(do_not_specialize=["rows", "width"])
+def top_k_kernel(
+    chosen: tl.tensor, scores: tl.tensor, counts: tl.tensor, rows: tl.tensor, width: tl.tensor, top_k: tl.tensor,
+    BM: tl.constexpr, BN: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)
+    count = tl.minimum(tl.maximum(tl.load(counts + row, row < rows, 0), 0), width).to(tl.int32)
+    _select(chosen + row * top_k, scores + row * width, count, top_k, BM, BN)
 
 
 @per_layout
@@ -89,6 +97,41 @@ def top_k(scores: Tensor, counts: Tensor, k: int) -> Callable[..., Tensor]:
         # Adding zero makes the two zeros one. Equal scores are in the order of their columns already.
         best = (scores.gather(1, chosen.clamp_min(0).long()) + 0).masked_fill_(chosen < 0, -torch.inf)
         return chosen.gather(1, best.argsort(dim=1, descending=True, stable=True))
+
+    return run
+
+
+@triton.jit(do_not_specialize=["width", "top_k"])
+def step_lists_kernel(
+    chosen: tl.tensor, scores: tl.tensor, positions: tl.tensor, width: tl.tensor, top_k: tl.tensor,
+    H: tl.constexpr, SIZE: tl.constexpr, OWN: tl.constexpr, BN: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) + tl.arange(0, 1)
+    before = (tl.load(positions + row // H) + 1 - OWN) // SIZE
+    count, target = tl.minimum(tl.maximum(before, 0), width).to(tl.int32), chosen + row * top_k
+    if OWN:
+        tl.store(target, before)
+    _select(target + OWN, scores + row * width, count, top_k - OWN, 1, BN)
+    for start in range(OWN + tl.max(count), top_k, BN):
+        slot = start + tl.arange(0, BN)[None, :]
+        tl.store(target[:, None] + slot, -1, slot < top_k)
+
+
+@per_layout
+def step_lists(scores: Tensor, positions: Tensor, k: int, size: int, own: bool) -> Callable[..., Tensor]:
+    """From [B, 1, heads, blocks of `size` tokens]: the best `k` whole blocks up to each row's position, in any order.
+
+    With `own`, the first of them is the position's own block.
+    """
+    (rows, _, heads, width), (columns, warps) = scores.shape, choose_step_tile(scores.shape[3])
+    launch = Launch(
+        step_lists_kernel, rows * heads, scores.device, width=width, top_k=k, H=heads, SIZE=size, OWN=int(own),
+        BN=columns, num_warps=warps,
+    )  # fmt: skip
+
+    def run(scores: Tensor, positions: Tensor, *_: object) -> Tensor:
+        launch(chosen := scores.new_empty(rows, 1, heads, k, dtype=torch.int32), scores, positions)
+        return chosen
 
     return run
 
