@@ -22,6 +22,8 @@ SUITES = OP_SUITES | {
     "generation": "generation",
     "training": "training",
     "context-parallel": "training",
+    "train-command": "train_command",
+    "cold-step": "cold_step",
     "patch": "patch",
     "parity": "parity",
     "trl": "trl",

@@ -36,6 +36,16 @@ def _fastest_of_each(results: list[Result]) -> str:
     )
 
 
+def train_command(run: Run) -> list[str]:
+    rows = [[f"`{x['case']}`", f"{x['tokens_per_second']:,.0f}", f"{x['peak_mib']:,.0f}"] for x in measured(run)]
+    return [table(["Flags", "Tokens/s", "Peak MiB"], rows)]
+
+
+def cold_step(run: Run) -> list[str]:
+    rows = [[f"`{x['case']}`", *(f"{x[key] / 1e3:.1f}" for key in ("wall_ms", "cached_ms"))] for x in measured(run)]
+    return [table(["First step, in seconds", "Empty Triton cache", "Full cache"], rows)]
+
+
 def generation(run: Run) -> list[str]:
     columns = {("ours", True): "Ours", ("ours", False): "Ours without a graph", ("fla", False): "fla"}
     rows = []

@@ -11,6 +11,8 @@ TABLES: dict[str, Callable[[Run], list[str]]] = {
     "delta-accuracy": delta_tables.accuracy,
     "sparse": op_tables.sparse,
     "training": model_tables.training,
+    "train-command": model_tables.train_command,
+    "cold-step": model_tables.cold_step,
     "generation": model_tables.generation,
     "context-parallel": model_tables.context_parallel,
     "patch": patch_tables.patch,

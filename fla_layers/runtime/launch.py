@@ -11,6 +11,7 @@ from torch import Tensor
 from triton import knobs
 
 from fla_layers.runtime.backend import check_interpretable
+from fla_layers.runtime.precompile import dry_run
 from fla_layers.runtime.records import tensors_of
 
 _torch: Any = torch._C
@@ -45,6 +46,9 @@ class Launch:
                 torch.cuda.set_device(device)
                 _thread.bound.add(device)
                 self(*arguments)
+        elif dry_run.builds is not None:
+            if self._launcher is None:
+                dry_run.builds.append(partial(self._build, _without_memory(arguments)))
         elif self._launcher is None or getattr(hook, "calls", hook):  # a profiler's hooks
             check_interpretable(*tensors_of(arguments))
             built = self._kernel[self._grid](*arguments, **self._bound)
@@ -56,6 +60,32 @@ class Launch:
             arguments += last
             stream = _torch._cuda_getCurrentRawStream(device)
             launch(*self._grid, stream, *fixed, *((arguments,) if takes_tuple else arguments))
+
+    def _build(self, arguments: tuple[Any, ...]) -> None:
+        """In a thread of its own. The first launch then finds the build in Triton's cache."""
+        torch.cuda.set_device(self._device)
+        built = self._kernel.warmup(*arguments, grid=self._grid, **self._bound)
+        built[self._grid]  # loads it, for which Triton 3.6 compiles a launcher in C
+
+
+class _Pointer:
+    """What Triton asks of a tensor to choose a build."""
+
+    def __init__(self, x: Tensor) -> None:
+        address, size = x.data_ptr(), x.untyped_storage().nbytes()
+        self.dtype, self.data_ptr, self.ptr_range = x.dtype, lambda: address, lambda: size
+
+
+def _without_memory(argument: Any) -> Any:
+    """So that a dry run frees its tensors when a real one would."""
+    if isinstance(argument, Tensor):
+        return _Pointer(argument)
+    if isinstance(argument, tuple):
+        return tuple.__new__(type(argument), map(_without_memory, argument))
+    if isinstance(getattr(argument, "base", None), Tensor):  # a TMA descriptor, Triton's or Gluon's
+        argument = copy(argument)
+        argument.base = _Pointer(argument.base)
+    return argument
 
 
 def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:

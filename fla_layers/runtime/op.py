@@ -16,6 +16,7 @@ from fla_layers.runtime.backend import check_backend, needs_gradient
 from fla_layers.runtime.checks import remember
 from fla_layers.runtime.derivatives import Derivatives, is_transformed, refuse_derivatives
 from fla_layers.runtime.export import is_exporting_to_onnx, never_compiled_alone
+from fla_layers.runtime.precompile import can_precompile, compile_launches_of, kind_of
 from fla_layers.runtime.records import SPECIAL_KEYS, dispatch_keys, layout_of, tensors_of
 
 _Inputs = TypeVar("_Inputs", bound=tuple)
@@ -50,6 +51,7 @@ def define_op(
     tangent: Callable[[Any, Tensor], Tensor] | None = None,
     mutates: tuple[str, ...] = (),
     remedy: str = "",
+    precompile: bool = False,
 ) -> Callable[[_Inputs], _Results]:
     """An op from a record of inputs to None, a tensor, or a flat tuple of tensors and None.
 
@@ -77,10 +79,15 @@ def define_op(
             differentiable, and all transforms work. Without it, all but first-order gradients are refused.
         mutates: The inputs that the op overwrites.
         remedy: What to advise when a derivative is refused.
+        precompile: The first eager call of its kind that needs gradients does a dry run of both passes, to compile
+            their kernels side by side. There launches do nothing, so PyTorch's ops among them must be safe on any
+            values in the kernels' results, and must change no input.
     """
     plans: dict[Hashable, _Plan] = {}
     _all_plans.append(plans)
     derivatives = Derivatives(name, save, backward, tangent, remedy)
+    precompiled: dict[Hashable, None] = {}
+    _all_plans.append(precompiled)
 
     def make_plan(inputs: _Inputs, is_cast: bool, is_dispatched: bool, is_watched: bool) -> _Plan:
         convert, run = cast if is_cast else None, plan(inputs)
@@ -93,6 +100,11 @@ def define_op(
         skipped = _AUTOCAST if is_watched else _AUTOCAST | _AUTOGRAD
         if expression is not None and not is_node and _torch._is_any_autocast_enabled():
             skipped = _NO_KEYS  # autocast keeps the weights that it casts, and a later call may need their gradients
+        if precompile and is_node and not is_watched and (kind := kind_of(inputs)) not in precompiled:
+            remember(precompiled, kind, None)
+            if can_precompile(getattr(inputs, "backend", "auto"), tensors):
+                with _torch._ExcludeDispatchKeyGuard(skipped):
+                    compile_launches_of(partial(_both_passes, derivatives, run, inputs))
         return _Plan(convert, run, skipped, skeleton if is_node else None)
 
     def checked(inputs: _Inputs) -> _Inputs:
@@ -177,6 +189,15 @@ def forget_plans() -> None:
     """For those who change what plans are made from, such as the tiles."""
     for plans in _all_plans:
         plans.clear()
+
+
+def _both_passes(derivatives: Any, run: Callable[[Any], Any], inputs: tuple) -> None:
+    """For a gradient of the first result, which stands in for it. It holds no more memory than the real passes."""
+    results = run(inputs)
+    saved = inputs if derivatives.save is None else derivatives.save(inputs, results)
+    cotangents = [results] if isinstance(results, Tensor) else [results[0], *[None] * (len(results) - 1)]
+    del results
+    derivatives.backward(saved, *cotangents)
 
 
 def _register(

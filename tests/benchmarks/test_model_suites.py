@@ -1,5 +1,7 @@
 """The suites that time whole models."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -7,12 +9,14 @@ import pytest
 import torch
 
 from benchmarks.cases import (
+    cold_step,
     generation,
     hybrid_prefixes,
     load_suite,
     logprobs,
     models,
     parity,
+    train_command,
     training,
 )
 from benchmarks.measure import python_calls
@@ -54,6 +58,28 @@ def test_training_gives_wall_time_over_kernel_time(run_small, with_peer):
     (ours, *_), text = run_small("training", "eager, all logits", with_peer, batch=[2, 8])
     assert f"| Ours, eager, all logits | {ours['wall_ms']:.1f} | 2.0 | {ours['wall_ms'] / 2:.2f} | 3 |" in text
     assert ("| fla, eager" in text) == ("difference" in ours) == with_peer
+
+
+def test_train_command_gives_the_logged_speed(run_small, monkeypatch, tmp_path):
+    (data := tmp_path / "data.txt").write_text("some text " * 20)
+    main, small = train_command.main, ["--data", str(data), "--sequence-length", "8", "--backend", "torch"]
+    monkeypatch.setattr(train_command, "main", lambda flags: main([*flags, *small]))
+    monkeypatch.setattr(train_command, "peak_mib", lambda call: call() or 3.0)
+    (result,), text = run_small("train-command", "340M --optimizer", False, steps=2)
+    assert f"| `--model 340M --optimizer muon` | {result['tokens_per_second']:,.0f} | 3 |" in text
+
+
+def test_cold_step_runs_twice_on_a_cache_of_its_own(run_small, monkeypatch):
+    def process(*_):
+        caches.append(os.environ["TRITON_CACHE_DIR"])
+        return ThreadPoolExecutor(1)
+
+    caches = []
+    monkeypatch.setenv("TRITON_CACHE_DIR", "the user's")
+    monkeypatch.setattr(cold_step, "ProcessPoolExecutor", process)
+    (result,), text = run_small("cold-step", "340M:", False, batch=[1, 4])
+    assert f"| `340M` | {result['wall_ms'] / 1e3:.1f} | {result['cached_ms'] / 1e3:.1f} |" in text
+    assert caches[0] != caches[1] == os.environ["TRITON_CACHE_DIR"]
 
 
 def test_generation_counts_the_python_calls_of_one_step(run_small, monkeypatch):

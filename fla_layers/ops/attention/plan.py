@@ -111,7 +111,7 @@ def define_attention(name: str, check: Callable[[Inputs], None], assert_tables: 
     """`assert_tables` has the GPU check the values of the tables that lie there."""
     return define_op(
         name, check=check, cast=cast_inputs, plan=partial(_plan_forward, assert_tables=assert_tables), fake=_fake,
-        save=lambda inputs, results: (inputs, results), backward=_backward,
+        save=lambda inputs, results: (inputs, results), backward=_backward, precompile=True,
     )  # fmt: skip
 
 

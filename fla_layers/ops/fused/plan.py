@@ -13,7 +13,7 @@ from fla_layers.runtime.backend import accumulator_dtype, backend_module
 from fla_layers.runtime.derivatives import check_computed
 from fla_layers.runtime.op import define_op, plan_stage
 
-_define = partial(define_op, remedy="backend='torch'")
+_define = partial(define_op, remedy="backend='torch'", precompile=True)
 
 
 def _plan(stage: str, inputs: Any) -> Callable[[Any], Any] | None:
@@ -161,5 +161,5 @@ def _scale_gradients(saved: tuple[Any, ...], d_total: Tensor, *_: None) -> list[
 linear_cross_entropy = define_op(
     "linear_cross_entropy", check=checks.check_linear_cross_entropy, cast=checks.cast_linear_cross_entropy,
     plan=_plan_in_chunks, fake=_new_sums, save=_save_gradients, backward=_scale_gradients,
-    remedy="cross_entropy on all logits, or a model's return_logits=True",
+    remedy="cross_entropy on all logits, or a model's return_logits=True", precompile=True,
 )  # fmt: skip

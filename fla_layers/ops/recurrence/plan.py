@@ -52,7 +52,7 @@ class Recurrence:
         form = partial(
             define_op, check=self.check, cast=self.cast, onnx=portable.forward, save=_save, backward=self._gradients
         )
-        self._chunked = form(f"chunk_{name}", plan=partial(_plan_chunked, package), fake=fake_chunked)
+        self._chunked = form(f"chunk_{name}", plan=partial(_plan_chunked, package), fake=fake_chunked, precompile=True)
         self._recurrent = form(
             f"recurrent_{name}", plan=partial(plan, "recurrent", in_place=False), fake=_fake_recurrent
         )
