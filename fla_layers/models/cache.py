@@ -68,6 +68,7 @@ class FLACache(ModelCache):
         self.was_captured = False  # by a CUDA graph of the caller's, whose replays nobody counts
         self.holds_beams = False
         self.serves_assistant = False
+        self.is_private = False  # to a call of `generate`, which made it and does not return it
         self._droppable = 0
 
     @property

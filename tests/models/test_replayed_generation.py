@@ -100,6 +100,17 @@ def test_a_cache_that_stopped_early_is_continued_by_a_graph(replays, kind):
     assert len(replays) == 2 + 4
 
 
+@with_keys
+@pytest.mark.parametrize("keeps_cache", [False, True])
+def test_a_step_starts_before_the_end_is_known_only_if_nobody_gets_the_cache(replays, kind, keeps_cache):
+    model, enough = make(**kind), [lambda ids, _: torch.full((2,), ids.shape[1] >= 12, device=DEVICE)]
+    options = left_padded(2, 7) | {"do_sample": True, "stopping_criteria": enough}
+    expected = generate(model, **options, cuda_graph=False).sequences
+    cache = model.new_cache() if keeps_cache else None
+    assert torch.equal(generate(model, **options, cache=cache, return_dict_in_generate=False), expected)
+    assert len(replays) == (3 if keeps_cache else 4)
+
+
 @pytest.mark.parametrize("case", ["sampling", "embeddings", "ids on the CPU", "lora", "prompt tuning"])
 @pytest.mark.filterwarnings("ignore:You are calling .generate", "ignore:Position ids")
 def test_same_as_without_a_graph(replays, case):

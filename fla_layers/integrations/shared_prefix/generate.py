@@ -6,7 +6,6 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import StoppingCriteria
 
 from fla_layers.integrations.patching.recognition import fixed_rope_length
 from fla_layers.integrations.shared_prefix.refusals import (
@@ -19,7 +18,7 @@ from fla_layers.integrations.shared_prefix.refusals import (
 from fla_layers.integrations.shared_prefix.routes import route_for
 from fla_layers.models.compat import CACHE_NAME, TOKENIZER_ARGUMENTS
 from fla_layers.models.generation.cache_growth import CacheGrowth
-from fla_layers.models.generation.replay import StepReplay, obstacle_in_model, wants_replay
+from fla_layers.models.generation.replay import RunAhead, StepReplay, obstacle_in_model, wants_replay
 from fla_layers.models.inputs import IGNORED_ARGUMENTS, check_other_arguments
 from fla_layers.models.shared_prefix import PrefixCache
 from fla_layers.models.shared_prefix.errors import refusal
@@ -76,7 +75,7 @@ def shared_prefix_generate(
     hooks, generate = _ForwardHooks(inner, options, new_tokens, replay is not None), cast(Any, model.generate)
     # A step too many would show in a cache that is continued or kept, and a streamer might change the model.
     if replay is not None and not (hooks.route.is_continued or prefix_cache or generate_kwargs.get("streamer")):
-        generate_kwargs["stopping_criteria"] = [*(generate_kwargs.get("stopping_criteria") or ()), _RunAhead(replay)]
+        generate_kwargs["stopping_criteria"] = [*(generate_kwargs.get("stopping_criteria") or ()), RunAhead(replay)]
     with (
         _served_by(prefix_cache, inner, input_ids.shape[1] + new_tokens) as hooks.resumption,
         nullcontext() if replay is None else closing(replay),
@@ -114,17 +113,6 @@ def _check_rows_end_in_tokens(mask: Tensor) -> None:
             f"attention_mask {fault}, expected a last token to continue in every row: pad on the left. "
             "Without a mask, generate takes the pad id for padding"
         )
-
-
-class _RunAhead(StoppingCriteria):
-    """The last of them: the first to see the new tokens once nothing else can change them or the model."""
-
-    def __init__(self, replay: StepReplay) -> None:
-        self._replay = replay
-
-    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Any:
-        self._replay.run_ahead(input_ids[:, -1:])
-        return False
 
 
 class _ForwardHooks:

@@ -5,13 +5,13 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin
+from transformers import GenerationConfig, GenerationMixin, StoppingCriteriaList
 
 from fla_layers.layers.caches.static import refuse_other_use
 from fla_layers.models.cache import ExportableCache, FLACache
 from fla_layers.models.compat import CACHE_NAME, TOKENIZER_ARGUMENTS, either_cache
 from fla_layers.models.generation.continuation import Prompt, fit_cache, start_over
-from fla_layers.models.generation.replay import StepReplay, obstacle_in_model, wants_replay
+from fla_layers.models.generation.replay import RunAhead, StepReplay, obstacle_in_model, wants_replay
 from fla_layers.models.inputs import IGNORED_ARGUMENTS, check_other_arguments
 from fla_layers.runtime.checks import check_integers
 
@@ -54,6 +54,7 @@ class FLAGenerationMixin(GenerationMixin):
             super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
         elif generation_config.use_cache is not False:
             model_kwargs[CACHE_NAME] = self.new_cache()
+            model_kwargs[CACHE_NAME].is_private = not generation_config.return_dict_in_generate
         if generation_config.is_assistant and CACHE_NAME in model_kwargs:
             model_kwargs[CACHE_NAME].serves_assistant = True
             model_kwargs[CACHE_NAME].activate_past_recording((generation_config.max_new_tokens or 0) + 1)
@@ -70,6 +71,9 @@ class FLAGenerationMixin(GenerationMixin):
             return sample(input_ids, generation_config=generation_config, **kwargs)
         max_steps = generation_config.max_length - input_ids.shape[1] - 1  # the last token is never fed back
         with closing(StepReplay(self, max_steps, required=bool(cuda_graph))) as replay:
+            # A step too many would show in a cache that is kept, and a streamer might change the model.
+            if kwargs[CACHE_NAME].is_private and kwargs.get("streamer") is None:
+                kwargs["stopping_criteria"] = StoppingCriteriaList([*kwargs["stopping_criteria"], RunAhead(replay)])
             return sample(input_ids, generation_config=generation_config, step_replay=replay, **kwargs)
 
     def _embed_ids(self, ids: Tensor) -> Tensor:

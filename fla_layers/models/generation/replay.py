@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
+from transformers import StoppingCriteria
 
 from fla_layers.layers import LayerCache
 from fla_layers.layers.registry import is_shipped
@@ -247,6 +248,17 @@ class StepReplay:
             # Nothing ran, so nothing counts.
             for part, attributes in before:
                 vars(part).update(attributes)
+
+
+class RunAhead(StoppingCriteria):
+    """The last of them: the first to see the new tokens once nothing else can change them or the model."""
+
+    def __init__(self, replay: StepReplay) -> None:
+        self._replay = replay
+
+    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Any:
+        self._replay.run_ahead(input_ids[:, -1:])
+        return False
 
 
 def _copies(values: dict[str, Any]) -> dict[str, Tensor]:
