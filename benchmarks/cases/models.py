@@ -24,8 +24,8 @@ def random_model(name: str, **changes: Any) -> Any:
         shape = {key: value for key, value in PRESETS["340M"].config.items() if key != "num_heads"} | changes
         config: Any = LlamaConfig(**shape, num_attention_heads=16, max_position_embeddings=8192)
     elif name in SPARSE_HYBRIDS:
-        *recurrent, attention = (hybrid := PRESETS["340M-hybrid"].config)["mixers"]
-        config = FLAConfig(**hybrid | {"mixers": [*recurrent, attention | {"type": SPARSE_HYBRIDS[name]}]} | changes)
+        *recurrent, attention = PRESETS["340M-hybrid"].config["mixers"]
+        return random_model("340M-hybrid", mixers=[*recurrent, attention | {"type": SPARSE_HYBRIDS[name]}], **changes)
     else:
         config = FLAConfig(**PRESETS[name].config | changes)
     torch.manual_seed(0)

@@ -140,7 +140,7 @@ class SparseCache(LayerCache):
         return detached
 
     def reserve(self, tokens: int) -> None:
-        """Allocates memory for `tokens` more, now or in the next call, so that later ones need not copy what is stored.
+        """Allocates memory for `tokens` more, now or in the next call, so that later calls need not copy the stores.
 
         Without a rollback, one-token calls under `torch.no_grad()` then have the same shapes, change only tensors on
         the device and never wait for it, so a CUDA graph can replay them. Any other use of the cache voids that graph.
