@@ -74,8 +74,11 @@ class SparseCache(LayerCache):
 
     @property
     def grows(self) -> bool:  # type: ignore[override]
-        """Whether `reserve` costs memory for each token: not once all stores are full rings."""
-        return not self.stores or bool(self.rates) or max(self.spans.values()) > min(self.bounds)
+        """Whether `reserve` costs memory for each token: not if all stores are rings, each full or of its full size."""
+        if not self.stores or self.rates:
+            return True
+        shortest = min(self.bounds)
+        return any(span > max(shortest, min(self.stores[name].layout.sizes)) for name, span in self.spans.items())
 
     @property
     def steps_in_place(self) -> bool:

@@ -178,6 +178,14 @@ def test_only_what_is_kept_grows_with_a_reservation():
     assert cache.nbytes == (4008 // 4 + 1 + 3 + 2 * 4) * 16 * 8
 
 
+def test_a_window_stops_growing_once_it_is_reserved_whole():
+    cache, grows = prefilled(make("na"), make_input(1, 2), [2]), []
+    for tokens in (3, 4):
+        cache.reserve(tokens)
+        grows.append(cache.grows)
+    assert grows == [True, False]
+
+
 @pytest.mark.parametrize(("rollback", "tokens"), [(0, 0), (2, 5)])
 def test_a_step_that_is_not_in_place_refuses_a_capture(monkeypatch, rollback, tokens):
     layer, x = make("na"), make_input(1, 4)
