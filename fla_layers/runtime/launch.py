@@ -48,7 +48,7 @@ class Launch:
                 self(*arguments)
         elif dry_run.builds is not None:
             if self._launcher is None:
-                dry_run.builds.append(partial(self._build, _without_memory(arguments)))
+                dry_run.builds[self] = partial(self._build, _without_memory(arguments))
         elif self._launcher is None or getattr(hook, "calls", hook):  # a profiler's hooks
             check_interpretable(*tensors_of(arguments))
             built = self._kernel[self._grid](*arguments, **self._bound)

@@ -18,7 +18,7 @@ MOST_THREADS = 8
 
 
 class _DryRun(threading.local):
-    builds: list[Callable[[], object]] | None = None  # during one, a launch adds its build here and runs nothing
+    builds: dict[object, Callable[[], None]] | None = None  # during one, a launch adds its build and runs nothing
 
 
 dry_run = _DryRun()
@@ -46,7 +46,8 @@ def can_precompile(backend: str, tensors: Sequence[Tensor]) -> bool:
 
 def compile_launches_of(work: Callable[[], object]) -> None:
     """Does a dry run of `work`, and returns when its kernels are built. Any fault is left for the real run to raise."""
-    builds = dry_run.builds = []
+    builds: dict[object, Callable[[], None]] = {}
+    dry_run.builds = builds
     try:
         with suppress(Exception), torch.no_grad():
             work()
@@ -54,7 +55,7 @@ def compile_launches_of(work: Callable[[], object]) -> None:
         dry_run.builds = None
     # The compiler releases the GIL. Triton 3.6 swaps the warning filters, which threads would leave mixed up.
     with warnings.catch_warnings(), ThreadPoolExecutor(min(_cores(), MOST_THREADS)) as pool, suppress(RuntimeError):
-        for build in builds:
+        for build in builds.values():
             pool.submit(build)  # refused if no thread can start
 
 

@@ -83,7 +83,7 @@ def test_the_launches_find_their_builds_and_take_no_more_memory(name, monkeypatc
 
     (function, inputs), threads = bound(calls(192, 56)[name], "triton", torch.bfloat16), []  # a size of its own
     ops.log_decay(torch.ones(1, device="cuda"))  # Triton's trial kernel
-    monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **_: threads.append(threading.current_thread().name))
+    monkeypatch.setattr(knobs.compilation, "listener", lambda **_: threads.append(threading.current_thread().name))
     assert peak() <= peak()
     assert threads and all(name.startswith("ThreadPoolExecutor") for name in threads)
 

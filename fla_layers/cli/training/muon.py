@@ -15,7 +15,10 @@ MOST_ELEMENTS = 2**25  # in one stack of matrices, unless it has only one
 
 
 class BatchedMuon(Muon):
-    """torch's Muon with Nesterov momentum, and with updates as large as AdamW's. A step overwrites the gradients."""
+    """torch's Muon with Nesterov momentum. A step overwrites the gradients.
+
+    Its updates are as large as AdamW's, so one learning rate and one weight decay suit both.
+    """
 
     def __init__(self, params: Any, **options: Any) -> None:
         super().__init__(params, nesterov=True, adjust_lr_fn="match_rms_adamw", **options)

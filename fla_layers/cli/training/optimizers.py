@@ -1,4 +1,4 @@
-"""Which weights decay, Muon beside AdamW, and the learning rate's schedule."""
+"""Which weights decay, another optimizer beside AdamW, and the learning rate's schedule."""
 
 import argparse
 from typing import Any
@@ -7,7 +7,6 @@ from torch import nn
 from torch.optim import Optimizer
 from transformers.pytorch_utils import Conv1D
 
-from fla_layers.cli.training.muon import BatchedMuon
 from fla_layers.cli.training.settings import warmup_and_decay
 from fla_layers.integrations.patching.recognition import modeling_module
 from fla_layers.layers import Mixer
@@ -34,24 +33,27 @@ def schedule_arguments(settings: argparse.Namespace) -> dict[str, Any]:
     return {"lr_scheduler_type": kind, "warmup_steps": warmup_steps, "lr_scheduler_kwargs": options}
 
 
-class MuonBesideAdamW(Optimizer):
-    """Takes the matrices of the linear layers out of `adamw` and gives them to Muon, but for the head's."""
+def block_matrices(model: Any) -> set[Any]:
+    """Those of the linear layers but the head."""
+    linears = (module for module in model.modules() if isinstance(module, nn.Linear | Conv1D))
+    return {module.weight for module in linears} - {model.get_output_embeddings().weight}
 
-    def __init__(self, model: Any, adamw: Optimizer) -> None:
-        linears = (module for module in model.modules() if isinstance(module, nn.Linear | Conv1D))
-        matrices = {module.weight for module in linears} - {model.get_output_embeddings().weight}
+
+class BesideAdamW(Optimizer):
+    """Takes `matrices` out of `adamw`, and gives them to an optimizer of another `kind`, with these of its settings."""
+
+    def __init__(self, adamw: Optimizer, kind: Any, matrices: set[Any], *settings: str) -> None:
         taken = []
         for group in adamw.param_groups:
             if weights := [weight for weight in group["params"] if weight in matrices]:
-                taken.append({"params": weights, "lr": group["lr"], "weight_decay": group["weight_decay"]})
+                taken.append({"params": weights, **{name: group[name] for name in ("lr", "weight_decay", *settings)}})
             group["params"] = [weight for weight in group["params"] if weight not in matrices]
-        # Its updates are then as large as AdamW's, so one learning rate and one weight decay suit both.
-        self._parts = (BatchedMuon(taken), adamw)
-        groups = [group | {"part": n} for n, part in enumerate(self._parts) for group in part.param_groups]
+        self.parts = (kind(taken), adamw)
+        groups = [group | {"part": n} for n, part in enumerate(self.parts) for group in part.param_groups]
         super().__init__(groups, {})
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for number, part in enumerate(self._parts):
+        for number, part in enumerate(self.parts):
             # Each time, since accelerate replaces both as it moves the state to the device.
             part.param_groups = [group for group in self.param_groups if group["part"] == number]
             part.state = self.state

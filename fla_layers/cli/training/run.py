@@ -102,6 +102,8 @@ class Run:
         progress = Progress(samples.tokens_per_step)
         accumulates = settings.gradient_accumulation > 1
         replay = PassReplay(model, device, training.length, accumulates) if self.replays else None
+        # Sums of gradients need float32, and with checkpointing the weights' copies would raise the peak of memory.
+        is_plain = not (accumulates or settings.gradient_checkpointing or settings.lora)
         trainer = PackedTrainer(
             model,
             self.arguments,
@@ -112,6 +114,7 @@ class Run:
             save=partial(self._save, progress),
             muon=settings.optimizer == "muon",
             replay=replay,
+            master_weights=self.replays and self.arguments.bf16 and is_plain,
         )
         trainer.remove_callback(PrinterCallback)
         trainer.callback_handler.callbacks.insert(0, progress)  # so that the reporters get the speed too
@@ -173,7 +176,8 @@ class Run:
 
     def _save(self, progress: Progress, trainer: Any) -> None:
         """All processes must call this."""
-        weights = gather(changing_tensors(trainer.model, bool(self.plan.settings.lora)), self.ranks)
+        changing = changing_tensors(trainer.model, bool(self.plan.settings.lora))
+        weights = gather(((name, trainer.masters.get(x, x)) for name, x in changing), self.ranks)
         optimizer = gather(optimizer_tensors(trainer.model, trainer.optimizer), self.ranks)
         self.ranks.on_first(lambda: self._write(trainer.state, progress, weights, optimizer))
 

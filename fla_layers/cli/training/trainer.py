@@ -19,8 +19,9 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from fla_layers.cli.console import CommandError, progress_bar, report, with_progress
 from fla_layers.cli.loading import resolve_device, resolve_precision
+from fla_layers.cli.training.muon import BatchedMuon
 from fla_layers.cli.training.objective import Objective
-from fla_layers.cli.training.optimizers import MuonBesideAdamW, exempt_from_decay, schedule_arguments
+from fla_layers.cli.training.optimizers import BesideAdamW, block_matrices, exempt_from_decay, schedule_arguments
 from fla_layers.cli.training.parallel import restore_optimizer
 from fla_layers.cli.training.ranks import Ranks, StopRequest
 from fla_layers.cli.training.replay import PassReplay
@@ -96,13 +97,15 @@ class PackedTrainer(Trainer):
 
     def __init__(
         self, model: Any, arguments: Any, save: Callable[[Trainer], None], muon: bool = False,
-        replay: PassReplay | None = None, **options: Any,
+        replay: PassReplay | None = None, master_weights: bool = False, **options: Any,
     ) -> None:  # fmt: skip
         # Other models may hold weights that a batch leaves unused: experts, or a vision tower.
         arguments.ddp_find_unused_parameters = not isinstance(without_adapter(model), FLAForCausalLM)
         super().__init__(model, arguments, **options)
         self._save_run, self._uses_muon, self._objective = save, muon, Objective(model)
         self._replay, self._multiplied_weights = replay, model.num_parameters(exclude_embeddings=True)
+        self._keeps_masters = master_weights
+        self.masters: dict[torch.Tensor, torch.Tensor] = {}  # in float32, of the weights that are not
         self.model_accepts_loss_kwargs = True  # so that the Trainer counts a step's labels
         if any(isinstance(weight, DTensor) for weight in self.model.parameters()):
             # accelerate shards only on GPUs. Prepared like this, our sharded model gets autocast and no DDP on top.
@@ -114,7 +117,15 @@ class PackedTrainer(Trainer):
 
     def create_optimizer(self, *arguments: Any) -> torch.optim.Optimizer:  # type: ignore[override]
         adamw = super().create_optimizer(*arguments)
-        self.optimizer = MuonBesideAdamW(self.model, adamw) if self._uses_muon else adamw
+        self.optimizer = adamw
+        if self._uses_muon:
+            self.optimizer = BesideAdamW(adamw, BatchedMuon, block_matrices(self.model))
+        elif self._keeps_masters and (matrices := {x for x in block_matrices(self.model) if x.numel() % 8 == 0}):
+            from fla_layers.cli.training.master_weights import MasterAdamW  # loads Triton
+
+            self.optimizer = BesideAdamW(adamw, MasterAdamW, matrices, "betas", "eps")
+            own = self.optimizer.parts[0]
+            self.masters, self.accelerator.clip_grad_norm_ = own.masters, own.clip_gradients
         return self.optimizer
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:

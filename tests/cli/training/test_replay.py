@@ -1,12 +1,16 @@
 """Training through CUDA graphs, which are simulated where there is no GPU."""
 
+import json
+
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from fla_layers.cli.data.records import IGNORED
 from fla_layers.cli.data.token_file import SEPARATOR
 from fla_layers.cli.data.windows import Packer
 from fla_layers.cli.training import replay
+from tests.cli.support import losses
 from tests.cli.training.support import STEPS, assert_same_run, stopped_run, train
 from tests.models.graphs import SimulatedGraph, count_replays, real_on_a_gpu
 
@@ -46,6 +50,22 @@ def test_a_replayed_run_equals_an_eager_one(tmp_path, flags, replays, others, pa
     assert len(replays) == passes - 1 > len(set(replays))
     name = "adapter_model.safetensors" if "--lora" in others else "model.safetensors"
     assert_same_run(tmp_path / "replayed", tmp_path / "eager", exact=False, name=name)
+
+
+@pytest.mark.gpu
+def test_master_weights_take_autocasts_step_with_each_mixer(tmp_path, start):
+    mixers = ["gla", "cascade", *({"type": name, "head_dim": 64} for name in ("gated_delta", "kda", "mamba2"))]
+    config = {"hidden_size": 64, "num_heads": 2, "num_hidden_layers": 5, "mixers": mixers}
+    (file := tmp_path / "config.json").write_text(json.dumps(config))
+    flags = [*start, "--model", file, "--precision", "bfloat16", "--schedule", "constant"]
+    assert train(tmp_path / "masters", *flags, "--max-steps", 1) == 0
+    assert train(tmp_path / "autocast", *flags, "--max-steps", 1, "--no-cuda-graph") == 0
+    for name in ("model.safetensors", "checkpoints/step-1/optimizer.safetensors"):
+        found, expected = (load_file(tmp_path / run / name) for run in ("masters", "autocast"))
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-8)
+    assert train(tmp_path / "masters", "--resume", "--max-steps", 4, "--no-cuda-graph") == 0
+    assert train(tmp_path / "autocast", "--resume", "--max-steps", 4, "--cuda-graph") == 0
+    assert losses(tmp_path / "masters") == pytest.approx(losses(tmp_path / "autocast"), rel=1e-3)
 
 
 @pytest.mark.gpu
