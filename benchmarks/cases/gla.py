@@ -19,6 +19,8 @@ from fla_layers.ops import chunk_gla, fused_recurrent_gla
 Shape = tuple[int, int, int, int, int]
 Op = Callable[..., tuple[Tensor, Any]]
 
+MILD, STEEP = 1 / 16, 4.0  # times logsigmoid(randn)
+
 
 def fla_chunk(*tensors: Tensor, **options: Any) -> tuple[Tensor, Any]:
     from fla.ops.gla import chunk_gla
@@ -49,6 +51,13 @@ def random_inputs(shape: Shape, steepness: float, device: str, dtype: torch.dtyp
     return [q, k, v, F.logsigmoid(logits) * steepness]
 
 
+def steepen_channels(g: Tensor, share: float) -> None:
+    """Makes a share of all heads' channels steep, and at least one. A trained layer had 0.2% of them."""
+    channels = g.flatten(2)
+    count = channels.shape[2]
+    channels[..., random.Random(0).sample(range(count), max(round(share * count), 1))] *= STEEP / MILD
+
+
 def document_boundaries(tokens: int) -> Tensor:
     rng, boundaries = random.Random(0), [0]
     while boundaries[-1] < tokens:
@@ -60,7 +69,8 @@ def chunk_contest(
     shape: Shape,
     backward: bool,
     *,
-    steepness: float = 1 / 16,
+    steepness: float = MILD,
+    steep_share: float = 0.0,
     packed: bool = False,
     dtype: torch.dtype = torch.bfloat16,
     device: str = "cuda",
@@ -68,6 +78,8 @@ def chunk_contest(
 ) -> Contest:
     batch, time, heads, key_size, value_size = shape
     inputs = random_inputs((1, batch * time, *shape[2:]) if packed else shape, steepness, device, dtype)
+    if steep_share:
+        steepen_channels(inputs[3], steep_share)
     options = {"cu_seqlens": document_boundaries(batch * time)} if packed else {}
     d_output = torch.randn_like(inputs[2])
 
@@ -93,7 +105,7 @@ def length_contest(shape: Shape, backward: bool) -> Contest:
 
 def decode_contest(shape: Shape, in_place: bool) -> Contest:
     """fla always writes a new state."""
-    inputs = random_inputs(shape, 1 / 16, "cuda", torch.bfloat16)
+    inputs = random_inputs(shape, MILD, "cuda", torch.bfloat16)
     state = torch.randn(shape[0], *shape[2:], device="cuda")
 
     def run(op: Op, state: Tensor, **options: bool) -> tuple[Tensor, Tensor]:
@@ -117,7 +129,7 @@ def chunk_case(
         peer_name,
         partial(contest, shape, backward, **options),
         tuned_like=tuple(shape_name(other) for other in SHAPES if other[2:] == shape[2:]),
-        family=f"{shape_name(shape[2:])} {'dense' if label in ('', 'steep') else label}",
+        family=f"{shape_name(shape[2:])} {'dense' if label in ('', 'steep', 'mixed') else label}",
     )
 
 
@@ -136,7 +148,11 @@ SHAPES: list[Shape] = [
 ]
 CHUNK_CASES = [chunk_case(shape, backward) for shape in SHAPES for backward in (True, False)]
 RAGGED_CASES = [chunk_case((b, t - 37, h, k, v), backward) for b, t, h, k, v in SHAPES for backward in (True, False)]
-VARIANTS: dict[str, dict[str, Any]] = {"packed": {"packed": True}, "steep": {"steepness": 4}}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "packed": {"packed": True},
+    "steep": {"steepness": STEEP},
+    "mixed": {"steep_share": 0.002},
+}
 VARIANT_CASES = [
     *(
         chunk_case(shape, backward, label, contest=variant_contest, **options)
