@@ -69,6 +69,26 @@ def indices(like: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
+def column_parts(like: gl.tensor) -> gl.tuple:
+    """An accumulator's column as (what the thread adds, a constant). Masks made of them need no register for each."""
+    columns = indices(like)[1]
+    return columns & 6, columns & ~6
+
+
+@gluon.jit
+def causal(x: gl.tensor) -> gl.tensor:
+    own, fixed = column_parts(x)
+    return only(x.to(gl.bfloat16), fixed <= settled(indices(x)[0] - own))
+
+
+@gluon.jit
+def only(x: gl.tensor, mask: gl.tensor) -> gl.tensor:
+    """`where(mask, x, 0)` for bfloat16, two values at a time."""
+    bits = gl.where(mask, -1, 0).to(gl.int16)
+    return gl.inline_asm_elementwise("and.b32 $0, $1, $2;", "=r,r,r", [x, bits], gl.bfloat16, False, 2)
+
+
+@gluon.jit
 def in_state(like: gl.tensor, value: gl.tensor, channel: gl.tensor, K: gl.constexpr, V: gl.constexpr) -> gl.tuple:
     """The channels, offsets and mask of a [values, keys] tile of a [K, V] state, from its first value and channel."""
     rows, columns = indices(like)
@@ -119,6 +139,19 @@ def diagonal_of(x: gl.tensor) -> gl.tensor:
 def operand(x: gl.tensor, COLUMNS: gl.constexpr, DTYPE: gl.constexpr = gl.bfloat16) -> gl.tensor:
     """`x` as the left side of a product with so many columns. It stays in its registers."""
     return gl.convert_layout(x.to(DTYPE), gl.DotOperandLayout(0, accumulator(COLUMNS), 2), assert_trivial=True)
+
+
+@gluon.jit
+def widened(x: gl.tensor) -> gl.tensor:
+    """A bfloat16 tile or operand as float32. Left to itself, the compiler converts early and one value at a time."""
+    x = gl.convert_layout(x, accumulator(x.shape[1]), assert_trivial=True)
+    return gl.inline_asm_elementwise("shl.b32 $0, $2, 16; and.b32 $1, $2, -65536;", "=&r,=r,r", [x], gl.float32, False, 2)
+
+
+@gluon.jit
+def settled(x: gl.tensor) -> gl.tensor:
+    """`x`, computed here. The compiler would move that to its last use or out of the loop, and run out of registers."""
+    return gl.inline_asm_elementwise("", "=r,0", [x], x.dtype, False, 1)
 
 
 @gluon.jit
@@ -223,6 +256,15 @@ def claim(ring: gl.tuple, turn: gl.tensor) -> gl.tuple:
     """Waits until a writer may fill the turn's slot. Returns that, and the barrier which says that it is filled."""
     SLOTS: gl.constexpr = ring[0].shape[0]
     mbarrier.wait(ring[1].index(turn % SLOTS), turn // SLOTS & 1 ^ 1)
+    return turn % SLOTS, ring[0].index(turn % SLOTS)
+
+
+@gluon.jit
+def refill(ring: gl.tuple, turn: gl.tensor, BYTES: gl.constexpr) -> gl.tuple:
+    """`claim` and `expect` for a warp group that fetches tiles for itself."""
+    SLOTS: gl.constexpr = ring[0].shape[0]
+    sync()
+    mbarrier.expect(ring[0].index(turn % SLOTS), BYTES)
     return turn % SLOTS, ring[0].index(turn % SLOTS)
 
 

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_layers.ops.cumsum.inline import centred_cumsum, sums_after, tile_cumsum
+from fla_layers.ops.gla.kernels import hopper
 from fla_layers.ops.gla.kernels.gates import GATE_FLOOR, LEVELS, exp, finite, is_mild, steep_level
 from fla_layers.ops.gla.kernels.launches import mark, mild_and_steep, owns_marked, tiles_for
 from fla_layers.ops.recurrence.access import C, load_heads, load_tokens, locate_cell, store_tokens
@@ -24,13 +25,17 @@ def bind_gradients(inputs: Inputs) -> Callable[[Inputs, Tensor, Tensor, Tensor],
     tile, (_, _, heads, value_size), group = tiles_for(inputs).gradients, inputs.v.shape, inputs.group_size
     tiles = inputs.sequences.chunk_count(C.value) * heads * ceil_div(inputs.q.shape[3], tile.keys)
     mild, steep, new_marks = mild_and_steep(gradients_kernel, tiles, inputs, tile, V=value_size, BV=tile.values)
+    run = tile.gluon and hopper.bind_gradients(inputs, tile)
 
     def gradients(inputs: Inputs, d_output: Tensor, states: Tensor, d_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v, g = inputs[:4]
         dq, dk, dg = q.new_empty(g.shape), k.new_empty(g.shape), g.new_empty(g.shape)
         tensors = q, k, v, g, d_output, states, d_states, dq, dk, dg, new_marks(), inputs.cu_seqlens
-        mild(*tensors)
-        steep(*tensors)
+        if run:
+            run(*tensors[:10], inputs.cu_seqlens)
+        else:
+            mild(*tensors)
+            steep(*tensors)
         if group > 1:
             dq, dk = (x.unflatten(2, (-1, group)).sum(3) for x in (dq, dk))
         return dq, dk, dg

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from fla_layers.ops.cumsum.inline import centred_cumsum, sums_after, tile_cumsum
+from fla_layers.ops.gla.kernels import hopper
 from fla_layers.ops.gla.kernels.gates import LEVELS, exp, finite, is_mild, steep_level
 from fla_layers.ops.gla.kernels.launches import mark, mild_and_steep, owns_marked, tiles_for
 from fla_layers.ops.gla.records import Prepared
@@ -25,6 +26,14 @@ from fla_layers.runtime.launch import allocator
 def bind_prepare(inputs: Inputs) -> Callable[[Inputs], Prepared]:
     tile, layouts = tiles_for(inputs).prepare, Prepared.layouts(inputs)
     buffers, (chunks, heads, _) = [allocator(*layout, inputs.q.device) for layout in layouts], layouts[3][0]
+    if tile.gluon:
+        run = hopper.bind_prepare(inputs, tile)
+
+        def twin(inputs):
+            prepared = Prepared(*[new() for new in buffers])
+            run(inputs.q, inputs.k, inputs.g, *prepared, inputs.cu_seqlens)
+            return prepared
+        return twin
     by_pointers, steep, new_marks = mild_and_steep(prepare_kernel, chunks * heads, inputs, tile)
     tiles = [(tile.keys, x.shape[2]) for x in (inputs.q, inputs.k, inputs.g) if tile.use_tma]
     mild = with_tma(by_pointers, dict(enumerate(tiles)))

@@ -10,6 +10,7 @@ from fla_layers.ops.recurrence import CHUNK_SIZE
 from fla_layers.ops.recurrence.launches import gluon_launch
 from fla_layers.ops.recurrence.records import Inputs
 from fla_layers.ops.recurrence.tiles import Tile
+from fla_layers.runtime.gpu import ceil_div, gpu_info
 
 
 def bind_sweep(inputs: Inputs, tile: Tile, programs: int, **bound: Any) -> Callable[..., None]:
@@ -20,3 +21,31 @@ def bind_sweep(inputs: Inputs, tile: Tile, programs: int, **bound: Any) -> Calla
     sizes = {"K": inputs.q.shape[3], "V": value_size, "BV": tile.values, "STAGES": tile.stages}
     limit = {"maxnreg": tile.registers} if tile.registers else {}
     return gluon_launch(hopper_gla_sweep_kernel, programs, inputs, tiles | {7: of_keys}, **sizes, **limit, **bound)
+
+
+def bind_prepare(inputs: Inputs, tile: Tile) -> Callable[..., None]:
+    from fla_layers.ops.gla.kernels.hopper.prepare import hopper_gla_prepare_kernel
+
+    heads = [inputs.q.shape[2]] * 2 + [inputs.v.shape[2]] + [1] * 3
+    return _persistent(hopper_gla_prepare_kernel, 1, inputs, tile, heads)
+
+
+def bind_gradients(inputs: Inputs, tile: Tile) -> Callable[..., None]:
+    from fla_layers.ops.gla.kernels.hopper.gradients import hopper_gla_gradients_kernel
+
+    heads = [inputs.q.shape[2]] * 2 + [inputs.v.shape[2]] * 3 + [1] * 2 + [inputs.v.shape[2]] * 3
+    key_blocks = ceil_div(inputs.q.shape[3], tile.keys)
+    return _persistent(hopper_gla_gradients_kernel, key_blocks, inputs, tile, heads, V=inputs.v.shape[3])
+
+
+def _persistent(
+    kernel: Any, jobs_per_cell: int, inputs: Inputs, tile: Tile, heads: list[int], **bound: Any
+) -> Callable[..., None]:
+    """`heads` are those of the first arguments. An odd number of programs spreads a steep head over all of them."""
+    jobs = inputs.sequences.chunk_count(CHUNK_SIZE) * inputs.v.shape[2] * jobs_per_cell
+    programs = min(jobs, (3 if tile.stages == 2 else 2) * gpu_info(inputs.q.device).multiprocessors - 1)
+    bound |= {"maxnreg": tile.registers} if tile.registers else {}
+    return gluon_launch(
+        kernel, programs, inputs, {i: (tile.keys, count) for i, count in enumerate(heads)}, scale=inputs.output_scale,
+        jobs=jobs, K=inputs.q.shape[3], GROUP=inputs.group_size, STAGES=tile.stages, MODE=int(tile.fetch_ahead), **bound,
+    )  # fmt: skip

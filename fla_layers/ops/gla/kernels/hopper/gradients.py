@@ -1,0 +1,138 @@
+"""`gradients_kernel`, mild and steep. A program stays on its multiprocessor, and takes tile after tile of 64 channels.
+
+A tile has a turn for each 64 values, whose slot holds v, d_output, the state and its gradient. The slot of its last turn
+holds q, k, the gates and d_scores, and then dq, dk and dg.
+"""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from fla_layers.ops.gla.kernels.hopper import gates
+from fla_layers.ops.gla.kernels.hopper.gates import by_channel, exp
+from fla_layers.ops.recurrence import gluon as hopper
+from fla_layers.ops.recurrence.access import C, in_states, locate_cell
+from fla_layers.ops.recurrence.gluon import finish, multiply, operand, settled, tile_at, transposed, widened
+from fla_layers.runtime.locate import bisect_chunk
+
+
+@gluon.jit(do_not_specialize=["jobs", "sequences", "length"])
+def hopper_gla_gradients_kernel(
+    q_in: gl.tensor, k_in: gl.tensor, v_in: gl.tensor, g_in: gl.tensor, d_output_in: gl.tensor, states_in: gl.tensor,
+    d_states_in: gl.tensor, dq_out: gl.tensor, dk_out: gl.tensor, dg_out: gl.tensor, boundaries: gl.tensor,
+    scale: gl.tensor, jobs: gl.tensor, sequences: gl.tensor, length: gl.tensor, H: gl.constexpr, K: gl.constexpr,
+    V: gl.constexpr, GROUP: gl.constexpr, STAGES: gl.constexpr, MODE: gl.constexpr,
+) -> None:  # fmt: skip
+    TURNS: gl.constexpr = (V + C - 1) // C + 1
+    ring, tiles = hopper.new_ring(STAGES, 1, 1), hopper.new_tiles(q_in, 4 * STAGES)
+    earlier, scratch = gates.new_earlier(), hopper.new_square(gl.bfloat16)
+    sources, targets = (q_in, k_in, g_in, v_in, d_output_in, states_in, d_states_in), (dq_out, dk_out, dg_out)
+    rows, count = (boundaries, sequences, length), hopper.count_turns(jobs, TURNS)
+    for turn in range(STAGES):
+        _fetch(sources, rows, ring, tiles, turn, count, H, K, V, GROUP)
+    for last in tl.range(TURNS - 1, count, TURNS, disable_licm=True):
+        d_queries, d_keys, d_scores, products = hopper.zeros(C), hopper.zeros(C), hopper.zeros(C), hopper.zeros(C)
+        for turn in tl.range(last - TURNS + 1, last, disable_licm=True):
+            first = 4 * hopper.receive(ring, turn)
+            v, d_output = transposed(tile_at(tiles, first)), tile_at(tiles, first + 1)
+            state, d_state = transposed(tile_at(tiles, first + 2)), tile_at(tiles, first + 3)
+            started = multiply(state, transposed(d_output), d_queries), multiply(transposed(d_state), v, d_keys)
+            started += multiply(d_output, v, d_scores), multiply(state, d_state, products)
+            d_queries, d_keys, d_scores, products = finish(0, started)
+            _fetch(sources, rows, ring, tiles, turn + STAGES, count, H, K, V, GROUP)
+
+        _, column, place = _locate(last, rows, H, K, V)
+        first = 4 * hopper.receive(ring, last)
+        q, k, g = tile_at(tiles, first), tile_at(tiles, first + 1), tile_at(tiles, first + 2)
+        hopper.share(tile_at(tiles, first + 3), hopper.causal(d_scores * scale))
+        d_prepared = d_queries, d_keys, tile_at(tiles, first + 3), hopper.diagonal_of(products)[:, None]
+        sums, total = gates.gate_sums(g, earlier)
+        if MODE == 0 and gates.is_mild(total, place[2]):
+            dq, dk, first_dg, steps = _mild(q, k, sums, total, d_prepared, scale)
+        else:
+            dq, dk, first_dg, steps = _steep(q, k, sums, total, d_prepared, scale, scratch, place[2])
+
+        high = operand(steps, C)
+        low = operand(steps - widened(high), C)
+        dg = multiply(high, earlier, multiply(low, earlier, first_dg + hopper.zeros(C)))
+        is_cliff = by_channel(g) <= gates.FLOOR  # where the steps cancel, but not to the last bit
+        transposed(q).store(dq)
+        transposed(k).store(dk)
+        hopper.share(transposed(g), gl.where(is_cliff, 0.0, finish(0, (dg, high, low))[0]))
+        for part in gl.static_range(3):
+            hopper.send(targets[part], place, column, tiles, first + part)
+        hopper.wait_until_sent()
+        _fetch(sources, rows, ring, tiles, last + STAGES, count, H, K, V, GROUP)
+
+
+@gluon.jit
+def _locate(turn: gl.tensor, rows: gl.tuple, H: gl.constexpr, K: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+    """A turn's cell, first channel and place."""
+    BLOCKS: gl.constexpr = (K + C - 1) // C
+    tile = hopper.cell_at(turn // ((V + C - 1) // C + 1), 1).to(gl.int32)
+    return tile // BLOCKS, tile % BLOCKS * C, locate_cell(tile // BLOCKS, rows[0], rows[1], rows[2], H, bisect_chunk)
+
+
+@gluon.jit
+def _fetch(
+    sources: gl.tuple, rows: gl.tuple, ring: gl.tuple, tiles: gl.shared_memory_descriptor, turn: gl.tensor,
+    count: gl.tensor, H: gl.constexpr, K: gl.constexpr, V: gl.constexpr, GROUP: gl.constexpr,
+) -> None:  # fmt: skip
+    if turn < count:
+        cell, column, place = _locate(turn, rows, H, K, V)
+        value = turn % ((V + C - 1) // C + 1) * C
+        if value < V:
+            slot, filled = hopper.refill(ring, turn, 8 * C * C)
+            for part in gl.static_range(2):
+                hopper.fetch(sources[3 + part], place, value, tiles, 4 * slot + part, filled)
+                hopper.fetch(sources[5 + part], in_states(cell, value, C, 1, V), column, tiles, 4 * slot + 2 + part, filled)
+        else:
+            slot, filled = hopper.refill(ring, turn, 6 * C * C)
+            for part in gl.static_range(3):
+                own = place[0], place[1] // (GROUP if part < 2 else 1), place[2]
+                hopper.fetch(sources[part], own, column, tiles, 4 * slot + part, filled)
+
+
+@gluon.jit
+def _mild(
+    q_tile: gl.shared_memory_descriptor, k_tile: gl.shared_memory_descriptor, sums: gl.tensor, total: gl.tensor,
+    d_prepared: gl.tuple, scale: gl.tensor,
+) -> gl.tuple:  # fmt: skip
+    """Returns dq, dk, the first token's dg, and the steps from each token's dg to the next's."""
+    d_queries, d_keys, d_scores, d_decay = d_prepared
+    centred, half_decay = sums - total * 0.5, exp(total * 0.5)
+    reads, writes = exp(centred), exp(-centred)
+    q, k = operand(by_channel(q_tile) * reads, C), operand(by_channel(k_tile) * writes, C)
+    d_queries *= half_decay * scale
+    first_dg = d_decay * half_decay * half_decay + gl.sum(widened(q) * d_queries, 1)[:, None]
+    d_keys *= half_decay
+    dq, dk, q, k = finish(0, (multiply(k, transposed(d_scores), d_queries), multiply(q, d_scores, d_keys), q, k))
+    return (dq * reads).to(gl.bfloat16), (dk * writes).to(gl.bfloat16), first_dg, widened(k) * dk - widened(q) * dq
+
+
+@gluon.jit
+def _steep(
+    q_tile: gl.shared_memory_descriptor, k_tile: gl.shared_memory_descriptor, sums: gl.tensor, total: gl.tensor,
+    d_prepared: gl.tuple, scale: gl.tensor, scratch: gl.shared_memory_descriptor, count: gl.tensor,
+) -> gl.tuple:  # fmt: skip
+    d_queries, d_keys, d_scores, d_decay = d_prepared
+    dq, dk = d_queries * (exp(sums) * scale), d_keys * exp(total - sums)
+    reads = by_channel(q_tile) * dq
+    first_dg, steps = settled(d_decay * exp(total) + gl.sum(reads, 1)[:, None]), settled(by_channel(k_tile) * dk - reads)
+
+    # A token's score with itself crosses no gate, so it stays out of the steps.
+    lower = d_scores.load(hopper.accumulator(C))
+    both_ways = (widened(lower) + by_channel(d_scores)).to(gl.bfloat16)
+    hopper.share(scratch, hopper.only(lower, gates.is_paired(sums, -1)))
+    d_scores.store(both_ways)
+    dq, dk = finish(0, (multiply(transposed(k_tile), scratch, dq), multiply(transposed(q_tile), scratch, dk)))
+    for level in gl.static_range(gates.LEVELS):
+        if count > 1 << level:  # also keeps the compiler from overlapping levels, for which it lacks registers
+            hopper.sync()  # other warps may still be reading the last level's
+            hopper.share(scratch, hopper.only(d_scores.load(hopper.accumulator(C)), gates.is_paired(sums, level)))
+            is_query, factors = gates.is_query(sums, level), gates.level_factors(sums, level)
+            tokens = operand(gl.where(is_query, by_channel(q_tile), by_channel(k_tile)) * factors, C)
+            d_tokens, tokens = finish(0, (multiply(tokens, scratch), tokens))
+            dq, dk = gl.where(is_query, dq + d_tokens * factors, dq), gl.where(is_query, dk, dk + d_tokens * factors)
+            steps += gl.where(is_query, -d_tokens, d_tokens) * widened(tokens)
+    return dq.to(gl.bfloat16), dk.to(gl.bfloat16), first_dg, steps
