@@ -46,6 +46,7 @@ def choose_tiles(inputs: Inputs) -> Tiles:
         deep = plain._replace(stages=3, gluon=True)
         wide, two = deep._replace(values=128), deep._replace(stages=2)
         if per_channel:
+            gradients = Tile(gluon=True) if inputs.g.dtype == torch.float32 else gradients
             return Tiles(Tile(stages=2, use_tma=True), wide, two, deep, two, two, gradients, fold)
         return Tiles(deep, wide, deep, deep._replace(stages=4), deep, deep, deep, fold)
     if per_channel:  # whose sweeps load three tiles of keys for each chunk

@@ -49,7 +49,11 @@ def with_gluon(tiles: Tiles, inputs: Inputs) -> Tiles:
     key_size = inputs.q.shape[3]
     if key_size > 256 or not suits_gluon(inputs):
         return tiles
-    sweep = Tile(256, 128, stages=2, gluon=True) if key_size > 128 else Tile(64 if key_size <= 64 else 128, stages=4, gluon=True)
+    sweep = (
+        Tile(256, 128, stages=2, gluon=True)
+        if key_size > 128
+        else Tile(64 if key_size <= 64 else 128, stages=4, gluon=True)
+    )
     if inputs.g.dtype == torch.bfloat16:
         tiles = tiles._replace(prepare=Tile(stages=3, gluon=True), gradients=Tile(stages=3, gluon=True))
     return tiles._replace(states=sweep._replace(stages=3 if key_size > 128 else 4), forward=sweep, reverse=sweep)

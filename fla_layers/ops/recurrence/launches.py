@@ -8,9 +8,11 @@ import triton
 import triton.language as tl
 
 from fla_layers.ops.cumsum.inline import leading_bits
+from fla_layers.ops.recurrence import CHUNK_SIZE
 from fla_layers.ops.recurrence.records import Inputs, operand_dtype
 from fla_layers.ops.recurrence.tiles import Tile
 from fla_layers.runtime.backend import matmul_precision
+from fla_layers.runtime.gpu import gpu_info
 from fla_layers.runtime.launch import Launch
 
 
@@ -31,11 +33,22 @@ def gluon_launch(
     kernel: Any, programs: int, inputs: Inputs, tiles: Mapping[int, tuple[int, ...]], **bound: Any
 ) -> Callable[..., None]:
     """`tiles` are as `with_tma` takes them."""
-    from fla_layers.ops.recurrence.gluon import with_tiles
+    from fla_layers.ops.recurrence.gluon.descriptors import with_tiles
 
     _, length, heads, _ = inputs.v.shape
     shape = {"sequences": inputs.sequences.size, "length": length, "H": heads}
     return with_tiles(Launch(kernel, programs, inputs.q.device, **shape, **bound), tiles)
+
+
+def persistent_launch(
+    kernel: Any, jobs_per_cell: int, inputs: Inputs, heads: Mapping[int, int], **bound: Any
+) -> Callable[..., None]:
+    """Two programs a multiprocessor, on square tiles. `heads` are those of the arguments that come by descriptor."""
+    jobs = inputs.sequences.chunk_count(CHUNK_SIZE) * inputs.v.shape[2] * jobs_per_cell
+    # An odd number, so that a steep head is spread over all of them.
+    programs = min(jobs, 2 * gpu_info(inputs.q.device).multiprocessors - 1)
+    bound |= {"scale": inputs.output_scale, "jobs": jobs, "K": inputs.q.shape[3], "GROUP": inputs.group_size}
+    return gluon_launch(kernel, programs, inputs, {i: (CHUNK_SIZE, count) for i, count in heads.items()}, **bound)
 
 
 @triton.jit

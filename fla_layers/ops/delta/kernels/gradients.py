@@ -28,7 +28,9 @@ def bind_gradients(inputs: Inputs) -> Callable[[Inputs, Tensor, list[Tensor]], t
     key_blocks = ceil_div(key_size, tile.keys)
     # The way back through the norm needs a token's whole row.
     normalizes = inputs.normalize and key_blocks == 1 and not per_channel
-    if tile.gluon:
+    if tile.gluon and per_channel:
+        run, parts = hopper.bind_channel_gradients(inputs), inputs.group_size
+    elif tile.gluon:
         run, parts = hopper.bind_gradients(inputs, tile), inputs.group_size // shared_heads(inputs)
     else:
         run = _bind_channels(inputs, tile) if per_channel else _bind_heads(inputs, tile, normalizes)

@@ -33,6 +33,7 @@ def bind_prepare(inputs: Inputs) -> Callable[[Inputs], Prepared]:
             prepared = Prepared(*[new() for new in buffers])
             run(inputs.q, inputs.k, inputs.g, *prepared, inputs.cu_seqlens)
             return prepared
+
         return twin
     by_pointers, steep, new_marks = mild_and_steep(prepare_kernel, chunks * heads, inputs, tile)
     tiles = [(tile.keys, x.shape[2]) for x in (inputs.q, inputs.k, inputs.g) if tile.use_tma]

@@ -7,9 +7,10 @@ from fla_layers.ops.delta.kernels import factors as rows
 from fla_layers.ops.delta.kernels.channel_prepare import QUERIES, READ_KEYS, WRITE_KEYS, in_decayed
 from fla_layers.ops.delta.kernels.factors import FACTORS
 from fla_layers.ops.delta.kernels.segments import cut_at
-from fla_layers.ops.recurrence import gluon as hopper
 from fla_layers.ops.recurrence.access import C, in_prepared, in_states, locate_segment, visit
-from fla_layers.ops.recurrence.gluon import by_column, by_row, finish, multiply, operand, tile_at, transposed
+from fla_layers.ops.recurrence.gluon import memory, registers
+from fla_layers.ops.recurrence.gluon.memory import tile_at
+from fla_layers.ops.recurrence.gluon.registers import by_column, by_row, finish, multiply, operand, transposed
 from fla_layers.runtime.locate import bisect_chunk, chunk_number
 
 _ROWS = gl.constexpr((rows.READ_Q.value, rows.READ_K.value, rows.WRITE.value, rows.DECAY.value))
@@ -45,9 +46,9 @@ def hopper_sweep_kernel(
     route = chunk_number(sequence, start, C, boundaries, length), start, head, tokens, gl.cdiv(tokens, C).to(gl.int32)
 
     stages = (
-        hopper.new_ring(STAGES, 1, WIDE), hopper.new_tiles(k_in, STAGES * (1 + READS + (decay_in is not None))),
-        hopper.new_tiles(x_in, STAGES * (1 + READS + WIDE)), hopper.new_vectors(STAGES * 4),
-        hopper.new_vectors(STAGES, k_in.block_shape[4]),
+        memory.new_ring(STAGES, 1, WIDE), memory.new_tiles(k_in, STAGES * (1 + READS + (decay_in is not None))),
+        memory.new_tiles(x_in, STAGES * (1 + READS + WIDE)), memory.new_vectors(STAGES * 4),
+        memory.new_vectors(STAGES, k_in.block_shape[4]),
     )  # fmt: skip
     ends = own, entry, exit, is_first, is_last, is_values
     sources = q_in, k_in, scores_in, solve_in, x_in, factors
@@ -80,21 +81,23 @@ def _fetch(
     for step in range(route[4]):
         cell, place = visit(step, route, H, REVERSE)
         of_keys, of_x = (place[0], place[1] // GROUP, place[2]), (place[0], place[1], gl.where(is_values, place[2], 0))
-        slot, filled = hopper.claim(ring, step)
+        slot, filled = memory.claim(ring, step)
         for index in gl.static_range(4):
-            hopper.fetch_vector(factors + (cell * FACTORS + _ROWS[index]) * C, vectors.index(4 * slot + index))
+            memory.fetch_vector(factors + (cell * FACTORS + _ROWS[index]) * C, vectors.index(4 * slot + index))
         if decay_in is not None:
-            hopper.fetch_vector(decay_in + cell * K, decays.index(slot), K)
-        hopper.expect(filled, 2 * C * (KEYS * keys.shape[5] + SQUARES * C))
-        hopper.fetch(k_in, of_keys if decay_in is None else in_decayed(cell, READ_KEYS), 0, keys, KEYS * slot, filled)
+            memory.fetch_vector(decay_in + cell * K, decays.index(slot), K)
+        memory.expect(filled, 2 * C * (KEYS * keys.shape[5] + SQUARES * C))
+        memory.fetch(k_in, of_keys if decay_in is None else in_decayed(cell, READ_KEYS), 0, keys, KEYS * slot, filled)
         if decay_in is not None:
-            hopper.fetch(k_in, in_decayed(cell, WRITE_KEYS), 0, keys, KEYS * slot + KEYS - 1, filled)
-        hopper.fetch(solve_in, in_prepared(cell), 0, squares, SQUARES * slot, filled)
+            memory.fetch(k_in, in_decayed(cell, WRITE_KEYS), 0, keys, KEYS * slot + KEYS - 1, filled)
+        memory.fetch(solve_in, in_prepared(cell), 0, squares, SQUARES * slot, filled)
         if READS:
-            hopper.fetch(q_in, of_keys if decay_in is None else in_decayed(cell, QUERIES), 0, keys, KEYS * slot + 1, filled)
-            hopper.fetch(scores_in, in_prepared(cell), 0, squares, SQUARES * slot + 1, filled)
+            memory.fetch(
+                q_in, of_keys if decay_in is None else in_decayed(cell, QUERIES), 0, keys, KEYS * slot + 1, filled
+            )
+            memory.fetch(scores_in, in_prepared(cell), 0, squares, SQUARES * slot + 1, filled)
         for part in gl.static_range(SQUARES - 1 - READS):
-            hopper.fetch(x_in, of_x, column + part * C, squares, SQUARES * slot + 1 + READS + part, filled)
+            memory.fetch(x_in, of_x, column + part * C, squares, SQUARES * slot + 1 + READS + part, filled)
 
 
 @gluon.jit
@@ -110,8 +113,8 @@ def _carry(
     SQUARES: gl.constexpr = squares.shape[0] // ring[0].shape[0]
     BK: gl.constexpr = keys.shape[5]
     PER_CHANNEL: gl.constexpr = KEYS > 1 + READS
-    state = hopper.zeros(BK)
-    values, channels = hopper.indices(state)
+    state = registers.zeros(BK)
+    values, channels = registers.indices(state)
     values += column
     places, inside = channels * V + values, (values < V) & (channels < K)
     if initial_in is not None and is_first:
@@ -121,27 +124,31 @@ def _carry(
     elif cut_states is not None and not is_first:
         state = gl.load(cut_states + entry * K * V + places, inside, 0.0)
     if out is not None:
-        results = hopper.new_tiles(out, 1)
+        results = memory.new_tiles(out, 1)
     if states_out is not None:
-        states = hopper.new_tiles(states_out, 1)
+        states = memory.new_tiles(states_out, 1)
 
     for step in range(route[4]):
         cell, place = visit(step, route, H, REVERSE)
         rounded = operand(state, C)
-        slot = hopper.receive(ring, step)
+        slot = memory.receive(ring, step)
         readers, solve = tile_at(keys, KEYS * slot), tile_at(squares, SQUARES * slot)
         writers = tile_at(keys, KEYS * slot + KEYS - 1) if PER_CHANNEL else readers
         shared_x = transposed(tile_at(squares, SQUARES * slot + 1 + READS + PART))
         read_k, write = vectors.index(4 * slot + 1), vectors.index(4 * slot + 2)
         recalled = multiply(rounded, transposed(writers if REVERSE else readers))
         if READS:
-            q, scores, read_q = tile_at(keys, KEYS * slot + 1), tile_at(squares, SQUARES * slot + 1), vectors.index(4 * slot)
+            q, scores, read_q = (
+                tile_at(keys, KEYS * slot + 1),
+                tile_at(squares, SQUARES * slot + 1),
+                vectors.index(4 * slot),
+            )
             result = multiply(shared_x, scores) if REVERSE else multiply(rounded, transposed(q))
         if out is not None:
-            hopper.wait_until_sent()
+            memory.wait_until_sent()
         if states_out is not None:
             tile_at(states, 0).store(rounded)
-        x = shared_x.load(hopper.accumulator(C)).to(gl.float32)
+        x = shared_x.load(registers.accumulator(C)).to(gl.float32)
         state *= by_column(decays.index(slot), state) if PER_CHANNEL else by_row(vectors.index(4 * slot + 3), state)
 
         if REVERSE:
@@ -165,12 +172,12 @@ def _carry(
         if READS and not REVERSE:
             result, _ = finish(1, (result, residuals))
         if out is not None:
-            hopper.share(transposed(tile_at(results, 0)), result)
-            hopper.send(out, place, column, results, 0)
+            memory.share(transposed(tile_at(results, 0)), result)
+            memory.send(out, place, column, results, 0)
         if states_out is not None:
-            hopper.send(states_out, in_states(cell, column, C, 1, V), 0, states, 0)
+            memory.send(states_out, in_states(cell, column, C, 1, V), 0, states, 0)
         state, _ = finish(0, (state, written))
-        hopper.release(ring, step)
+        memory.release(ring, step)
 
     if SUMMARISE:
         if is_values:
@@ -180,7 +187,7 @@ def _carry(
     elif final_out is not None and is_last:
         gl.store(final_out + own + places, state, inside)
     if out is not None:
-        hopper.wait_until_sent()
+        memory.wait_until_sent()
         results._keep_alive()
     if states_out is not None:
         states._keep_alive()

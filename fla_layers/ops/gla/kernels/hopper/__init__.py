@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fla_layers.ops.recurrence import CHUNK_SIZE
-from fla_layers.ops.recurrence.launches import gluon_launch
+from fla_layers.ops.recurrence.launches import gluon_launch, persistent_launch
 from fla_layers.ops.recurrence.records import Inputs
 from fla_layers.ops.recurrence.tiles import Tile
 from fla_layers.runtime.gpu import ceil_div, gpu_info
@@ -27,7 +27,9 @@ def bind_prepare(inputs: Inputs, tile: Tile) -> Callable[..., None]:
     from fla_layers.ops.gla.kernels.hopper.prepare import hopper_gla_prepare_kernel
 
     heads = [inputs.q.shape[2]] * 2 + [inputs.v.shape[2]] + [1] * 3
-    return _persistent(hopper_gla_prepare_kernel, 1, inputs, tile, heads)
+    return persistent_launch(
+        hopper_gla_prepare_kernel, 1, inputs, dict(enumerate(heads)), STAGES=3, MODE=int(tile.fetch_ahead)
+    )
 
 
 def bind_gradients(inputs: Inputs, tile: Tile) -> Callable[..., None]:
@@ -35,17 +37,12 @@ def bind_gradients(inputs: Inputs, tile: Tile) -> Callable[..., None]:
 
     heads = [inputs.q.shape[2]] * 2 + [inputs.v.shape[2]] * 3 + [1] * 2 + [inputs.v.shape[2]] * 3
     key_blocks = ceil_div(inputs.q.shape[3], tile.keys)
-    return _persistent(hopper_gla_gradients_kernel, key_blocks, inputs, tile, heads, V=inputs.v.shape[3])
-
-
-def _persistent(
-    kernel: Any, jobs_per_cell: int, inputs: Inputs, tile: Tile, heads: list[int], **bound: Any
-) -> Callable[..., None]:
-    """`heads` are those of the first arguments. An odd number of programs spreads a steep head over all of them."""
-    jobs = inputs.sequences.chunk_count(CHUNK_SIZE) * inputs.v.shape[2] * jobs_per_cell
-    programs = min(jobs, (3 if tile.stages == 2 else 2) * gpu_info(inputs.q.device).multiprocessors - 1)
-    bound |= {"maxnreg": tile.registers} if tile.registers else {}
-    return gluon_launch(
-        kernel, programs, inputs, {i: (tile.keys, count) for i, count in enumerate(heads)}, scale=inputs.output_scale,
-        jobs=jobs, K=inputs.q.shape[3], GROUP=inputs.group_size, STAGES=tile.stages, MODE=int(tile.fetch_ahead), **bound,
-    )  # fmt: skip
+    return persistent_launch(
+        hopper_gla_gradients_kernel,
+        key_blocks,
+        inputs,
+        dict(enumerate(heads)),
+        STAGES=3,
+        MODE=int(tile.fetch_ahead),
+        V=inputs.v.shape[3],
+    )

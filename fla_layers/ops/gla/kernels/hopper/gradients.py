@@ -8,12 +8,11 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fla_layers.ops.gla.kernels.hopper import gates
-from fla_layers.ops.gla.kernels.hopper.gates import by_channel, exp
-from fla_layers.ops.recurrence import gluon as hopper
-from fla_layers.ops.recurrence.access import C, in_states, locate_cell
-from fla_layers.ops.recurrence.gluon import finish, multiply, operand, settled, tile_at, transposed, widened
-from fla_layers.runtime.locate import bisect_chunk
+from fla_layers.ops.recurrence.access import C, in_states
+from fla_layers.ops.recurrence.gluon import decays, memory, registers
+from fla_layers.ops.recurrence.gluon.decays import by_channel, exp
+from fla_layers.ops.recurrence.gluon.memory import tile_at
+from fla_layers.ops.recurrence.gluon.registers import finish, multiply, operand, settled, transposed, widened
 
 
 @gluon.jit(do_not_specialize=["jobs", "sequences", "length"])
@@ -24,16 +23,21 @@ def hopper_gla_gradients_kernel(
     V: gl.constexpr, GROUP: gl.constexpr, STAGES: gl.constexpr, MODE: gl.constexpr,
 ) -> None:  # fmt: skip
     TURNS: gl.constexpr = (V + C - 1) // C + 1
-    ring, tiles = hopper.new_ring(STAGES, 1, 1), hopper.new_tiles(q_in, 4 * STAGES)
-    earlier, scratch = gates.new_earlier(), hopper.new_square(gl.bfloat16)
+    ring, tiles = memory.new_ring(STAGES, 1, 1), memory.new_tiles(q_in, 4 * STAGES)
+    earlier, scratch = decays.as_earlier(memory.new_square(gl.bfloat16)), memory.new_square(gl.bfloat16)
     sources, targets = (q_in, k_in, g_in, v_in, d_output_in, states_in, d_states_in), (dq_out, dk_out, dg_out)
-    rows, count = (boundaries, sequences, length), hopper.count_turns(jobs, TURNS)
+    rows, count = (boundaries, sequences, length), memory.count_turns(jobs, TURNS)
     for turn in range(STAGES):
         _fetch(sources, rows, ring, tiles, turn, count, H, K, V, GROUP)
     for last in tl.range(TURNS - 1, count, TURNS, disable_licm=True):
-        d_queries, d_keys, d_scores, products = hopper.zeros(C), hopper.zeros(C), hopper.zeros(C), hopper.zeros(C)
+        d_queries, d_keys, d_scores, products = (
+            registers.zeros(C),
+            registers.zeros(C),
+            registers.zeros(C),
+            registers.zeros(C),
+        )
         for turn in tl.range(last - TURNS + 1, last, disable_licm=True):
-            first = 4 * hopper.receive(ring, turn)
+            first = 4 * memory.receive(ring, turn)
             v, d_output = transposed(tile_at(tiles, first)), tile_at(tiles, first + 1)
             state, d_state = transposed(tile_at(tiles, first + 2)), tile_at(tiles, first + 3)
             started = multiply(state, transposed(d_output), d_queries), multiply(transposed(d_state), v, d_keys)
@@ -41,36 +45,26 @@ def hopper_gla_gradients_kernel(
             d_queries, d_keys, d_scores, products = finish(0, started)
             _fetch(sources, rows, ring, tiles, turn + STAGES, count, H, K, V, GROUP)
 
-        _, column, place = _locate(last, rows, H, K, V)
-        first = 4 * hopper.receive(ring, last)
+        _, column, place = decays.locate_tile(last // TURNS, rows, H, K)
+        first = 4 * memory.receive(ring, last)
         q, k, g = tile_at(tiles, first), tile_at(tiles, first + 1), tile_at(tiles, first + 2)
-        hopper.share(tile_at(tiles, first + 3), hopper.causal(d_scores * scale))
-        d_prepared = d_queries, d_keys, tile_at(tiles, first + 3), hopper.diagonal_of(products)[:, None]
-        sums, total = gates.gate_sums(g, earlier)
-        if MODE == 0 and gates.is_mild(total, place[2]):
+        memory.share(tile_at(tiles, first + 3), registers.causal(d_scores * scale))
+        d_prepared = d_queries, d_keys, tile_at(tiles, first + 3), registers.diagonal_of(products)[:, None]
+        sums, total = decays.gate_sums(g, earlier)
+        if MODE == 0 and decays.is_mild(total, place[2]):
             dq, dk, first_dg, steps = _mild(q, k, sums, total, d_prepared, scale)
         else:
             dq, dk, first_dg, steps = _steep(q, k, sums, total, d_prepared, scale, scratch, place[2])
 
-        high = operand(steps, C)
-        low = operand(steps - widened(high), C)
-        dg = multiply(high, earlier, multiply(low, earlier, first_dg + hopper.zeros(C)))
-        is_cliff = by_channel(g) <= gates.FLOOR  # where the steps cancel, but not to the last bit
         transposed(q).store(dq)
         transposed(k).store(dk)
-        hopper.share(transposed(g), gl.where(is_cliff, 0.0, finish(0, (dg, high, low))[0]))
+        dg = decays.plus_sums_before(first_dg, steps, earlier)
+        # The steps cancel at a cliff, but not to the last bit.
+        memory.share(transposed(g), gl.where(by_channel(g) <= decays.FLOOR, 0.0, dg))
         for part in gl.static_range(3):
-            hopper.send(targets[part], place, column, tiles, first + part)
-        hopper.wait_until_sent()
+            memory.send(targets[part], place, column, tiles, first + part)
+        memory.wait_until_sent()
         _fetch(sources, rows, ring, tiles, last + STAGES, count, H, K, V, GROUP)
-
-
-@gluon.jit
-def _locate(turn: gl.tensor, rows: gl.tuple, H: gl.constexpr, K: gl.constexpr, V: gl.constexpr) -> gl.tuple:
-    """A turn's cell, first channel and place."""
-    BLOCKS: gl.constexpr = (K + C - 1) // C
-    tile = hopper.cell_at(turn // ((V + C - 1) // C + 1), 1).to(gl.int32)
-    return tile // BLOCKS, tile % BLOCKS * C, locate_cell(tile // BLOCKS, rows[0], rows[1], rows[2], H, bisect_chunk)
 
 
 @gluon.jit
@@ -78,19 +72,22 @@ def _fetch(
     sources: gl.tuple, rows: gl.tuple, ring: gl.tuple, tiles: gl.shared_memory_descriptor, turn: gl.tensor,
     count: gl.tensor, H: gl.constexpr, K: gl.constexpr, V: gl.constexpr, GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
+    TURNS: gl.constexpr = (V + C - 1) // C + 1
     if turn < count:
-        cell, column, place = _locate(turn, rows, H, K, V)
-        value = turn % ((V + C - 1) // C + 1) * C
+        cell, column, place = decays.locate_tile(turn // TURNS, rows, H, K)
+        value = turn % TURNS * C
         if value < V:
-            slot, filled = hopper.refill(ring, turn, 8 * C * C)
+            slot, filled = memory.refill(ring, turn, 8 * C * C)
             for part in gl.static_range(2):
-                hopper.fetch(sources[3 + part], place, value, tiles, 4 * slot + part, filled)
-                hopper.fetch(sources[5 + part], in_states(cell, value, C, 1, V), column, tiles, 4 * slot + 2 + part, filled)
+                memory.fetch(sources[3 + part], place, value, tiles, 4 * slot + part, filled)
+                memory.fetch(
+                    sources[5 + part], in_states(cell, value, C, 1, V), column, tiles, 4 * slot + 2 + part, filled
+                )
         else:
-            slot, filled = hopper.refill(ring, turn, 6 * C * C)
+            slot, filled = memory.refill(ring, turn, 6 * C * C)
             for part in gl.static_range(3):
                 own = place[0], place[1] // (GROUP if part < 2 else 1), place[2]
-                hopper.fetch(sources[part], own, column, tiles, 4 * slot + part, filled)
+                memory.fetch(sources[part], own, column, tiles, 4 * slot + part, filled)
 
 
 @gluon.jit
@@ -118,19 +115,19 @@ def _steep(
     d_queries, d_keys, d_scores, d_decay = d_prepared
     dq, dk = d_queries * (exp(sums) * scale), d_keys * exp(total - sums)
     reads = by_channel(q_tile) * dq
-    first_dg, steps = settled(d_decay * exp(total) + gl.sum(reads, 1)[:, None]), settled(by_channel(k_tile) * dk - reads)
+    first_dg, steps = (
+        settled(d_decay * exp(total) + gl.sum(reads, 1)[:, None]),
+        settled(by_channel(k_tile) * dk - reads),
+    )
 
     # A token's score with itself crosses no gate, so it stays out of the steps.
-    lower = d_scores.load(hopper.accumulator(C))
-    both_ways = (widened(lower) + by_channel(d_scores)).to(gl.bfloat16)
-    hopper.share(scratch, hopper.only(lower, gates.is_paired(sums, -1)))
-    d_scores.store(both_ways)
+    decays.share_level(scratch, d_scores, -1)
     dq, dk = finish(0, (multiply(transposed(k_tile), scratch, dq), multiply(transposed(q_tile), scratch, dk)))
-    for level in gl.static_range(gates.LEVELS):
+    decays.mirror(d_scores)
+    for level in gl.static_range(decays.LEVELS):
         if count > 1 << level:  # also keeps the compiler from overlapping levels, for which it lacks registers
-            hopper.sync()  # other warps may still be reading the last level's
-            hopper.share(scratch, hopper.only(d_scores.load(hopper.accumulator(C)), gates.is_paired(sums, level)))
-            is_query, factors = gates.is_query(sums, level), gates.level_factors(sums, level)
+            decays.share_level(scratch, d_scores, level)
+            is_query, factors = decays.is_query(sums, level), decays.level_factors(sums, level)
             tokens = operand(gl.where(is_query, by_channel(q_tile), by_channel(k_tile)) * factors, C)
             d_tokens, tokens = finish(0, (multiply(tokens, scratch), tokens))
             dq, dk = gl.where(is_query, dq + d_tokens * factors, dq), gl.where(is_query, dk, dk + d_tokens * factors)

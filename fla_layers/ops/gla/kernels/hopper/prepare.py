@@ -7,11 +7,11 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fla_layers.ops.gla.kernels.hopper import gates
-from fla_layers.ops.gla.kernels.hopper.gates import by_channel, exp
-from fla_layers.ops.recurrence import gluon as hopper
 from fla_layers.ops.recurrence.access import C, in_prepared, locate_cell
-from fla_layers.ops.recurrence.gluon import finish, multiply, tile_at, transposed, widened
+from fla_layers.ops.recurrence.gluon import decays, memory, registers
+from fla_layers.ops.recurrence.gluon.decays import by_channel, exp
+from fla_layers.ops.recurrence.gluon.memory import tile_at
+from fla_layers.ops.recurrence.gluon.registers import finish, multiply, transposed, widened
 from fla_layers.runtime.locate import bisect_chunk
 
 
@@ -23,35 +23,39 @@ def hopper_gla_prepare_kernel(
     STAGES: gl.constexpr, MODE: gl.constexpr,
 ) -> None:  # fmt: skip
     BLOCKS: gl.constexpr = (K + C - 1) // C
-    ring, tiles, earlier = hopper.new_ring(STAGES, 1, 1), hopper.new_tiles(q_in, 4 * STAGES), gates.new_earlier()
-    sources, rows, count = (q_in, k_in, g_in), (boundaries, sequences, length), hopper.count_turns(jobs, BLOCKS)
+    ring, tiles, earlier = (
+        memory.new_ring(STAGES, 1, 1),
+        memory.new_tiles(q_in, 4 * STAGES),
+        decays.as_earlier(memory.new_square(gl.bfloat16)),
+    )
+    sources, rows, count = (q_in, k_in, g_in), (boundaries, sequences, length), memory.count_turns(jobs, BLOCKS)
     for turn in range(gl.minimum(STAGES - 1, count)):
         _fetch(sources, rows, ring, tiles, turn, H, GROUP, BLOCKS)
-    scores = hopper.zeros(C)
+    scores = registers.zeros(C)
     for turn in tl.range(count, disable_licm=True):
-        cell, column = hopper.cell_at(turn, BLOCKS) // BLOCKS, turn % BLOCKS * C
-        first = 4 * hopper.receive(ring, turn)
-        sums, total = gates.gate_sums(tile_at(tiles, first + 2), earlier)
-        hopper.wait_until_sent()
+        cell, column = memory.cell_at(turn, BLOCKS) // BLOCKS, turn % BLOCKS * C
+        first = 4 * memory.receive(ring, turn)
+        sums, total = decays.gate_sums(tile_at(tiles, first + 2), earlier)
+        memory.wait_until_sent()
         if turn + STAGES - 1 < count:
             _fetch(sources, rows, ring, tiles, turn + STAGES - 1, H, GROUP, BLOCKS)
 
         q, k = tile_at(tiles, first), tile_at(tiles, first + 1)
         scores = gl.where(column == 0, 0.0, scores)
-        if MODE == 0 and gates.is_mild(total, C):
+        if MODE == 0 and decays.is_mild(total, C):
             queries, keys, scores = _mild(q, k, sums, total, scores, scale)
         else:
             queries, keys, scores = _steep(q, k, sums, total, scores, scale)
         transposed(tile_at(tiles, first + 2)).store(queries)
-        hopper.share(transposed(tile_at(tiles, first + 3)), keys)
-        hopper.send(queries_out, in_prepared(cell), column, tiles, first + 2)
-        hopper.send(keys_out, in_prepared(cell), column, tiles, first + 3)
-        channels = column + hopper.indices(sums)[0]
+        memory.share(transposed(tile_at(tiles, first + 3)), keys)
+        memory.send(queries_out, in_prepared(cell), column, tiles, first + 2)
+        memory.send(keys_out, in_prepared(cell), column, tiles, first + 3)
+        channels = column + registers.indices(sums)[0]
         gl.store(decay_out + cell * K + channels, exp(total), channels < K)
         if turn % BLOCKS == BLOCKS - 1:
-            hopper.share(q, hopper.causal(scores * scale))
-            hopper.send(scores_out, in_prepared(cell), 0, tiles, first)
-    hopper.wait_until_sent()
+            memory.share(q, registers.causal(scores * scale))
+            memory.send(scores_out, in_prepared(cell), 0, tiles, first)
+    memory.wait_until_sent()
 
 
 @gluon.jit
@@ -59,11 +63,11 @@ def _fetch(
     sources: gl.tuple, rows: gl.tuple, ring: gl.tuple, tiles: gl.shared_memory_descriptor, turn: gl.tensor,
     H: gl.constexpr, GROUP: gl.constexpr, BLOCKS: gl.constexpr,
 ) -> None:  # fmt: skip
-    start, head, count = locate_cell(hopper.cell_at(turn, BLOCKS) // BLOCKS, rows[0], rows[1], rows[2], H, bisect_chunk)
-    slot, filled = hopper.refill(ring, turn, 6 * C * C)
+    start, head, count = locate_cell(memory.cell_at(turn, BLOCKS) // BLOCKS, rows[0], rows[1], rows[2], H, bisect_chunk)
+    slot, filled = memory.refill(ring, turn, 6 * C * C)
     for part in gl.static_range(3):
         place = start, head // (GROUP if part < 2 else 1), count
-        hopper.fetch(sources[part], place, turn % BLOCKS * C, tiles, 4 * slot + part, filled)
+        memory.fetch(sources[part], place, turn % BLOCKS * C, tiles, 4 * slot + part, filled)
 
 
 @gluon.jit
@@ -74,7 +78,7 @@ def _mild(
     centred, half_decay = sums - total * 0.5, exp(total * 0.5)
     q, k = by_channel(q_tile) * exp(centred), by_channel(k_tile) * exp(-centred)
     transposed(q_tile).store(q.to(gl.bfloat16))
-    hopper.share(transposed(k_tile), k)
+    memory.share(transposed(k_tile), k)
     scores = multiply(q_tile, transposed(k_tile), scores)
     return (q * (half_decay * scale)).to(gl.bfloat16), (k * half_decay).to(gl.bfloat16), finish(0, (scores,))
 
@@ -87,12 +91,12 @@ def _steep(
     """Each level is made ready while the last one's product runs."""
     q, k = transposed(q_tile).load(sums.type.layout), transposed(k_tile).load(sums.type.layout)
     products = multiply(q_tile, transposed(k_tile))
-    for level in gl.static_range(gates.LEVELS):
-        tokens = gl.where(gates.is_query(sums, level), widened(q), widened(k))
-        tokens = (tokens * gates.level_factors(sums, level)).to(gl.bfloat16)
-        scores = gl.where(gates.is_paired(scores, level - 1), scores + finish(0, (products,)), scores)
-        hopper.sync()  # other warps may still be reading it
-        hopper.share(transposed(q_tile), tokens)
+    for level in gl.static_range(decays.LEVELS):
+        tokens = gl.where(decays.is_query(sums, level), widened(q), widened(k))
+        tokens = (tokens * decays.level_factors(sums, level)).to(gl.bfloat16)
+        scores = gl.where(decays.is_paired(scores, level - 1), scores + finish(0, (products,)), scores)
+        memory.sync()  # other warps may still be reading it
+        memory.share(transposed(q_tile), tokens)
         products = multiply(q_tile, transposed(q_tile))
     queries, keys = (widened(q) * (exp(sums) * scale)).to(gl.bfloat16), (widened(k) * exp(total - sums)).to(gl.bfloat16)
-    return queries, keys, gl.where(gates.is_paired(scores, gates.LEVELS - 1), scores + finish(0, (products,)), scores)
+    return queries, keys, gl.where(decays.is_paired(scores, decays.LEVELS - 1), scores + finish(0, (products,)), scores)

@@ -4,9 +4,10 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fla_layers.ops.recurrence import gluon as hopper
 from fla_layers.ops.recurrence.access import C, in_prepared, in_states, locate_segment, visit
-from fla_layers.ops.recurrence.gluon import finish, multiply, operand, tile_at, transposed
+from fla_layers.ops.recurrence.gluon import memory, registers
+from fla_layers.ops.recurrence.gluon.memory import tile_at
+from fla_layers.ops.recurrence.gluon.registers import finish, multiply, operand, transposed
 from fla_layers.runtime.locate import bisect_chunk, chunk_number
 
 
@@ -39,8 +40,8 @@ def hopper_gla_sweep_kernel(
     route = chunk_number(sequence, start, C, boundaries, length), start, head, tokens, gl.cdiv(tokens, C).to(gl.int32)
 
     stages = (
-        hopper.new_ring(STAGES, 1, BV // C), hopper.new_tiles(writes_in, STAGES * KEY_BLOCKS * (1 + READS)),
-        hopper.new_tiles(x_in, STAGES * (BV // C + READS)), hopper.new_vectors(STAGES * KEY_BLOCKS, BK),
+        memory.new_ring(STAGES, 1, BV // C), memory.new_tiles(writes_in, STAGES * KEY_BLOCKS * (1 + READS)),
+        memory.new_tiles(x_in, STAGES * (BV // C + READS)), memory.new_vectors(STAGES * KEY_BLOCKS, BK),
     )  # fmt: skip
     work = stages, route, column, (own, own_summary, earlier, is_last)
     sources = reads_in, writes_in, scores_in, x_in, decay_in
@@ -73,19 +74,21 @@ def _fetch(
     SQUARES: gl.constexpr = squares.shape[0] // ring[0].shape[0]
     for step in range(route[4]):
         cell, place = visit(step, route, H, REVERSE)
-        slot, filled = hopper.claim(ring, step)
+        slot, filled = memory.claim(ring, step)
         for block in gl.static_range(KEY_BLOCKS):
-            hopper.fetch_vector(decay_in + cell * K + block * BK, decays.index(KEY_BLOCKS * slot + block), K - block * BK)
-        hopper.expect(filled, 2 * C * (KEY_BLOCKS * (1 + READS) * BK + SQUARES * C))
+            memory.fetch_vector(
+                decay_in + cell * K + block * BK, decays.index(KEY_BLOCKS * slot + block), K - block * BK
+            )
+        memory.expect(filled, 2 * C * (KEY_BLOCKS * (1 + READS) * BK + SQUARES * C))
         for part in gl.static_range(SQUARES - READS):
-            hopper.fetch(x_in, place, column + part * C, squares, SQUARES * slot + part, filled)
+            memory.fetch(x_in, place, column + part * C, squares, SQUARES * slot + part, filled)
         for block in gl.static_range(KEY_BLOCKS):
             first = (KEY_BLOCKS * slot + block) * (1 + READS)
-            hopper.fetch(writes_in, in_prepared(cell), block * BK, keys, first, filled)
+            memory.fetch(writes_in, in_prepared(cell), block * BK, keys, first, filled)
             if READS:
-                hopper.fetch(reads_in, in_prepared(cell), block * BK, keys, first + 1, filled)
+                memory.fetch(reads_in, in_prepared(cell), block * BK, keys, first + 1, filled)
         if READS:
-            hopper.fetch(scores_in, in_prepared(cell), 0, squares, SQUARES * slot + SQUARES - 1, filled)
+            memory.fetch(scores_in, in_prepared(cell), 0, squares, SQUARES * slot + SQUARES - 1, filled)
 
 
 @gluon.jit
@@ -104,8 +107,8 @@ def _carry(
     column += PART * C
     state: gl.tuple = ()
     for block in gl.static_range(KEY_BLOCKS):
-        part = hopper.zeros(BK)
-        channels, places, inside = hopper.in_state(part, column, block * BK, K, V)
+        part = registers.zeros(BK)
+        channels, places, inside = registers.in_state(part, column, block * BK, K, V)
         if initial_in is not None:
             part = gl.load(initial_in + own * K * V + places, inside, 0.0)
         if summaries is not None and not SUMMARISE:
@@ -115,14 +118,14 @@ def _carry(
                 part += gl.load(summaries + other * K * V + places, inside, 0.0)
         state += (part,)
     if READS:
-        results = hopper.new_tiles(out, 1)
+        results = memory.new_tiles(out, 1)
     if states_out is not None:
-        states = hopper.new_tiles(states_out, 1)
-    total_decay = (gl.full([BK], 1.0, gl.float32, hopper.SPREAD),) * KEY_BLOCKS
+        states = memory.new_tiles(states_out, 1)
+    total_decay = (gl.full([BK], 1.0, gl.float32, registers.SPREAD),) * KEY_BLOCKS
 
     for step in tl.range(route[4], disable_licm=True):
         cell, place = visit(step, route, H, REVERSE)
-        slot = hopper.receive(ring, step)
+        slot = memory.receive(ring, step)
         x = transposed(tile_at(squares, SQUARES * slot + PART))
         if READS:
             scores = tile_at(squares, SQUARES * slot + SQUARES - 1)
@@ -134,31 +137,31 @@ def _carry(
             rounded = operand(state[block], C)
             if READS:
                 result = multiply(rounded, transposed(tile_at(keys, first + 1)), result)
-            part = state[block] * hopper.by_column(decay, state[block])
+            part = state[block] * registers.by_column(decay, state[block])
             following += (multiply(x, tile_at(keys, first), part),)
             if states_out is not None:
-                hopper.wait_until_sent()
-                hopper.share(tile_at(states, 0), rounded)
-                hopper.send(states_out, in_states(cell, column, C, 1, V), block * BK, states, 0)
+                memory.wait_until_sent()
+                memory.share(tile_at(states, 0), rounded)
+                memory.send(states_out, in_states(cell, column, C, 1, V), block * BK, states, 0)
             if READS:
                 result, _ = finish(1, (result, rounded))
-            totals += (total_decay[block] * decay.load(hopper.SPREAD) if SUMMARISE else total_decay[block],)
+            totals += (total_decay[block] * decay.load(registers.SPREAD) if SUMMARISE else total_decay[block],)
         if READS:
-            hopper.wait_until_sent(states_out is not None)
-            hopper.share(transposed(tile_at(results, 0)), result)
-            hopper.send(out, place, column, results, 0)
+            memory.wait_until_sent(states_out is not None)
+            memory.share(transposed(tile_at(results, 0)), result)
+            memory.send(out, place, column, results, 0)
         state, total_decay = finish(0, following) if KEY_BLOCKS > 1 else (finish(0, following),), totals
-        hopper.release(ring, step)
+        memory.release(ring, step)
 
     for block in gl.static_range(KEY_BLOCKS):
-        _, places, inside = hopper.in_state(state[block], column, block * BK, K, V)
+        _, places, inside = registers.in_state(state[block], column, block * BK, K, V)
         if SUMMARISE:
             gl.store(summaries + own_summary * K * V + places, state[block], inside)
-            spread = block * BK + gl.arange(0, BK, hopper.SPREAD)
+            spread = block * BK + gl.arange(0, BK, registers.SPREAD)
             gl.store(summary_decay + own_summary * K + spread, total_decay[block], (spread < K) & (column == 0))
         elif final_out is not None and is_last:
             gl.store(final_out + own * K * V + places, state[block], inside)
-    hopper.wait_until_sent()
+    memory.wait_until_sent()
     if READS:
         results._keep_alive()
     if states_out is not None:
