@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from fla_layers.cli.console import report
 from fla_layers.cli.data.records import IGNORED
 from fla_layers.cli.training.starting_model import without_adapter
+from fla_layers.layers import CascadeAttention, RecurrentMixer
 from fla_layers.layers.registry import is_shipped
 from fla_layers.models import FLAForCausalLM
 from fla_layers.models.generation.graph_capture import DriverGraph, GraphCapture, obstacle_in_allocator
@@ -39,7 +40,7 @@ def obstacle_to_replay(
     for block in inner.model.layers:
         if not is_shipped(kind := type(block.mixer)):
             return f"{kind.__name__} is not this package's, and may depend on Python in each step"
-        if not block.mixer.static_step:
+        if not issubclass(kind, RecurrentMixer | CascadeAttention):
             return f"{kind.__name__} reads the documents' lengths on the host"
     if any(isinstance(module, nn.Dropout) and module.p for module in model.modules()):
         return "the model has dropout"
