@@ -17,7 +17,7 @@ from fla_layers.layers.parts.fusion import gated_read_out, project_low_rank
 from fla_layers.layers.parts.norms import RMSNorm
 from fla_layers.layers.parts.positions import zero_masked
 from fla_layers.layers.recurrent_mixer import RecurrentMixer, choose_form
-from fla_layers.ops import chunk_gla, fused_recurrent_gla, log_decay
+from fla_layers.ops import chunk_gla, fused_recurrent_gla
 from fla_layers.ops.gla import MAX_HEAD_SIZE, gla_across_ranks
 from fla_layers.runtime.backend import Backend, follow_autocast
 from fla_layers.runtime.checks import check_flags, check_integers
@@ -134,8 +134,8 @@ class GatedLinearAttention(RecurrentMixer):
         maps = [parts["q_proj"], parts["k_proj"], parts["v_proj"], parts["gk_proj"]]
         if self.use_output_gate:
             maps.append(parts["g_proj"])
-        q, k, v, logits, *gate = project_low_rank(x, norm, maps, self.backend)
-        decay = log_decay(logits, self.gate_logit_normalizer, self.clamp_min, backend=self.backend)
+        to_decay = 3, self.gate_logit_normalizer, self.clamp_min
+        q, k, v, decay, *gate = project_low_rank(x, norm, maps, self.backend, to_decay)
         return (q, k, v, decay), gate[0] if gate else None
 
     def recur(

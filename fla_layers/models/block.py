@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -68,8 +69,10 @@ class FLABlock(GradientCheckpointingLayer):
         attn, attn_norm, mlp, mlp_norm = parts["attn"], parts["attn_norm"], parts["mlp"], parts["mlp_norm"]
         # A part that is handed its norm need not keep the norm's output. Hooks get to see that output instead.
         plain_attn, plain_norm, plain_mlp = plain_parameters(attn, attn_norm, mlp)
-        x, options = hidden, options or {}
+        x, options, beside = hidden, options or {}, None
         if plain_attn and plain_norm and type(attn_norm) is RMSNorm and getattr(type(attn), "takes_norm", False):
+            if hidden.requires_grad and not torch.compiler.is_compiling():
+                attn_norm = beside = attn_norm.beside(hidden)
             options = {**options, "norm": attn_norm}
         else:
             x = attn_norm(hidden)
@@ -78,6 +81,7 @@ class FLABlock(GradientCheckpointingLayer):
         else:
             mixed = tree_walk.through(attn, x, options)
         mixed, loss = mixed if options.get("return_indexer_loss") else (mixed, None)
+        hidden = hidden if beside is None else beside.residual
         if plain_mlp and type(mlp) is SwiGLU:
             hidden = mlp(hidden, mlp_norm, mixed)
         else:

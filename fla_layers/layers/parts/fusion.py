@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.nn.modules import module as all_modules
 
 from fla_layers.layers.parts.norms import GatedRMSNorm, RMSNorm
-from fla_layers.ops.fused import gated_rms_norm, linears, rms_norm_linears
+from fla_layers.ops.fused import gated_rms_norm, linears, log_decay, low_rank_decay, rms_norm_linears
 from fla_layers.runtime.backend import Backend, follow_autocast
 from fla_layers.runtime.records import PLAIN_TENSORS
 
@@ -69,7 +69,7 @@ def project(
     `plain` is `plain_parameters(norm, *maps)`, if the caller has it. An `addend` is added to `x` first, and the sum
     follows the other results.
     """
-    if addend is not None and (norm is None or torch.result_type(x, addend) != x.dtype):
+    if addend is not None and (norm is None or torch.promote_types(x.dtype, addend.dtype) != x.dtype):
         return *project(total := x + addend, norm, maps, backend, plain), total
     if norm is not None:
         of_norm, *of_linears = plain or plain_parameters(norm, *maps)
@@ -78,7 +78,7 @@ def project(
             if found and type(linear) is nn.Linear and found[1] is None:
                 matrices.append(found[0])
         if of_norm and type(norm) is RMSNorm and len(matrices) == len(maps):
-            return rms_norm_linears(x, of_norm[0], matrices, eps=norm.eps, addend=addend, backend=backend)
+            return _norm_and_project(x, norm, of_norm[0], matrices, backend, addend)
         if addend is not None:
             return *project(norm(total := x + addend), None, maps, backend), total
         x = norm(x)
@@ -86,8 +86,25 @@ def project(
     return [linear(x) for linear in maps]
 
 
-def project_low_rank(x: Tensor, norm: Any, maps: Sequence[Any], backend: Backend) -> list[Tensor]:
-    """`project`, where a map may be an `nn.Sequential` of two. Its first then goes with the other maps."""
+def _norm_and_project(
+    x: Tensor, norm: RMSNorm, weight: Tensor | None, matrices: Sequence[Tensor], backend: Backend,
+    addend: Tensor | None = None,
+) -> Sequence[Tensor]:  # fmt: skip
+    if norm.residual is not x or not torch.is_grad_enabled():
+        return rms_norm_linears(x, weight, matrices, eps=norm.eps, addend=addend, backend=backend)
+    *outputs, norm.__dict__["residual"] = rms_norm_linears(
+        x, weight, matrices, eps=norm.eps, residual=True, backend=backend
+    )
+    return outputs
+
+
+def project_low_rank(
+    x: Tensor, norm: Any, maps: Sequence[Any], backend: Backend, decay: tuple[int, float, float | None] | None = None
+) -> list[Tensor]:
+    """`project`, where a map may be an `nn.Sequential` of two. Its first then goes with the other maps.
+
+    `decay` is the index of a map whose result goes through `log_decay`, and that op's normalizer and limit.
+    """
     firsts, seconds = list(maps), []
     for index, whole in enumerate(maps):
         if type(whole) is nn.Sequential and len(whole._modules) == 2:
@@ -98,8 +115,14 @@ def project_low_rank(x: Tensor, norm: Any, maps: Sequence[Any], backend: Backend
                 seconds.append((index, up, of_up))
     outputs = list(project(x, norm, firsts, backend))
     for index, second, found in seconds:
-        narrow = outputs[index]
-        outputs[index] = F.linear(narrow, *found) if found and type(second) is nn.Linear else second(narrow)
+        if not (found and type(second) is nn.Linear):
+            outputs[index] = second(outputs[index])
+        elif decay and index == decay[0]:
+            outputs[index], decay = low_rank_decay(outputs[index], *found, *decay[1:], backend), None
+        else:
+            outputs[index] = F.linear(outputs[index], *found)
+    if decay:
+        outputs[decay[0]] = log_decay(outputs[decay[0]], *decay[1:], backend=backend)
     return outputs
 
 
@@ -110,7 +133,7 @@ def project_in_parts(x: Tensor, norm: Any, linear: Any, sizes: Sequence[int], ba
         return linear(x if norm is None else norm(x)).split(sizes, -1)
     matrices = of_linear[0].split(sizes)
     if of_norm and type(norm) is RMSNorm:
-        return rms_norm_linears(x, of_norm[0], matrices, eps=norm.eps, backend=backend)
+        return _norm_and_project(x, norm, of_norm[0], matrices, backend)
     return linears(x if norm is None else norm(x), matrices, backend=backend)
 
 

@@ -14,9 +14,19 @@ class RMSNorm(nn.RMSNorm):
     """Returns the input's dtype. PyTorch's leaves its fused kernel when the weight has another."""
 
     eps: float
+    residual: Tensor | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         return self._normalise(x, None if self.weight is None else self.weight.to(x.dtype))
+
+    def beside(self, residual: Tensor) -> "RMSNorm":
+        """A copy for one call, whose input also goes around the layer. The caller then adds the copy's `residual`.
+
+        A fused op may replace that by an alias, and so gets both gradients of the input to add in its own kernel.
+        """
+        copy = object.__new__(type(self))
+        copy.__dict__.update(self.__dict__, residual=residual)
+        return copy
 
     def _normalise(self, x: Tensor, weight: Tensor | None) -> Tensor:
         if not autocast_is_on(x):

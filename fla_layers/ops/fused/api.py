@@ -8,16 +8,18 @@ from torch.nn import functional as F
 
 from fla_layers.ops.fused import plan
 from fla_layers.ops.fused.records import (
+    MOST_RANK,
     Activation,
     Append,
     Convolution,
     CrossEntropy,
     LinearCrossEntropy,
     LogDecay,
+    LowRankDecay,
     NormedRotary,
     StepGates,
 )
-from fla_layers.runtime.backend import Backend, backend_module, needs_gradient
+from fla_layers.runtime.backend import Backend, autocast_dtype, backend_module, needs_gradient
 
 
 def log_decay(
@@ -32,6 +34,15 @@ def log_decay(
         clamp_min: The least result, or None for no limit. Logits that are clamped get a zero gradient.
     """
     return plan.log_decay(LogDecay(logits, normalizer, clamp_min, backend))
+
+
+def low_rank_decay(
+    x: Tensor, weight: Tensor, bias: Tensor | None, normalizer: float, clamp_min: float | None, backend: Backend
+) -> Tensor:
+    """`log_decay(linear(x, weight, bias))`. If `x` is narrow, the logits never reach memory."""
+    if 0 < x.shape[-1] <= MOST_RANK and weight.numel() and autocast_dtype(weight) == x.dtype:
+        return plan.low_rank_decay(LowRankDecay(x, weight, bias, normalizer, clamp_min, backend))
+    return log_decay(F.linear(x, weight, bias), normalizer, clamp_min, backend=backend)
 
 
 def step_gates(
@@ -110,6 +121,7 @@ def rms_norm_linears(
     *,
     eps: float = 1e-5,
     addend: Tensor | None = None,
+    residual: bool = False,
     backend: Backend = "auto",
 ) -> tuple[Tensor, ...]:
     """`linear(rms_norm(x) * weight, matrix)` for each matrix. The kernels keep no norm for the backward pass.
@@ -120,21 +132,25 @@ def rms_norm_linears(
         matrices: One or more, each [out, C] in x's dtype; autocast gives them its own.
         eps: Added to the mean square, under the root.
         addend: [..., C], added to `x` first, as at a residual connection. The sum has x's dtype.
+        residual: Also return `x`, for a connection around the products. Its two gradients then meet in the kernel.
 
     Returns:
-        One [..., out] tensor for each matrix. With `addend`, the sum follows; the backward pass reads it.
+        One [..., out] tensor for each matrix. With `addend` the sum follows, or with `residual` `x`. Do not change
+        that in place.
     """
     if not (matrices := list(matrices)):
         raise ValueError("matrices is empty, expected at least one")
-    inputs = Activation(x, None, weight, matrices, None, float(eps), backend, "silu", False, addend)
-    return plan.rms_norm_linears(inputs)[: len(matrices) + (addend is not None)]
+    returns_x = bool(residual) or addend is not None
+    return plan.rms_norm_linears(
+        Activation(x, None, weight, matrices, None, float(eps), backend, "silu", False, returns_x, addend)
+    )
 
 
 def linears(x: Tensor, matrices: Sequence[Tensor], *, backend: Backend = "auto") -> tuple[Tensor, ...]:
     """`linear(x, matrix)` for each matrix: one launch for a few rows, and no separate sum of the gradients of `x`."""
     if needs_gradient(x) and not needs_gradient(*matrices):  # the op would keep `x`, which nothing needs
         return tuple([F.linear(x, matrix) for matrix in matrices])
-    return plan.linears(Activation(x, None, None, list(matrices), None, None, backend))[: len(matrices) or 1]
+    return plan.linears(Activation(x, None, None, list(matrices), None, None, backend))
 
 
 def normed_rotary(

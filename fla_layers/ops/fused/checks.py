@@ -12,10 +12,11 @@ from fla_layers.ops.fused.records import (
     CrossEntropy,
     LinearCrossEntropy,
     LogDecay,
+    LowRankDecay,
     NormedRotary,
     StepGates,
 )
-from fla_layers.runtime.backend import autocast_dtype, follow_autocast, needs_gradient
+from fla_layers.runtime.backend import autocast_dtype, autocast_is_on, follow_autocast, needs_gradient
 from fla_layers.runtime.checks import (
     INDEX_DTYPES,
     check_boundaries_layout,
@@ -33,6 +34,15 @@ def check_log_decay(inputs: LogDecay) -> None:
     _refuse_tensors(normalizer=inputs.normalizer, clamp_min=inputs.clamp_min)
     if not inputs.normalizer > 0:
         raise ValueError(f"normalizer is {inputs.normalizer!r}, expected a positive number")
+
+
+def check_low_rank_decay(inputs: LowRankDecay) -> None:
+    x, weight, bias = inputs[:3]
+    check_floats(("bias",), x=x, weight=weight, bias=bias)
+    check_shape("weight", weight, channels=None, rank=x.shape[-1])
+    if bias is not None:
+        check_shape("bias", bias, channels=weight.shape[0])
+    check_log_decay(LogDecay(x, *inputs[3:]))
 
 
 def check_step_gates(inputs: StepGates) -> None:
@@ -60,7 +70,7 @@ def check_gate_activation(activation: str) -> None:
 
 
 def check_activation(inputs: Activation) -> None:
-    x, gate, weight, matrices, size, eps, _, activation, _, addend = inputs
+    x, gate, weight, matrices, size, eps, _, activation, _, _, addend = inputs
     check_gate_activation(activation)
     # The first gives the shape.
     named: dict[str, Any] = {"gate": gate, "up": x} if eps is None else {"x": x, "gate": gate}
@@ -91,6 +101,13 @@ def check_linears(inputs: Activation) -> None:
         check_device("a linear map", matrix, x.device)
         if matrix.ndim != 2 or matrix.shape[1] != x.shape[-1]:
             raise ValueError(f"a linear map has shape {list(matrix.shape)}, expected [out, channels={x.shape[-1]}]")
+
+
+def cast_activation(inputs: Activation) -> Activation:
+    """The backward pass needs the matrices as they were multiplied. Without one, autocast's own cache serves."""
+    if inputs.matrices and autocast_is_on(inputs.x) and needs_gradient(*inputs[:3], *inputs.matrices, inputs.addend):
+        return inputs._replace(matrices=[follow_autocast(matrix) for matrix in inputs.matrices])
+    return inputs
 
 
 def check_normed_rotary(inputs: NormedRotary) -> None:

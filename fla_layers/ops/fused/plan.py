@@ -38,6 +38,10 @@ log_decay = _define(
     "log_decay", check=checks.check_log_decay, plan=partial(_plan, "log_decay"), expression=pytorch.log_decay,
     save=_save_decay, backward=_backward_op("log_decay"),
 )  # fmt: skip
+low_rank_decay = _define(
+    "low_rank_decay", check=checks.check_low_rank_decay, plan=partial(_plan, "low_rank_decay"),
+    expression=pytorch.low_rank_decay, save=lambda inputs, _: (inputs,), backward=_backward_op("low_rank_decay"),
+)  # fmt: skip
 convolution = _define(
     "short_convolution", check=checks.check_convolution, cast=checks.cast_convolution,
     plan=partial(_plan, "convolution"), expression=pytorch.convolution,
@@ -69,19 +73,18 @@ def _plan_activation_backward(task: tuple) -> Callable[[Any], tuple[Any, ...]]:
 
 
 def _save_activation(inputs: Activation, results: tuple[Tensor, ...]) -> tuple[Any, ...]:
-    """With the dtype of each matrix's gradient, or None if it needs none, and that of the addend's."""
-    dtypes, addend = [x.dtype if x.requires_grad else None for x in inputs.matrices], inputs.addend
-    if kept := results[len(dtypes) or 1 :]:
-        x, *casts = (inputs.x, *kept) if addend is None else kept
-        inputs = Activation._make((x, *inputs[1:3], casts or inputs.matrices, *inputs[4:-1], None))
-    return inputs, dtypes, None if addend is None else addend.dtype
+    """With whether each matrix learns, and the addend's dtype. The sum stands in for its two terms."""
+    learning, addend = [x.requires_grad for x in inputs.matrices], inputs.addend
+    if addend is None:
+        return inputs, learning, None
+    return Activation._make((results[-1], *inputs[1:-1], None)), learning, addend.dtype
 
 
 _activation_backward = define_op("activation_backward", plan=_plan_activation_backward)
 swiglu, gated_rms_norm, rms_norm_linears, linears = (
     _define(
         name, check=checks.check_linears if name == "linears" else checks.check_activation,
-        plan=_plan_activation, expression=pytorch.activation, save=_save_activation,
+        cast=checks.cast_activation, plan=_plan_activation, expression=pytorch.activation, save=_save_activation,
         backward=lambda saved, *cotangents: _activation_backward((*saved, cotangents)),
     )
     for name in ("swiglu", "gated_rms_norm", "rms_norm_linears", "linears")

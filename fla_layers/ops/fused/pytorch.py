@@ -16,6 +16,7 @@ from fla_layers.ops.fused.records import (
     Convolution,
     CrossEntropy,
     LogDecay,
+    LowRankDecay,
     NormedRotary,
     StepGates,
 )
@@ -34,6 +35,10 @@ def log_decay(inputs: LogDecay) -> Tensor:
         return _TracedLogDecay.apply(logits, normalizer)
     decay = log_sigmoid(logits) / normalizer
     return decay if clamp_min is None else decay.clamp_min(clamp_min)
+
+
+def low_rank_decay(inputs: LowRankDecay) -> Tensor:
+    return log_decay(LogDecay(F.linear(*inputs[:3]), *inputs[3:]))
 
 
 class _TracedLogDecay(torch.autograd.Function):
@@ -76,9 +81,9 @@ def _is_compiled() -> bool:
 
 
 def activation(inputs: Activation) -> tuple[Tensor, ...]:
-    (x, gate, weight, matrices, size, eps, _, kind, zero_centered, addend), dtype = inputs, inputs.dtype
-    if addend is not None:
-        x = (x + addend).to(x.dtype)
+    (x, gate, weight, matrices, size, eps, _, kind, zero_centered, returns_x, addend), dtype = inputs, inputs.dtype
+    if returns_x:
+        x = x if addend is None else (x + addend).to(x.dtype)
         return *activation(Activation(x, gate, weight, matrices, size, eps, "torch", kind, zero_centered)), x
     options = size, eps, kind, zero_centered
     if not (_is_compiled() and needs_gradient(*matrices)) or (gate is None and eps is None):

@@ -10,10 +10,20 @@ from fla_layers.runtime.sequences import Sequences, placed_boundaries, to_device
 
 IGNORED = -100
 GATE_ACTIVATIONS = ("silu", "sigmoid")
+MOST_RANK = 32  # of a `LowRankDecay`
 
 
 class LogDecay(NamedTuple):
     logits: Tensor
+    normalizer: float
+    clamp_min: float | None
+    backend: Backend
+
+
+class LowRankDecay(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
     normalizer: float
     clamp_min: float | None
     backend: Backend
@@ -44,7 +54,8 @@ class Activation(NamedTuple):
     backend: Backend
     activation: str = "silu"
     zero_centered: bool = False  # the gain is one plus `weight`
-    addend: Tensor | None = None  # of `x`, before a norm. The sum is then a result too, after the products
+    returns_x: bool = False  # after the products of a norm. Its gradient is then added in the norm's kernel
+    addend: Tensor | None = None  # with `returns_x`, the sum takes the place of `x`
 
     @property
     def dtype(self) -> torch.dtype:

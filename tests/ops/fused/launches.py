@@ -18,6 +18,8 @@ def launch_fused(dtype):
     infer, x, out_weight = torch.no_grad()(run), new(1, 64, 8192), new(1, 8192)
     for clamp_min in (None, -1.0):
         run(fused.log_decay, x, 16.0, clamp_min)
+    run(lambda backend: fused.low_rank_decay(new(64, 32), new(512, 32), new(512), 16.0, -1.0, backend))
+    run(fused.rms_norm_linears, x, new(8192), [out_weight], addend=x)
     run(fused.step_gates, x, new(64), new(8192), new(1, 64, 64))
     run(fused.swiglu, x, x, out_weight)
     for size, gate in ((256, x), (1024, None), (8192, x)):

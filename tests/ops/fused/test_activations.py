@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fla_layers.ops import gated_rms_norm, log_decay, rms_norm_linears, swiglu
-from fla_layers.ops.fused import linears, normed_rotary
+from fla_layers.ops.fused import linears, low_rank_decay, normed_rotary
 from fla_layers.ops.fused.kernels import activation
 from fla_layers.runtime import gpu
 from tests.helpers import DEVICE, TOLERANCE, assert_close
@@ -20,6 +20,21 @@ def exact_log_decay(x, normalizer=16, clamp_min=None):
 def test_log_decay(options, backend, dtype):
     x = randn(3, 50, 24, dtype=dtype, scale=4)
     assert_matches(partial(log_decay, **options, backend=backend), partial(exact_log_decay, **options), x)
+
+
+@every_path
+@pytest.mark.parametrize(
+    ("rank", "channels", "has_bias", "clamp_min"),
+    [(16, 128, True, None), (3, 70, False, -1.3), (32, 1, True, None), (33, 8, True, None)],
+)
+def test_low_rank_decay(rank, channels, has_bias, clamp_min, backend, dtype):
+    assert_matches(
+        lambda x, weight, bias: low_rank_decay(x, weight, bias, 0.5, clamp_min, backend),
+        lambda x, weight, bias: exact_log_decay(x @ weight.T + (bias if has_bias else 0), 0.5, clamp_min),
+        randn(3, 50, 2 * rank, dtype=dtype)[..., :rank],
+        randn(channels, rank, dtype=dtype, scale=0.5),
+        randn(channels, dtype=dtype) if has_bias else None,
+    )
 
 
 def test_weak_and_steep_decays_keep_their_digits(backend):
@@ -123,6 +138,39 @@ def test_rms_norm_linears_with_several_tiles_for_each_program(backend, dtype, mo
     )
 
 
+@every_path
+@pytest.mark.parametrize("has_addend", [True, False])
+@pytest.mark.parametrize("used", [slice(None), slice(1), slice(-1, None)], ids=["all", "product", "residual"])
+def test_rms_norm_linears_at_a_residual_connection(has_addend, used, backend, dtype):
+    def op(x, addend, weight, *matrices):
+        return rms_norm_linears(x, weight, matrices, addend=addend, residual=not has_addend, backend=backend)[used]
+
+    def oracle(x, addend, weight, *matrices):
+        total = x + addend if has_addend else x
+        return (*(norm(total, None, weight, 40, 1e-5) @ matrix.T for matrix in matrices), total)[used]
+
+    x, addend = randn(2, 7, 80, dtype=dtype).chunk(2, -1)
+    others = (randn(*shape, dtype=dtype) for shape in [(40,), (16, 40), (5, 40)])
+    assert_matches(op, oracle, x, addend if has_addend else None, *others)
+
+
+@pytest.mark.parametrize("learns", ["all", "addend"])
+def test_a_half_addend_and_a_low_rank_decay_under_autocast(learns, backend):
+    def step(x, addend, down, up, bias):
+        with torch.autocast(DEVICE, torch.float16):
+            narrow, total = rms_norm_linears(x, None, [down], addend=addend, backend=backend)
+            return low_rank_decay(narrow, up, bias, 2, None, backend), total
+
+    def oracle(x, addend, down, up, bias):
+        return exact_log_decay(norm(x + addend, None, None, 64, 1e-5) @ down.T @ up.T + bias, 2), x + addend
+
+    shapes = (2, 9, 64), (16, 64), (24, 16), (24,)
+    x, *weights = (randn(*shape, scale=0.2).requires_grad_(learns == "all") for shape in shapes)
+    inputs = x, randn(2, 9, 64, dtype=torch.float16), *weights
+    assert [y.dtype for y in step(*inputs)] == [torch.float16, torch.float32]
+    assert_matches(step, oracle, *inputs)
+
+
 @pytest.mark.parametrize("frozen", [[], [1], [0, 1, 2]], ids=str)
 def test_rms_norm_linears_with_frozen_matrices(frozen, backend):
     matrices = [randn(size, 24).requires_grad_(index not in frozen) for index, size in enumerate((5, 3, 9))]
@@ -185,6 +233,7 @@ def test_empty_input(shape, backend):
         (lambda x: gated_rms_norm(x, x, head_size=3), ValueError, "head_size is 3"),
         (lambda x: gated_rms_norm(x, x, x[0], head_size=4), ValueError, "weight has shape"),
         (lambda x: rms_norm_linears(x, None, []), ValueError, "matrices is empty"),
+        (lambda x: rms_norm_linears(x, None, [x], addend=x[0]), ValueError, "addend has shape"),
     ],
 )
 def test_bad_calls_are_refused_by_name(call, error, message):

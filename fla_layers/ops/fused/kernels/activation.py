@@ -6,7 +6,6 @@ are kept for the backward pass, whose kernel writes the result again for the gra
 
 import operator
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -22,14 +21,12 @@ from fla_layers.ops.fused.kernels.pointwise import (
     swiglu_kernel,
 )
 from fla_layers.ops.fused.kernels.projections import few_rows_launch
+from fla_layers.ops.fused.kernels.shares import bind_sum
 from fla_layers.ops.fused.records import Activation
-from fla_layers.runtime.backend import autocast_dtype, needs_gradient
 from fla_layers.runtime.gpu import ceil_div, gpu_info, next_power_of_2
 from fla_layers.runtime.launch import Launch, allocator
-from fla_layers.runtime.records import tensors_of
 
 _OPTIONS = (None,) * (Activation._fields.index("addend") - 4)  # the gradients of the fields that are no tensors
-_wide_mm = partial(torch.mm, out_dtype=torch.float32)
 
 
 def norm_tiling(rows: int, size: int, eps: float | None, zero_centered: bool) -> tuple[int, dict[str, Any]]:
@@ -86,7 +83,6 @@ def rms_norm_kernel(
 
 
 def bind_activation(inputs: Activation) -> Callable[[Activation], tuple[Tensor, ...]]:
-    """After the results come the matrices as autocast would multiply them, if it casts any and there is a backward pass."""
     new_result, is_normed = allocator(inputs.x.shape, inputs.dtype, inputs.x.device), inputs.eps is not None
     if is_normed:
         tiles, bound = _tiling(inputs)
@@ -94,20 +90,15 @@ def bind_activation(inputs: Activation) -> Callable[[Activation], tuple[Tensor, 
     else:
         launch = pointwise_launch(swiglu_kernel, inputs.x, SIGMOID=inputs.activation == "sigmoid")
     (project, buffers), dtype = few_rows_launch(inputs), inputs.dtype
-    # Without a backward pass, autocast is still on, and its cache serves.
-    casts = needs_gradient(*tensors_of(inputs)) and any(autocast_dtype(x) != x.dtype for x in inputs.matrices)
-    cast_dtypes = [autocast_dtype(x) for x in inputs.matrices] if casts else []
 
     def run(inputs: Activation) -> tuple[Tensor, ...]:
         (x, gate, weight, matrices), addend = inputs[:4], inputs.addend
         x, gate = x.contiguous(), None if gate is None else gate.contiguous()
-        kept = [] if addend is None else [torch.empty_like(x)]
-        if casts:
-            matrices = [matrix.to(to, copy=True) for matrix, to in zip(matrices, cast_dtypes, strict=True)]
-            kept += matrices
+        total = None if addend is None else torch.empty_like(x)
+        kept = (inputs.x if total is None else total,) if inputs.returns_x else ()
         if is_normed:
-            residual = (None, None) if addend is None else (addend.contiguous(), kept[0])
-            launch(x, gate, None if weight is None else weight.contiguous(), y := new_result(), *residual)
+            weight, addend = (None if z is None else z.contiguous() for z in (weight, addend))
+            launch(x, gate, weight, y := new_result(), addend, total)
         elif gate is not None:
             launch(gate, x, y := new_result())
         else:
@@ -156,11 +147,11 @@ def rms_norm_backward_kernel(
             tl.store(d_addend + element, gradient, inside)
     if weight is not None:
         channel = tl.arange(0, BD)
-        tl.store(d_weights + channel * tl.num_programs(0) + tl.program_id(0), tl.sum(d_gains, 0), channel < D)
+        tl.store(d_weights + tl.program_id(0) * D + channel, tl.sum(d_gains, 0), channel < D)
 
 
 def bind_activation_backward(
-    inputs: Activation, learning: list[torch.dtype | None], of_addend: torch.dtype | None
+    inputs: Activation, learning: list[bool], of_addend: torch.dtype | None
 ) -> Callable[[Any], tuple[Any, ...]]:
     """Takes what the forward pass saved. The result takes that too, and a gradient or None for each output."""
     device, is_normed, rows = inputs.x.device, inputs.eps is not None, inputs.x.shape[:-1].numel()
@@ -168,21 +159,14 @@ def bind_activation_backward(
         tiles, bound = _tiling(inputs)
         programs = min(tiles, gpu_info(device).multiprocessors * 16 // bound["num_warps"])
         launch = Launch(rms_norm_backward_kernel, programs, device, **bound)
-        # PyTorch sums a small matrix much faster along its rows.
-        new_shares = allocator((bound["D"], programs), torch.float32, device)
+        if inputs.weight is not None:
+            new_shares, sum_shares = bind_sum(programs, [inputs.weight])
     else:
         launch = pointwise_launch(swiglu_backward_kernel, inputs.x, SIGMOID=inputs.activation == "sigmoid")
-    sizes = [len(x) for x in inputs.matrices]
+    sizes, returns_x = [len(x) for x in inputs.matrices], inputs.returns_x
     # For many narrow maps, two large products repay the copy. For SwiGLU's two wide ones they do not.
     joins, writes_y = is_normed and len(sizes) > 2 and all(learning), any(learning)
     padding = -sum(sizes) % 8  # cuBLAS's fastest kernels need rows of a multiple of 16 bytes
-
-    # A product that gives a float32 weight its gradient directly saves a copy, and a rounding.
-    can_widen = device.type == "cuda" and not torch.version.hip
-    products = [
-        dtype and (_wide_mm if can_widen and dtype == torch.float32 != x.dtype else torch.mm)
-        for x, dtype in zip(inputs.matrices, learning, strict=True)
-    ]
 
     def run(task: tuple[Any, ...]) -> tuple[Any, ...]:
         (x, gate, weight, matrices), cotangents = task[0][:4], task[3]
@@ -201,24 +185,26 @@ def bind_activation_backward(
 
         if gate is None and not is_normed:
             y: Any = x.reshape(dy.shape).to(dy.dtype)
-            return dy.view(x.shape), None, None, _matrix_gradients(lefts, y, products)
+            return dy.view(x.shape), None, None, _matrix_gradients(lefts, y, learning)
         x, gate = x.contiguous(), None if gate is None else gate.contiguous()
         dx, d_gate = torch.empty_like(x), None if gate is None else torch.empty_like(gate)
         y = torch.empty_like(dy) if writes_y else None
         weight, shares = (None, None) if weight is None else (weight.contiguous(), new_shares())
-        d_total = None if of_addend is None else cotangents[len(sizes)]
         d_addend = None if of_addend in (None, x.dtype) else torch.empty_like(x, dtype=of_addend)
         if is_normed:
-            launch(dy, y, x, gate, weight, dx, d_gate, shares, None if d_total is None else d_total.contiguous(), d_addend)
+            d_total = cotangents[-1] if returns_x else None
+            if returns_x:
+                d_total = torch.zeros_like(x) if d_total is None else d_total.contiguous()
+            launch(dy, y, x, gate, weight, dx, d_gate, shares, d_total, d_addend)
         else:
             launch(dy, y, gate, x, d_gate, dx)
-        d_matrices: Any = _matrix_gradients(lefts, y, products)
+        d_matrices: Any = _matrix_gradients(lefts, y, learning)
         d_matrices = d_matrices[0].split_with_sizes([*sizes, padding])[:-1] if joins else d_matrices
-        d_weight = None if shares is None else shares.sum(1)
+        d_weight = None if shares is None else sum_shares(shares)[0]
         return dx, d_gate, d_weight, d_matrices, *_OPTIONS, dx if d_addend is None else d_addend
 
     return run
 
 
-def _matrix_gradients(cotangents: list[Tensor], y: Tensor, products: list[Any]) -> list[Tensor | None]:
-    return [product and product(d.t(), y) for d, product in zip(cotangents, products, strict=False)]
+def _matrix_gradients(cotangents: list[Tensor], y: Tensor, learning: list[bool]) -> list[Tensor | None]:
+    return [torch.mm(d.t(), y) if learns else None for d, learns in zip(cotangents, learning, strict=False)]

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla_layers.ops.fused.records import LogDecay
+from fla_layers.ops.fused.records import LogDecay, LowRankDecay
 from fla_layers.runtime.gpu import ceil_div
 from fla_layers.runtime.launch import Launch
 
@@ -49,6 +49,14 @@ def log_sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def decay_of(logits: tl.tensor, scale: tl.tensor, floor: tl.tensor) -> tl.tensor:
+    decay = log_sigmoid(logits) * scale
+    if floor is not None:
+        decay = tl.where(decay < floor, floor, decay)  # unlike a maximum, this keeps NaN
+    return decay
+
+
+@triton.jit
 def _elements(groups: tl.tensor, GROUP: tl.constexpr) -> tl.tuple:
     element = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
     return element, element < groups.to(tl.int64) * GROUP
@@ -59,9 +67,12 @@ def pointwise_launch(kernel: Any, x: Tensor, **bound: float | None) -> Launch:
     return Launch(kernel, ceil_div(count, _BLOCK.value), x.device, groups=count // group, GROUP=group, **bound)
 
 
+def decay_options(inputs: LogDecay | LowRankDecay) -> dict[str, Any]:
+    return dict(scale=1 / float(inputs.normalizer), floor=None if inputs.clamp_min is None else float(inputs.clamp_min))
+
+
 def _decay_launch(kernel: Any, inputs: LogDecay) -> Launch:
-    floor = None if inputs.clamp_min is None else float(inputs.clamp_min)
-    return pointwise_launch(kernel, inputs.logits, scale=1 / float(inputs.normalizer), floor=floor)
+    return pointwise_launch(kernel, inputs.logits, **decay_options(inputs))
 
 
 @triton.jit(do_not_specialize=["groups"])
@@ -69,10 +80,7 @@ def log_decay_kernel(
     logits: tl.tensor, decay: tl.tensor, scale: tl.tensor, floor: tl.tensor, groups: tl.tensor, GROUP: tl.constexpr
 ) -> None:
     element, inside = _elements(groups, GROUP)
-    result = log_sigmoid(tl.load(logits + element, inside, 0.0).to(tl.float32)) * scale
-    if floor is not None:
-        result = tl.where(result < floor, floor, result)  # unlike a maximum, this keeps NaN
-    tl.store(decay + element, result, inside)
+    tl.store(decay + element, decay_of(tl.load(logits + element, inside, 0.0).to(tl.float32), scale, floor), inside)
 
 
 def bind_log_decay(inputs: LogDecay) -> Callable[[LogDecay], Tensor]:
