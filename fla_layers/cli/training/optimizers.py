@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from fla_layers.cli.training.settings import warmup_and_decay
 from fla_layers.integrations.patching.recognition import modeling_module
 from fla_layers.layers import Mixer
+from fla_layers.ops.fused import MOST_RANK
 
 SCHEDULES = {"cosine": "cosine", "wsd": "warmup_stable_decay", "constant": "constant_with_warmup"}
 
@@ -37,6 +38,11 @@ def block_matrices(model: Any) -> set[Any]:
     """Those of the linear layers but the head."""
     linears = (module for module in model.modules() if isinstance(module, nn.Linear | Conv1D))
     return {module.weight for module in linears} - {model.get_output_embeddings().weight}
+
+
+def matrices_for_masters(model: Any) -> set[Any]:
+    """Those that autocast would cast, and that `MasterAdamW` takes. A low-rank gate's kernel reads float32 itself."""
+    return {x for x in block_matrices(model) if x.numel() % 8 == 0 and x.shape[1] > MOST_RANK}
 
 
 class BesideAdamW(Optimizer):

@@ -21,7 +21,13 @@ from fla_layers.cli.console import CommandError, progress_bar, report, with_prog
 from fla_layers.cli.loading import resolve_device, resolve_precision
 from fla_layers.cli.training.muon import BatchedMuon
 from fla_layers.cli.training.objective import Objective
-from fla_layers.cli.training.optimizers import BesideAdamW, block_matrices, exempt_from_decay, schedule_arguments
+from fla_layers.cli.training.optimizers import (
+    BesideAdamW,
+    block_matrices,
+    exempt_from_decay,
+    matrices_for_masters,
+    schedule_arguments,
+)
 from fla_layers.cli.training.parallel import restore_optimizer
 from fla_layers.cli.training.ranks import Ranks, StopRequest
 from fla_layers.cli.training.replay import PassReplay
@@ -120,7 +126,7 @@ class PackedTrainer(Trainer):
         self.optimizer = adamw
         if self._uses_muon:
             self.optimizer = BesideAdamW(adamw, BatchedMuon, block_matrices(self.model))
-        elif self._keeps_masters and (matrices := {x for x in block_matrices(self.model) if x.numel() % 8 == 0}):
+        elif self._keeps_masters and (matrices := matrices_for_masters(self.model)):
             from fla_layers.cli.training.master_weights import MasterAdamW  # loads Triton
 
             self.optimizer = BesideAdamW(adamw, MasterAdamW, matrices, "betas", "eps")

@@ -15,10 +15,11 @@ from fla_layers.ops.fused.api import (
     swiglu,
 )
 from fla_layers.ops.fused.checks import check_gate_activation
-from fla_layers.ops.fused.records import IGNORED
+from fla_layers.ops.fused.records import IGNORED, MOST_RANK
 
 __all__ = [
     "IGNORED",
+    "MOST_RANK",
     "append_token",
     "check_gate_activation",
     "checksums",

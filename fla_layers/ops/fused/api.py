@@ -39,8 +39,8 @@ def log_decay(
 def low_rank_decay(
     x: Tensor, weight: Tensor, bias: Tensor | None, normalizer: float, clamp_min: float | None, backend: Backend
 ) -> Tensor:
-    """`log_decay(linear(x, weight, bias))`. If `x` is narrow, the logits never reach memory."""
-    if 0 < x.shape[-1] <= MOST_RANK and weight.numel() and autocast_dtype(weight) == x.dtype:
+    """`log_decay(linear(x, weight, bias))`. If `x` is narrow and in half precision, the logits never reach memory."""
+    if x.shape[-1] <= MOST_RANK and x.dtype.itemsize == 2 and weight.numel() and autocast_dtype(weight) == x.dtype:
         return plan.low_rank_decay(LowRankDecay(x, weight, bias, normalizer, clamp_min, backend))
     return log_decay(F.linear(x, weight, bias), normalizer, clamp_min, backend=backend)
 

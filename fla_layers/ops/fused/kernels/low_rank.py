@@ -1,4 +1,4 @@
-"""GLA's gate, straight from its input of rank R. A tile is BR tokens by BC of the C channels."""
+"""GLA's gate, straight from its half-precision input of rank R. A tile is BR tokens by BC of the C channels."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,6 @@ from torch import Tensor
 from fla_layers.ops.fused.kernels.pointwise import decay_of, decay_options, log_sigmoid, sigmoid
 from fla_layers.ops.fused.kernels.shares import bind_sum
 from fla_layers.ops.fused.records import LowRankDecay
-from fla_layers.runtime.backend import matmul_precision
 from fla_layers.runtime.gpu import ceil_div, next_power_of_2
 from fla_layers.runtime.launch import Launch, allocator
 
@@ -22,7 +21,7 @@ BACKWARD = dict(BR=64, BC=64, num_warps=4, num_stages=3)
 def _bound(inputs: LowRankDecay) -> dict[str, Any]:
     (channels, rank), rows = inputs.weight.shape, inputs.x.shape[:-1].numel()
     sizes = dict(rows=rows, C=channels, R=rank, PADDED_R=max(next_power_of_2(rank), 16))
-    return decay_options(inputs) | sizes | {"PRECISION": matmul_precision(inputs.x)}
+    return decay_options(inputs) | sizes
 
 
 @triton.jit
@@ -35,10 +34,8 @@ def _narrow(
 
 
 @triton.jit
-def _logits(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, channel: tl.tensor, C: tl.constexpr, PRECISION: tl.constexpr
-) -> tl.tensor:
-    logits = tl.dot(x, tl.trans(weight), input_precision=PRECISION)
+def _logits(x: tl.tensor, weight: tl.tensor, bias: tl.tensor, channel: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    logits = tl.dot(x, tl.trans(weight))
     if bias is not None:
         logits += tl.load(bias + channel, channel < C, 0.0).to(tl.float32)[None, :]
     return logits
@@ -47,13 +44,13 @@ def _logits(
 @triton.jit(do_not_specialize=["rows"])
 def low_rank_decay_kernel(
     x_in: tl.tensor, weight_in: tl.tensor, bias: tl.tensor, decay: tl.tensor, scale: tl.tensor, floor: tl.tensor,
-    rows: tl.tensor, C: tl.constexpr, R: tl.constexpr, PADDED_R: tl.constexpr, PRECISION: tl.constexpr,
+    rows: tl.tensor, C: tl.constexpr, R: tl.constexpr, PADDED_R: tl.constexpr,
     BR: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
     row, in_x, is_x = _narrow(tl.program_id(0).to(tl.int64) * BR, rows, BR, R, PADDED_R)
     channel, in_weight, is_weight = _narrow(tl.program_id(1) * BC, C, BC, R, PADDED_R)
     x = tl.load(x_in + in_x, is_x, 0.0)
-    logits = _logits(x, tl.load(weight_in + in_weight, is_weight, 0.0).to(x.dtype), bias, channel, C, PRECISION)
+    logits = _logits(x, tl.load(weight_in + in_weight, is_weight, 0.0).to(x.dtype), bias, channel, C)
     inside = (row[:, None] < rows) & (channel[None, :] < C)
     tl.store(decay + row[:, None] * C + channel[None, :], decay_of(logits, scale, floor), inside)
 
@@ -75,7 +72,7 @@ def bind_low_rank_decay(inputs: LowRankDecay) -> Callable[[LowRankDecay], Tensor
 def low_rank_decay_backward_kernel(
     x_in: tl.tensor, weight_in: tl.tensor, bias: tl.tensor, d_decay: tl.tensor, dx_out: tl.tensor, shares: tl.tensor,
     scale: tl.tensor, floor: tl.tensor, rows: tl.tensor, C: tl.constexpr, R: tl.constexpr, PADDED_R: tl.constexpr,
-    PRECISION: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr,
+    BR: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes all channels of its tokens, and writes their shares of the weight's and the bias's gradients."""
     program = tl.program_id(0).to(tl.int64)
@@ -86,12 +83,12 @@ def low_rank_decay_backward_kernel(
         channel, in_weight, is_weight = _narrow(first, C, BC, R, PADDED_R)
         weight, inside = tl.load(weight_in + in_weight, is_weight, 0.0), (row[:, None] < rows) & (channel[None, :] < C)
         gradient = tl.load(d_decay + row[:, None] * C + channel[None, :], inside, 0.0).to(tl.float32)
-        logits = _logits(x, weight.to(x.dtype), bias, channel, C, PRECISION)
+        logits = _logits(x, weight.to(x.dtype), bias, channel, C)
         gradient *= scale * sigmoid(-logits)
         if floor is not None:
             gradient = tl.where(log_sigmoid(logits) * scale < floor, 0.0, gradient)
-        dx = tl.dot(gradient.to(x.dtype), weight.to(x.dtype), dx, input_precision=PRECISION)
-        tl.store(shares + in_weight, tl.dot(tl.trans(gradient.to(x.dtype)), x, input_precision=PRECISION), is_weight)
+        dx = tl.dot(gradient.to(x.dtype), weight.to(x.dtype), dx)
+        tl.store(shares + in_weight, tl.dot(tl.trans(gradient.to(x.dtype)), x), is_weight)
         if bias is not None:
             tl.store(shares + C * R + channel, tl.sum(gradient, 0), channel < C)
     tl.store(dx_out + in_x, dx, is_x)
