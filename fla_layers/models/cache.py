@@ -32,6 +32,7 @@ class ModelCache(Cache):
     def __init__(self) -> None:
         super().__init__(layers=[])
         self.seen_tokens = 0  # masked ones too, like the columns of the attention mask
+        self.reservations = 0  # so far; each may move the tensors that a graph of the last one reads
 
     @property
     def nbytes(self) -> int:
@@ -45,6 +46,7 @@ class ModelCache(Cache):
 
     def reserve(self, tokens: int) -> None:
         """Allocates memory in each layer's cache for `tokens` one-token calls."""
+        self.reservations += 1
         for layer in self.layer_caches:
             layer.reserve(tokens)
 

@@ -194,6 +194,21 @@ def test_a_fork_made_midway_and_the_cache_both_stay_right(replays, kind):
         assert_matches_one_pass(model, generate(model, input_ids=first.sequences, cache=continued, **options))
 
 
+@with_keys
+def test_a_reservation_made_midway_gets_a_graph_of_its_own(replays, kind):
+    model = make(**kind)
+    cache = model.new_cache()
+
+    def reserve(ids, scores):
+        if ids.shape[1] == 9:
+            cache.reserve(50)
+        return scores
+
+    options = {"logits_processor": [reserve], "suppress_tokens": [0], "cuda_graph": True}
+    assert_matches_one_pass(model, generate(model, input_ids=make_tokens(2, 5), cache=cache, **options))
+    assert len(set(replays)) == 2
+
+
 def test_a_call_within_a_call_has_its_own_graph(replays):
     model, inner = make(), []
 

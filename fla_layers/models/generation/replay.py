@@ -138,6 +138,7 @@ class StepReplay:
         self._has_known_code = all(type(module).__module__.startswith("peft.") for module in self._changeable)
         self._capture: GraphCapture | None = None
         self._has_failed = self._is_ahead = False
+        self._reservations = 0  # the cache's count, up to the present one
         self._start_reservation(0)
 
     def _start_reservation(self, steps: int) -> None:
@@ -159,14 +160,16 @@ class StepReplay:
             self._growth.before_step(cache)
             with cache.replaying(inputs["input_ids"]):
                 return self._output()
-        # A logits processor or a stopping criterion may have forked the cache, or switched adapters.
-        if self._warm is not None and not all(layer.steps_in_place for layer in cache.layer_caches):
+        # A logits processor or a stopping criterion may have forked the cache, reserved in it, or switched adapters.
+        has_moved = cache.reservations != self._reservations
+        if has_moved or (self._warm is not None and not all(layer.steps_in_place for layer in cache.layer_caches)):
             self._growth.give_up()
         has_changed = self._warm is not None and self._warm.has_changed()
         if has_changed:
             self._warm = self._graph = None
         if size := self._growth.before_step(cache):
             self._start_reservation(size)
+            self._reservations = cache.reservations
         if not self._worthwhile:
             return forward(**inputs)
         capture = self._capture = self._capture or GraphCapture.borrow(self.device)
