@@ -28,6 +28,7 @@ from fla_layers.ops.cumsum.kernels import bind_scan
 from fla_layers.ops.cumsum.records import Task
 from fla_layers.ops.merge.plan import merge_backward
 from fla_layers.ops.merge.records import Backward as MergeBackward
+from fla_layers.ops.recurrence import tiles as recurrence_tiles
 from fla_layers.ops.sparse import kernels as sparse_kernels
 from fla_layers.ops.sparse.pattern import Band, Part, SparsePattern
 from fla_layers.ops.sparse.records import (
@@ -76,6 +77,12 @@ def launch_delta(op, dtype, key_size, value_size):
     if op is not ops.chunk_gla:
         options |= {"beta": v[..., 0], "use_qk_l2norm_in_kernel": True}
     torch.autograd.grad(op(q.requires_grad_(), q, v, g, **options, backend="triton"), q, [v, state])
+
+
+def launch_plain(launch, *arguments):
+    """As on a release of Triton whose Gluon is unknown."""
+    with mock.patch.object(recurrence_tiles, "has_known_gluon", lambda: False):
+        launch(*arguments)
 
 
 def launch_attention(dtype, key_size, value_size, softcap=None):
@@ -185,6 +192,7 @@ LAUNCHES = {
     "sparse-stages": launch_sparse_stages,
     "fused": launch_fused,
 }
+LAUNCHES |= {f"plain-{family}": partial(launch_plain, LAUNCHES[family]) for family in ("gla", "gated-delta", "kda")}
 
 
 class Lowered(Exception):

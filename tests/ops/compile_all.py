@@ -38,6 +38,13 @@ CASES = [
 ]
 # Cards with less shared memory refuse such heads.
 JOBS = [*product(CASES, LIMITS), *product(["sparse:float32:512"], ["sm_80", "sm_90", "sm_100"])]
+# What Hopper runs where it cannot run Gluon.
+JOBS += [
+    (f"plain-{family}:bfloat16:{size}:{size}", "sm_90")
+    for family in ("gla", "gated-delta", "kda")
+    for size in (64, 128)
+]
+JOBS += [("plain-gla:bfloat16:256:512", "sm_90")]
 
 
 def problems_of(card_name, built, complete):

@@ -105,7 +105,7 @@ def kernel_of(build):
 def all_kernels(card_name):
     source = "\n".join(file.read_text(encoding="utf-8") for file in (CHECKOUT / "fla_layers" / "ops").rglob("*.py"))
     kernels = re.findall(r"^def ([a-z]\w*_kernel)\(", source, re.MULTILINE)
-    return sorted(name for name in kernels if card_name == "sm_90" or name != "single_pass_kernel")
+    return sorted(name for name in kernels if card_name == "sm_90" or not name.startswith("hopper_"))
 
 
 def memory_use(card_name, *requests):

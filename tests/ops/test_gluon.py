@@ -6,7 +6,9 @@ import torch
 from fla_layers.ops.recurrence import tiles
 from fla_layers.runtime import gpu
 from fla_layers.runtime.launch import Launch
+from tests.helpers import TOLERANCE, assert_close
 from tests.ops.delta.test_tilings import check_tiling
+from tests.ops.gla.test_tilings import infer
 from tests.ops.recurrences import assert_every_chunk_matches, assert_same_bits, check, random_problem
 
 pytestmark = pytest.mark.gpu
@@ -16,6 +18,10 @@ PACKED = [0, 50, 50, 460, 461, 600]
 
 def problem_of(kind, sizes=(128, 128), group=1, **options):
     return random_problem((1, 300, 2, *sizes), torch.bfloat16, kind=kind, group=group, boundaries=PACKED, **options)
+
+
+def runs_gluon():
+    return tiles.has_known_gluon() and tiles.is_hopper(gpu.gpu_info(torch.device("cuda")))
 
 
 def check_chunks(problem):
@@ -36,7 +42,7 @@ def launched(monkeypatch):
 @each_kind
 @pytest.mark.parametrize("known", [True, False])
 def test_other_releases_of_triton_take_the_plain_kernels(monkeypatch, launched, kind, known):
-    expected = known and tiles.has_known_gluon() and tiles.is_hopper(gpu.gpu_info(torch.device("cuda")))
+    expected = known and runs_gluon()
     if not known:
         monkeypatch.setattr(tiles, "has_known_gluon", lambda: False)
     check_chunks(problem_of(kind))
@@ -60,6 +66,22 @@ def test_mild_gates_keep_their_digits_after_many_cliffs(kind, cliff):
     problem.g[:, 50:460][:, torch.arange(410) % 64 < 48] = cliff
     results = check(problem, backend="triton")
     assert not results["dg"][problem.g == -torch.inf].any()
+
+
+@pytest.mark.parametrize("group", [1, 2])
+@pytest.mark.parametrize("form", [{}, {"states": False}, {"boundaries": [0, 70, 70, 134, 700]}], ids=str)
+def test_single_pass(monkeypatch, launched, form, group):
+    card = gpu.gpu_info(torch.device("cuda"))._replace(multiprocessors=2)
+    monkeypatch.setattr(gpu, "_query", lambda _: card)
+    problem = random_problem((2, 600, 4, 64, 64), torch.bfloat16, group=group, **form)
+    problem.g[0, 64:100, 0] *= 64
+    problem.g[0, 130, 1] = -torch.inf
+    problem.g[0, :30, 2, 5] = -10  # steep from the start, while the last head is mild throughout
+    truth = problem.truth()
+    for name, x in zip(("output", "state"), infer(problem), strict=True):
+        if name in truth:
+            assert_close(x, truth[name], TOLERANCE[torch.bfloat16], name)
+    assert ("hopper_gla_single_pass_kernel" in launched) == runs_gluon()
 
 
 @each_kind

@@ -23,7 +23,7 @@ class Tiles(NamedTuple):
     steep: Tile = Tile()  # the second launch of `prepare` and of `gradients`, as wide as both
 
 
-SINGLE_PASS = Tile(stages=3, use_tma=True)
+SINGLE_PASS = Tile(stages=3, gluon=True)
 
 
 @cache
@@ -62,5 +62,5 @@ def with_gluon(tiles: Tiles, inputs: Inputs) -> Tiles:
 def choose_single_pass(inputs: Inputs, gpu: GpuInfo) -> Tile | None:
     """The tile of a forward pass in one kernel, where each head is one tile and there are enough to fill the card."""
     (batch, _, heads, _), key_size = inputs.v.shape, inputs.q.shape[3]
-    fits = key_size == inputs.v.shape[3] == 64 and inputs.q.dtype == inputs.g.dtype == torch.bfloat16
-    return SINGLE_PASS if fits and is_hopper(gpu) and 4 * batch * heads >= 3 * gpu.multiprocessors else None
+    fits = key_size == inputs.v.shape[3] == 64 and inputs.g.dtype == torch.bfloat16
+    return SINGLE_PASS if fits and suits_gluon(inputs) and 4 * batch * heads >= 3 * gpu.multiprocessors else None

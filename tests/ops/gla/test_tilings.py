@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fla_layers.ops import chunk_gla, fused_recurrent_gla
-from fla_layers.ops.gla import kernels, tiles
+from fla_layers.ops.gla import tiles
 from fla_layers.ops.gla.kernels import launches
 from fla_layers.ops.recurrence import segments
 from fla_layers.runtime import gpu
@@ -126,19 +126,6 @@ def test_descriptors_keep_documents_apart(bfloat16_tiles, key_size):
 def test_wide_heads_that_no_descriptor_takes(key_size, value_size, shift):
     problem = random_problem((2, 200, 2, key_size, value_size), torch.bfloat16, states=False)
     check(problem.map(lambda x: torch.cat([x.new_zeros(shift), x.flatten()])[shift:].view_as(x)), backend="triton")
-
-
-@pytest.mark.parametrize("form", [{}, {"boundaries": [0, 70, 70, 150]}], ids=["dense", "packed"])
-def test_single_pass(monkeypatch, form):
-    monkeypatch.setattr(kernels, "choose_single_pass", lambda *_: tiles.SINGLE_PASS)
-    monkeypatch.delattr(kernels, "bind_prepare")
-    problem = random_problem((2, 150, 4, 64, 64), HOPPER_DTYPE, **form)
-    problem.g[0, 64:100, 0] *= 64
-    problem.g[0, 130, 1] = -torch.inf
-    problem.g[0, :30, 2, 5] = -10  # steep from the start, while the last head is mild throughout
-    truth = problem.truth()
-    for name, x in zip(("output", "state"), infer(problem), strict=True):
-        assert_close(x, truth[name], TOLERANCE[HOPPER_DTYPE], name)
 
 
 def test_largest_heads():

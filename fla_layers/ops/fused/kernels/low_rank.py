@@ -14,13 +14,10 @@ from fla_layers.ops.fused.records import LowRankDecay
 from fla_layers.runtime.gpu import ceil_div, next_power_of_2
 from fla_layers.runtime.launch import Launch, allocator
 
-FORWARD = dict(BR=64, BC=64, num_warps=4)
-BACKWARD = dict(BR=64, BC=64, num_warps=4, num_stages=3)
-
 
 def _bound(inputs: LowRankDecay) -> dict[str, Any]:
     (channels, rank), rows = inputs.weight.shape, inputs.x.shape[:-1].numel()
-    sizes = dict(rows=rows, C=channels, R=rank, PADDED_R=max(next_power_of_2(rank), 16))
+    sizes = dict(rows=rows, C=channels, R=rank, PADDED_R=max(next_power_of_2(rank), 16), BR=64, BC=64)
     return decay_options(inputs) | sizes
 
 
@@ -56,7 +53,7 @@ def low_rank_decay_kernel(
 
 
 def bind_low_rank_decay(inputs: LowRankDecay) -> Callable[[LowRankDecay], Tensor]:
-    x, bound = inputs.x, _bound(inputs) | FORWARD
+    x, bound = inputs.x, _bound(inputs)
     grid = ceil_div(bound["rows"], bound["BR"]), ceil_div(bound["C"], bound["BC"])
     launch = Launch(low_rank_decay_kernel, grid, x.device, **bound)
     new_decay = allocator((*x.shape[:-1], bound["C"]), x.dtype, x.device)
@@ -95,7 +92,7 @@ def low_rank_decay_backward_kernel(
 
 
 def bind_low_rank_decay_backward(task: tuple[LowRankDecay, Tensor]) -> Callable[[Any], tuple[Tensor, ...]]:
-    bound = _bound(task[0]) | BACKWARD
+    bound = _bound(task[0])
     programs = ceil_div(bound["rows"], bound["BR"])
     launch = Launch(low_rank_decay_backward_kernel, programs, task[1].device, **bound)
     new_shares, sum_shares = bind_sum(programs, [x for x in task[0][1:3] if x is not None])

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from torch import Tensor
 
 from fla_layers.ops.gla.kernels.gradients import bind_gradients
+from fla_layers.ops.gla.kernels.hopper import bind_single_pass
 from fla_layers.ops.gla.kernels.prepare import bind_prepare
-from fla_layers.ops.gla.kernels.single_pass import bind_single_pass
 from fla_layers.ops.gla.kernels.sweep import bind_pass
 from fla_layers.ops.gla.tiles import choose_single_pass
 from fla_layers.ops.recurrence.records import Backward, Gradients, Inputs, Results, Sweep

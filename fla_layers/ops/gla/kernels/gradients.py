@@ -13,7 +13,7 @@ from torch import Tensor
 from fla_layers.ops.cumsum.inline import centred_cumsum, sums_after, tile_cumsum
 from fla_layers.ops.gla.kernels import hopper
 from fla_layers.ops.gla.kernels.gates import GATE_FLOOR, LEVELS, exp, finite, is_mild, steep_level
-from fla_layers.ops.gla.kernels.launches import mark, mild_and_steep, owns_marked, tiles_for
+from fla_layers.ops.gla.kernels.launches import mark, mild_then_steep, owns_marked, tiles_for
 from fla_layers.ops.recurrence.access import C, load_heads, load_tokens, locate_cell, store_tokens
 from fla_layers.ops.recurrence.launches import rounded
 from fla_layers.ops.recurrence.masks import causal, diagonal
@@ -24,18 +24,15 @@ from fla_layers.runtime.gpu import ceil_div
 def bind_gradients(inputs: Inputs) -> Callable[[Inputs, Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]:
     tile, (_, _, heads, value_size), group = tiles_for(inputs).gradients, inputs.v.shape, inputs.group_size
     tiles = inputs.sequences.chunk_count(C.value) * heads * ceil_div(inputs.q.shape[3], tile.keys)
-    mild, steep, new_marks = mild_and_steep(gradients_kernel, tiles, inputs, tile, V=value_size, BV=tile.values)
-    run = tile.gluon and hopper.bind_gradients(inputs, tile)
+    if tile.gluon:
+        run = hopper.bind_gradients(inputs, tile)
+    else:
+        run = mild_then_steep(gradients_kernel, tiles, inputs, tile, {}, V=value_size, BV=tile.values)
 
     def gradients(inputs: Inputs, d_output: Tensor, states: Tensor, d_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v, g = inputs[:4]
         dq, dk, dg = q.new_empty(g.shape), k.new_empty(g.shape), g.new_empty(g.shape)
-        tensors = q, k, v, g, d_output, states, d_states, dq, dk, dg, new_marks(), inputs.cu_seqlens
-        if run:
-            run(*tensors[:10], inputs.cu_seqlens)
-        else:
-            mild(*tensors)
-            steep(*tensors)
+        run(q, k, v, g, d_output, states, d_states, dq, dk, dg, inputs.cu_seqlens)
         if group > 1:
             dq, dk = (x.unflatten(2, (-1, group)).sum(3) for x in (dq, dk))
         return dq, dk, dg
@@ -46,8 +43,8 @@ def bind_gradients(inputs: Inputs) -> Callable[[Inputs, Tensor, Tensor, Tensor],
 @triton.jit(do_not_specialize=["tiles", "sequences", "length"])
 def gradients_kernel(
     q_in: tl.tensor, k_in: tl.tensor, v_in: tl.tensor, g_in: tl.tensor, d_output_in: tl.tensor, states_in: tl.tensor,
-    d_states_in: tl.tensor, dq_out: tl.tensor, dk_out: tl.tensor, dg_out: tl.tensor, marks: tl.tensor,
-    boundaries: tl.tensor, tiles: tl.tensor, scale: tl.tensor, sequences: tl.tensor, length: tl.tensor,
+    d_states_in: tl.tensor, dq_out: tl.tensor, dk_out: tl.tensor, dg_out: tl.tensor, boundaries: tl.tensor,
+    marks: tl.tensor, tiles: tl.tensor, scale: tl.tensor, sequences: tl.tensor, length: tl.tensor,
     H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, QKV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
     PRECISION: tl.constexpr, STEEP: tl.constexpr,
 ) -> None:  # fmt: skip

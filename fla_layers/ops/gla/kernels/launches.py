@@ -1,10 +1,10 @@
 """What the launches of the chunk kernels share.
 
-A parallel stage has two. The first takes every tile as mild, which nearly all are, and marks those that were not. The
-second does the marked ones again. In one kernel, the steep code would cost the mild code its registers.
+A parallel stage in plain Triton has two. The first takes every tile as mild, which nearly all are, and marks those
+that were not. The second does them again. In one kernel, the steep code would cost the mild code its registers.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,12 +13,12 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_layers.ops.gla.tiles import Tiles, choose_tiles, with_gluon
-from fla_layers.ops.recurrence.access import head_layouts
+from fla_layers.ops.recurrence.access import head_layouts, with_tma
 from fla_layers.ops.recurrence.launches import chunk_launch
 from fla_layers.ops.recurrence.records import Inputs, operand_dtype
 from fla_layers.ops.recurrence.tiles import Tile
 from fla_layers.runtime.gpu import ceil_div, gpu_info
-from fla_layers.runtime.launch import Launch, allocator
+from fla_layers.runtime.launch import allocator
 
 _MOST_PER_PROGRAM = tl.constexpr(32)
 
@@ -28,18 +28,23 @@ def tiles_for(inputs: Inputs) -> Tiles:
     return with_gluon(tiles, inputs)
 
 
-def mild_and_steep(
-    kernel: Any, tiles: int, inputs: Inputs, tile: Tile, **bound: Any
-) -> tuple[Launch, Launch, Callable[[], Tensor]]:
-    """Both launches, and the allocator of the marks. Few programs make the second quick where it is idle."""
+def mild_then_steep(
+    kernel: Any, tiles: int, inputs: Inputs, tile: Tile, described: Mapping[int, tuple[int, ...]], **bound: Any
+) -> Callable[..., None]:
+    """Both launches, with the marks after the other tensors. `described` is for the first one's `with_tma`."""
     device = inputs.q.device
     bound |= {"tiles": tiles, "scale": inputs.output_scale, "QKV": head_layouts(inputs)}
+    # Few programs make the second launch quick where it is idle.
     few = max(ceil_div(tiles, _MOST_PER_PROGRAM.value), min(tiles, 2 * gpu_info(device).multiprocessors))
-    return (
-        chunk_launch(kernel, tiles, inputs, tile, STEEP=False, **bound),
-        chunk_launch(kernel, few, inputs, tiles_for(inputs).steep, STEEP=True, **bound),
-        allocator([tiles], torch.int8, device),
-    )
+    mild = with_tma(chunk_launch(kernel, tiles, inputs, tile, STEEP=False, **bound), described)
+    steep = chunk_launch(kernel, few, inputs, tiles_for(inputs).steep, STEEP=True, **bound)
+    new_marks = allocator([tiles], torch.int8, device)
+
+    def run(*tensors: Tensor | None) -> None:
+        mild(*tensors, marks := new_marks())
+        steep(*tensors, marks)
+
+    return run
 
 
 @triton.jit

@@ -8,16 +8,9 @@ import triton.language as tl
 from fla_layers.ops.cumsum.inline import centred_cumsum, sums_after, tile_cumsum
 from fla_layers.ops.gla.kernels import hopper
 from fla_layers.ops.gla.kernels.gates import LEVELS, exp, finite, is_mild, steep_level
-from fla_layers.ops.gla.kernels.launches import mark, mild_and_steep, owns_marked, tiles_for
+from fla_layers.ops.gla.kernels.launches import mark, mild_then_steep, owns_marked, tiles_for
 from fla_layers.ops.gla.records import Prepared
-from fla_layers.ops.recurrence.access import (
-    C,
-    in_prepared,
-    load_tile,
-    locate_cell,
-    store_tokens,
-    with_tma,
-)
+from fla_layers.ops.recurrence.access import C, in_prepared, load_tile, locate_cell, store_tokens
 from fla_layers.ops.recurrence.masks import causal, diagonal
 from fla_layers.ops.recurrence.records import Inputs
 from fla_layers.runtime.launch import allocator
@@ -28,22 +21,13 @@ def bind_prepare(inputs: Inputs) -> Callable[[Inputs], Prepared]:
     buffers, (chunks, heads, _) = [allocator(*layout, inputs.q.device) for layout in layouts], layouts[3][0]
     if tile.gluon:
         run = hopper.bind_prepare(inputs, tile)
-
-        def twin(inputs):
-            prepared = Prepared(*[new() for new in buffers])
-            run(inputs.q, inputs.k, inputs.g, *prepared, inputs.cu_seqlens)
-            return prepared
-
-        return twin
-    by_pointers, steep, new_marks = mild_and_steep(prepare_kernel, chunks * heads, inputs, tile)
-    tiles = [(tile.keys, x.shape[2]) for x in (inputs.q, inputs.k, inputs.g) if tile.use_tma]
-    mild = with_tma(by_pointers, dict(enumerate(tiles)))
+    else:
+        tiles = [(tile.keys, x.shape[2]) for x in (inputs.q, inputs.k, inputs.g) if tile.use_tma]
+        run = mild_then_steep(prepare_kernel, chunks * heads, inputs, tile, dict(enumerate(tiles)))
 
     def prepare(inputs: Inputs) -> Prepared:
         prepared = Prepared(*[new() for new in buffers])
-        tensors = inputs.q, inputs.k, inputs.g, *prepared, new_marks(), inputs.cu_seqlens
-        mild(*tensors)
-        steep(*tensors)
+        run(inputs.q, inputs.k, inputs.g, *prepared, inputs.cu_seqlens)
         return prepared
 
     return prepare
@@ -52,7 +36,7 @@ def bind_prepare(inputs: Inputs) -> Callable[[Inputs], Prepared]:
 @triton.jit(do_not_specialize=["tiles", "sequences", "length"])
 def prepare_kernel(
     q_in: tl.tensor, k_in: tl.tensor, g_in: tl.tensor, queries_out: tl.tensor, keys_out: tl.tensor,
-    scores_out: tl.tensor, decay_out: tl.tensor, marks: tl.tensor, boundaries: tl.tensor, tiles: tl.tensor,
+    scores_out: tl.tensor, decay_out: tl.tensor, boundaries: tl.tensor, marks: tl.tensor, tiles: tl.tensor,
     scale: tl.tensor, sequences: tl.tensor, length: tl.tensor,
     H: tl.constexpr, K: tl.constexpr, QKV: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr, STEEP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -81,10 +65,10 @@ def _prepare_cell(
     for column in range(0, K, BK):
         q, k, gates = load_tile(sources, place, column, BK, H, K, QKV)
         if STEEP:
-            queries, keys, scores, decay = steep_tile(q, k, gates, scores, scale, OPERAND, PRECISION)
+            queries, keys, scores, decay = _steep_tile(q, k, gates, scores, scale, OPERAND, PRECISION)
         else:
             centred, half_total = centred_cumsum(gates, OPERAND.is_bf16())
-            queries, keys, scores, decay = mild_tile(q, k, centred, half_total, scores, scale, OPERAND, PRECISION)
+            queries, keys, scores, decay = _mild_tile(q, k, centred, half_total, scores, scale, OPERAND, PRECISION)
             lowest = tl.minimum(lowest, half_total, tl.PropagateNan.ALL)
         store_tokens(queries_out, tl.trans(queries), in_prepared(cell), column, 1, K)
         store_tokens(keys_out, tl.trans(keys), in_prepared(cell), column, 1, K)
@@ -95,7 +79,7 @@ def _prepare_cell(
 
 
 @triton.jit
-def mild_tile(
+def _mild_tile(
     q: tl.tensor, k: tl.tensor, centred: tl.tensor, half_total: tl.tensor, scores: tl.tensor, scale: tl.tensor,
     OPERAND: tl.constexpr, PRECISION: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
@@ -108,7 +92,7 @@ def mild_tile(
 
 
 @triton.jit
-def steep_tile(
+def _steep_tile(
     q: tl.tensor, k: tl.tensor, gates: tl.tensor, scores: tl.tensor, scale: tl.tensor,
     OPERAND: tl.constexpr, PRECISION: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip

@@ -38,7 +38,7 @@ def tile_at(tiles: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_m
 
 @gluon.jit
 def new_square(DTYPE: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(DTYPE, [C, C], gl.NVMMASharedLayout(128, 16))
+    return gl.allocate_shared_memory(DTYPE, [C, C], gl.NVMMASharedLayout(128, DTYPE.primitive_bitwidth))
 
 
 @gluon.jit

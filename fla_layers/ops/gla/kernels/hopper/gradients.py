@@ -20,7 +20,7 @@ def hopper_gla_gradients_kernel(
     q_in: gl.tensor, k_in: gl.tensor, v_in: gl.tensor, g_in: gl.tensor, d_output_in: gl.tensor, states_in: gl.tensor,
     d_states_in: gl.tensor, dq_out: gl.tensor, dk_out: gl.tensor, dg_out: gl.tensor, boundaries: gl.tensor,
     scale: gl.tensor, jobs: gl.tensor, sequences: gl.tensor, length: gl.tensor, H: gl.constexpr, K: gl.constexpr,
-    V: gl.constexpr, GROUP: gl.constexpr, STAGES: gl.constexpr, MODE: gl.constexpr,
+    V: gl.constexpr, GROUP: gl.constexpr, STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
     TURNS: gl.constexpr = (V + C - 1) // C + 1
     ring, tiles = memory.new_ring(STAGES, 1, 1), memory.new_tiles(q_in, 4 * STAGES)
@@ -30,12 +30,7 @@ def hopper_gla_gradients_kernel(
     for turn in range(STAGES):
         _fetch(sources, rows, ring, tiles, turn, count, H, K, V, GROUP)
     for last in tl.range(TURNS - 1, count, TURNS, disable_licm=True):
-        d_queries, d_keys, d_scores, products = (
-            registers.zeros(C),
-            registers.zeros(C),
-            registers.zeros(C),
-            registers.zeros(C),
-        )
+        d_queries, d_keys, d_scores, products = (registers.zeros(C),) * 4
         for turn in tl.range(last - TURNS + 1, last, disable_licm=True):
             first = 4 * memory.receive(ring, turn)
             v, d_output = transposed(tile_at(tiles, first)), tile_at(tiles, first + 1)
@@ -51,7 +46,7 @@ def hopper_gla_gradients_kernel(
         memory.share(tile_at(tiles, first + 3), registers.causal(d_scores * scale))
         d_prepared = d_queries, d_keys, tile_at(tiles, first + 3), registers.diagonal_of(products)[:, None]
         sums, total = decays.gate_sums(g, earlier)
-        if MODE == 0 and decays.is_mild(total, place[2]):
+        if decays.is_mild(total, place[2]):
             dq, dk, first_dg, steps = _mild(q, k, sums, total, d_prepared, scale)
         else:
             dq, dk, first_dg, steps = _steep(q, k, sums, total, d_prepared, scale, scratch, place[2])

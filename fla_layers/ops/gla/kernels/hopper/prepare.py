@@ -20,14 +20,11 @@ def hopper_gla_prepare_kernel(
     q_in: gl.tensor, k_in: gl.tensor, g_in: gl.tensor, queries_out: gl.tensor, keys_out: gl.tensor,
     scores_out: gl.tensor, decay_out: gl.tensor, boundaries: gl.tensor, scale: gl.tensor, jobs: gl.tensor,
     sequences: gl.tensor, length: gl.tensor, H: gl.constexpr, K: gl.constexpr, GROUP: gl.constexpr,
-    STAGES: gl.constexpr, MODE: gl.constexpr,
+    STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
     BLOCKS: gl.constexpr = (K + C - 1) // C
-    ring, tiles, earlier = (
-        memory.new_ring(STAGES, 1, 1),
-        memory.new_tiles(q_in, 4 * STAGES),
-        decays.as_earlier(memory.new_square(gl.bfloat16)),
-    )
+    ring, tiles = memory.new_ring(STAGES, 1, 1), memory.new_tiles(q_in, 4 * STAGES)
+    earlier = decays.as_earlier(memory.new_square(gl.bfloat16))
     sources, rows, count = (q_in, k_in, g_in), (boundaries, sequences, length), memory.count_turns(jobs, BLOCKS)
     for turn in range(gl.minimum(STAGES - 1, count)):
         _fetch(sources, rows, ring, tiles, turn, H, GROUP, BLOCKS)
@@ -41,11 +38,7 @@ def hopper_gla_prepare_kernel(
             _fetch(sources, rows, ring, tiles, turn + STAGES - 1, H, GROUP, BLOCKS)
 
         q, k = tile_at(tiles, first), tile_at(tiles, first + 1)
-        scores = gl.where(column == 0, 0.0, scores)
-        if MODE == 0 and decays.is_mild(total, C):
-            queries, keys, scores = _mild(q, k, sums, total, scores, scale)
-        else:
-            queries, keys, scores = _steep(q, k, sums, total, scores, scale)
+        queries, keys, scores = prepare_tile(q, k, sums, total, gl.where(column == 0, 0.0, scores), scale)
         transposed(tile_at(tiles, first + 2)).store(queries)
         memory.share(transposed(tile_at(tiles, first + 3)), keys)
         memory.send(queries_out, in_prepared(cell), column, tiles, first + 2)
@@ -68,6 +61,19 @@ def _fetch(
     for part in gl.static_range(3):
         place = start, head // (GROUP if part < 2 else 1), count
         memory.fetch(sources[part], place, turn % BLOCKS * C, tiles, 4 * slot + part, filled)
+
+
+@gluon.jit
+def prepare_tile(
+    q: gl.shared_memory_descriptor, k: gl.shared_memory_descriptor, sums: gl.tensor, total: gl.tensor,
+    scores: gl.tensor, scale: gl.tensor,
+) -> gl.tuple:  # fmt: skip
+    """Returns queries and keys as [channels, tokens], and `scores` plus theirs, unscaled. Overwrites `q` and `k`."""
+    if decays.is_mild(total, C):
+        queries, keys, scores = _mild(q, k, sums, total, scores, scale)
+    else:
+        queries, keys, scores = _steep(q, k, sums, total, scores, scale)
+    return queries, keys, scores
 
 
 @gluon.jit
