@@ -12,7 +12,7 @@ from fla_layers.ops.recurrence.access import C, in_states
 from fla_layers.ops.recurrence.gluon import decays, memory, registers
 from fla_layers.ops.recurrence.gluon.decays import by_channel, exp
 from fla_layers.ops.recurrence.gluon.memory import tile_at
-from fla_layers.ops.recurrence.gluon.registers import finish, multiply, operand, settled, transposed, widened
+from fla_layers.ops.recurrence.gluon.registers import disguised, finish, multiply, operand, settled, transposed, widened
 
 
 @gluon.jit(do_not_specialize=["jobs", "sequences", "length"])
@@ -23,8 +23,8 @@ def hopper_gla_gradients_kernel(
     V: gl.constexpr, GROUP: gl.constexpr, STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
     TURNS: gl.constexpr = (V + C - 1) // C + 1
-    ring, tiles = memory.new_ring(STAGES, 1, 1), memory.new_tiles(q_in, 4 * STAGES)
-    earlier, scratch = decays.as_earlier(memory.new_square(gl.bfloat16)), memory.new_square(gl.bfloat16)
+    ring, tiles = memory.new_ring(STAGES, 1, 1), memory.new_tiles(q_in, 4 * STAGES + 2)
+    decays.as_earlier(tile_at(tiles, 4 * STAGES))
     sources, targets = (q_in, k_in, g_in, v_in, d_output_in, states_in, d_states_in), (dq_out, dk_out, dg_out)
     rows, count = (boundaries, sequences, length), memory.count_turns(jobs, TURNS)
     for turn in range(STAGES):
@@ -39,21 +39,23 @@ def hopper_gla_gradients_kernel(
             started += multiply(d_output, v, d_scores), multiply(state, d_state, products)
             d_queries, d_keys, d_scores, products = finish(0, started)
             _fetch(sources, rows, ring, tiles, turn + STAGES, count, H, K, V, GROUP)
+        d_decay, d_scores = settled(registers.diagonal_of(products))[:, None], registers.causal(d_scores * scale)
 
-        _, column, place = decays.locate_tile(last // TURNS, rows, H, K)
         first = 4 * memory.receive(ring, last)
         q, k, g = tile_at(tiles, first), tile_at(tiles, first + 1), tile_at(tiles, first + 2)
-        memory.share(tile_at(tiles, first + 3), registers.causal(d_scores * scale))
-        d_prepared = d_queries, d_keys, tile_at(tiles, first + 3), registers.diagonal_of(products)[:, None]
-        sums, total = decays.gate_sums(g, earlier)
+        memory.share(tile_at(tiles, first + 3), d_scores)
+        d_prepared = d_queries, d_keys, tile_at(tiles, first + 3), d_decay
+        _, column, place = decays.locate_tile(last // TURNS, rows, H, K)
+        sums, total = decays.gate_sums(g, tile_at(tiles, disguised(4 * STAGES)))
         if decays.is_mild(total, place[2]):
             dq, dk, first_dg, steps = _mild(q, k, sums, total, d_prepared, scale)
         else:
+            scratch = tile_at(tiles, disguised(4 * STAGES + 1))
             dq, dk, first_dg, steps = _steep(q, k, sums, total, d_prepared, scale, scratch, place[2])
 
         transposed(q).store(dq)
         transposed(k).store(dk)
-        dg = decays.plus_sums_before(first_dg, steps, earlier)
+        dg = decays.plus_sums_before(first_dg, steps, tile_at(tiles, disguised(4 * STAGES)))
         # The steps cancel at a cliff, but not to the last bit.
         memory.share(transposed(g), gl.where(by_channel(g) <= decays.FLOOR, 0.0, dg))
         for part in gl.static_range(3):

@@ -37,8 +37,7 @@ def hopper_gla_prepare_kernel(
         if turn + STAGES - 1 < count:
             _fetch(sources, rows, ring, tiles, turn + STAGES - 1, H, GROUP, BLOCKS)
 
-        q, k = tile_at(tiles, first), tile_at(tiles, first + 1)
-        queries, keys, scores = prepare_tile(q, k, sums, total, gl.where(column == 0, 0.0, scores), scale)
+        queries, keys, scores = prepare_tile(tiles, first, sums, total, gl.where(column == 0, 0.0, scores), scale)
         transposed(tile_at(tiles, first + 2)).store(queries)
         memory.share(transposed(tile_at(tiles, first + 3)), keys)
         memory.send(queries_out, in_prepared(cell), column, tiles, first + 2)
@@ -46,7 +45,7 @@ def hopper_gla_prepare_kernel(
         channels = column + registers.indices(sums)[0]
         gl.store(decay_out + cell * K + channels, exp(total), channels < K)
         if turn % BLOCKS == BLOCKS - 1:
-            memory.share(q, registers.causal(scores * scale))
+            memory.share(tile_at(tiles, first), registers.causal(scores * scale))
             memory.send(scores_out, in_prepared(cell), 0, tiles, first)
     memory.wait_until_sent()
 
@@ -65,14 +64,18 @@ def _fetch(
 
 @gluon.jit
 def prepare_tile(
-    q: gl.shared_memory_descriptor, k: gl.shared_memory_descriptor, sums: gl.tensor, total: gl.tensor,
-    scores: gl.tensor, scale: gl.tensor,
+    tiles: gl.shared_memory_descriptor, first: gl.tensor, sums: gl.tensor, total: gl.tensor, scores: gl.tensor,
+    scale: gl.tensor,
 ) -> gl.tuple:  # fmt: skip
-    """Returns queries and keys as [channels, tokens], and `scores` plus theirs, unscaled. Overwrites `q` and `k`."""
+    """Returns queries and keys as [channels, tokens], and `scores` plus theirs, unscaled.
+
+    It reads q and k from tile `first` and the next, and overwrites them.
+    """
     if decays.is_mild(total, C):
-        queries, keys, scores = _mild(q, k, sums, total, scores, scale)
+        queries, keys, scores = _mild(tile_at(tiles, first), tile_at(tiles, first + 1), sums, total, scores, scale)
     else:
-        queries, keys, scores = _steep(q, k, sums, total, scores, scale)
+        own = registers.disguised(first)
+        queries, keys, scores = _steep(tile_at(tiles, own), tile_at(tiles, own + 1), sums, total, scores, scale)
     return queries, keys, scores
 
 

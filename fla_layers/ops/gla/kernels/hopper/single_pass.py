@@ -64,7 +64,7 @@ def _walk(
         if chunk + 2 * AHEAD < chunks:
             _fetch(sources, route, slots, chunk + 2 * AHEAD, GROUP)
 
-        queries, keys, scores = prepare_tile(q, k, sums, total, registers.zeros(C), scale)
+        queries, keys, scores = prepare_tile(tiles, first, sums, total, registers.zeros(C), scale)
         keys, scores = operand(keys, C), operand(registers.causal(scores * scale), C)
         started = multiply(keys, v), multiply(scores, v), keys, scores
         transposed(g).store(queries)
