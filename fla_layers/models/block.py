@@ -69,7 +69,8 @@ class FLABlock(GradientCheckpointingLayer):
         attn, attn_norm, mlp, mlp_norm = parts["attn"], parts["attn_norm"], parts["mlp"], parts["mlp_norm"]
         # A part that is handed its norm need not keep the norm's output. Hooks get to see that output instead.
         plain_attn, plain_norm, plain_mlp = plain_parameters(attn, attn_norm, mlp)
-        x, options, beside = hidden, options or {}, None
+        x, options = hidden, options or {}
+        beside: Any = None
         if plain_attn and plain_norm and type(attn_norm) is RMSNorm and getattr(type(attn), "takes_norm", False):
             if hidden.requires_grad and not torch.compiler.is_compiling():
                 attn_norm = beside = attn_norm.beside(hidden)

@@ -1,4 +1,4 @@
-"""What is particular to Hopper's kernels in Gluon. On that card, the recurrences' other tests in bfloat16 run them too."""
+"""What is particular to Hopper's kernels in Gluon. There, the recurrences' other tests in bfloat16 run them too."""
 
 import pytest
 import torch
@@ -88,4 +88,4 @@ def test_single_pass(monkeypatch, launched, form, group):
 def test_tensors_at_odd_addresses(kind):
     problem = problem_of(kind)
     shifted = problem.map(lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x))
-    assert_same_bits(problem.solve(backend="triton"), shifted.solve(backend="triton"))
+    check_chunks(shifted)

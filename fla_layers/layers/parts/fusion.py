@@ -118,7 +118,7 @@ def project_low_rank(
         if not (found and type(second) is nn.Linear):
             outputs[index] = second(outputs[index])
         elif decay and index == decay[0]:
-            outputs[index], decay = low_rank_decay(outputs[index], *found, *decay[1:], backend), None
+            outputs[index], decay = low_rank_decay(outputs[index], found[0], found[1], *decay[1:], backend), None
         else:
             outputs[index] = F.linear(outputs[index], *found)
     if decay:

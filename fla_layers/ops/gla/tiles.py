@@ -27,13 +27,16 @@ SINGLE_PASS = Tile(stages=3, gluon=True)
 
 
 @cache
-def choose_tiles(key_size: int, operand_dtype: torch.dtype, gpu: GpuInfo) -> Tiles:
-    if operand_dtype == torch.float32:
+def choose_tiles(key_size: int, dtype: torch.dtype, gpu: GpuInfo) -> Tiles:
+    if dtype == torch.float32 or (dtype == torch.float16 and not is_hopper(gpu)):
         return Tiles()
     keys = 64 if key_size <= 64 else 128
     if not is_hopper(gpu):
         small, sweep = Tile(stages=2), Tile(keys, stages=2)
         return Tiles(Tile(), small, sweep, sweep, small)
+    if dtype == torch.float16:
+        sweep = Tile(keys, stages=4)
+        return Tiles(Tile(stages=2, use_tma=True), Tile(stages=4), sweep, sweep, Tile(stages=3))
 
     prepare = Tile(stages=2, registers=128 if key_size <= 64 else 168, use_tma=True)
     states, forward = Tile(stages=4), Tile(keys, stages=3 if key_size <= 64 else 4)

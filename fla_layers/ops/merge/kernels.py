@@ -120,15 +120,19 @@ def merge_pair_kernel(
     mask: tl.tensor, rows: tl.tensor, log2_base: tl.tensor,
     H: tl.constexpr, D: tl.constexpr, BR: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR)[:, None]
+    first = tl.program_id(0).to(tl.int64) * BR
+    row = first + tl.arange(0, BR)[:, None]
     chosen = row < rows
-    if mask is not None:
+    if mask is not None and H % BR == 0:  # the tile lies within one token
+        if tl.load(mask + first // H) == 0:
+            return
+    elif mask is not None:
         chosen &= tl.load(mask + row // H, chosen, 0) != 0
     channel = tl.arange(0, BD)[None, :]
     element, inside = row * D + channel, chosen & (channel < D)
 
-    left, right = tl.load(s_a + row, chosen, 0.0).to(tl.float32), tl.load(s_b + row, chosen, 0.0)
     left_v, right_v = tl.load(v_a + element, inside, 0.0), tl.load(v_b + element, inside, 0.0)
+    left, right = tl.load(s_a + row, chosen, 0.0).to(tl.float32), tl.load(s_b + row, chosen, 0.0)
     peak = tl.maximum(left, right)
     left, right = _weight(left, peak, log2_base), _weight(right, peak, log2_base)
     result_v, result_s = _normalise(_weighted(left_v, left) + _weighted(right_v, right), left + right, peak, log2_base)

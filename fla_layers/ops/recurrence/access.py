@@ -52,7 +52,8 @@ def with_descriptors(
             known.append({i: fields for i in given if (fields := fields_of(arguments[i], *tiles[i]))})
         operands = list(arguments)
         for index, fields in known[0].items():
-            operands[index] = descriptor = object.__new__(kind)  # its fields were validated once
+            descriptor: Any = object.__new__(kind)  # its fields were validated once
+            operands[index] = descriptor
             descriptor.__dict__.update(fields, base=arguments[index])
         launch(*operands)
 

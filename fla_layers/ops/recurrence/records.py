@@ -82,7 +82,7 @@ Gradients = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None] 
 
 
 def operand_dtype(dtype: torch.dtype) -> torch.dtype:
-    """What the kernels' matmuls take. float16 lacks the range for states and decayed operands, and runs as TF32."""
+    """What matmuls take for states and decayed operands. float16 lacks the range for them, and runs as TF32."""
     return torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
 
 

@@ -14,14 +14,16 @@ from fla_layers.ops.cumsum.inline import centred_cumsum, sums_after, tile_cumsum
 from fla_layers.ops.gla.kernels import hopper
 from fla_layers.ops.gla.kernels.gates import GATE_FLOOR, LEVELS, exp, finite, is_mild, steep_level
 from fla_layers.ops.gla.kernels.launches import mark, mild_then_steep, owns_marked, tiles_for
+from fla_layers.ops.gla.kernels.units import add_product, load_units
 from fla_layers.ops.recurrence.access import C, load_heads, load_tokens, locate_cell, store_tokens
 from fla_layers.ops.recurrence.launches import rounded
-from fla_layers.ops.recurrence.masks import causal, diagonal
+from fla_layers.ops.recurrence.masks import causal, diagonal, diagonal_of
 from fla_layers.ops.recurrence.records import Inputs
 from fla_layers.runtime.gpu import ceil_div
 
 
-def bind_gradients(inputs: Inputs) -> Callable[[Inputs, Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]:
+def bind_gradients(inputs: Inputs) -> Callable[[Inputs, Tensor, tuple, tuple], tuple[Tensor, Tensor, Tensor]]:
+    """The result takes the states and their gradients as the sweeps return them, with their units."""
     tile, (_, _, heads, value_size), group = tiles_for(inputs).gradients, inputs.v.shape, inputs.group_size
     tiles = inputs.sequences.chunk_count(C.value) * heads * ceil_div(inputs.q.shape[3], tile.keys)
     if tile.gluon:
@@ -29,10 +31,11 @@ def bind_gradients(inputs: Inputs) -> Callable[[Inputs, Tensor, Tensor, Tensor],
     else:
         run = mild_then_steep(gradients_kernel, tiles, inputs, tile, {}, V=value_size, BV=tile.values)
 
-    def gradients(inputs: Inputs, d_output: Tensor, states: Tensor, d_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def gradients(inputs: Inputs, d_output: Tensor, states: tuple, d_states: tuple) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v, g = inputs[:4]
         dq, dk, dg = q.new_empty(g.shape), k.new_empty(g.shape), g.new_empty(g.shape)
-        run(q, k, v, g, d_output, states, d_states, dq, dk, dg, inputs.cu_seqlens)
+        units = () if tile.gluon else (states[1], d_states[1])
+        run(q, k, v, g, d_output, states[0], d_states[0], dq, dk, dg, inputs.cu_seqlens, *units)
         if group > 1:
             dq, dk = (x.unflatten(2, (-1, group)).sum(3) for x in (dq, dk))
         return dq, dk, dg
@@ -44,9 +47,9 @@ def bind_gradients(inputs: Inputs) -> Callable[[Inputs, Tensor, Tensor, Tensor],
 def gradients_kernel(
     q_in: tl.tensor, k_in: tl.tensor, v_in: tl.tensor, g_in: tl.tensor, d_output_in: tl.tensor, states_in: tl.tensor,
     d_states_in: tl.tensor, dq_out: tl.tensor, dk_out: tl.tensor, dg_out: tl.tensor, boundaries: tl.tensor,
-    marks: tl.tensor, tiles: tl.tensor, scale: tl.tensor, sequences: tl.tensor, length: tl.tensor,
-    H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, QKV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
-    PRECISION: tl.constexpr, STEEP: tl.constexpr,
+    units_in: tl.tensor, d_units_in: tl.tensor, marks: tl.tensor, tiles: tl.tensor, scale: tl.tensor,
+    sequences: tl.tensor, length: tl.tensor, H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, QKV: tl.constexpr,
+    BK: tl.constexpr, BV: tl.constexpr, OPERAND: tl.constexpr, PRECISION: tl.constexpr, STEEP: tl.constexpr,
 ) -> None:  # fmt: skip
     KEY_BLOCKS: tl.constexpr = (K + BK - 1) // BK
     tensors = q_in, k_in, v_in, g_in, d_output_in, states_in, d_states_in, dq_out, dk_out, dg_out
@@ -54,24 +57,41 @@ def gradients_kernel(
         place = locate_cell(tl.program_id(0) // KEY_BLOCKS, boundaries, sequences, length, H)
         mild = place[2] == 0
         if place[2] > 0:
-            mild = _tile(tensors, tl.program_id(0), place, scale, H, K, V, QKV, BK, BV, PRECISION, STEEP)
+            mild = _tile(
+                tensors,
+                units_in,
+                d_units_in,
+                tl.program_id(0),
+                place,
+                scale,
+                H,
+                K,
+                V,
+                QKV,
+                BK,
+                BV,
+                OPERAND,
+                PRECISION,
+                STEEP,
+            )
         mark(marks, mild)
     elif owns_marked(marks, tiles):
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), disable_licm=True):
             if tl.load(marks + tile) > 0:
                 place = locate_cell(tile // KEY_BLOCKS, boundaries, sequences, length, H)
-                _tile(tensors, tile, place, scale, H, K, V, QKV, BK, BV, PRECISION, STEEP)
+                _tile(
+                    tensors, units_in, d_units_in, tile, place, scale, H, K, V, QKV, BK, BV, OPERAND, PRECISION, STEEP
+                )
 
 
 @triton.jit
 def _tile(
-    tensors: tl.tuple, tile: tl.tensor, place: tl.tuple, scale: tl.tensor, H: tl.constexpr, K: tl.constexpr,
-    V: tl.constexpr, QKV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, PRECISION: tl.constexpr,
-    STEEP: tl.constexpr,
+    tensors: tl.tuple, units_in: tl.tensor, d_units_in: tl.tensor, tile: tl.tensor, place: tl.tuple, scale: tl.tensor,
+    H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, QKV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
+    OPERAND: tl.constexpr, PRECISION: tl.constexpr, STEEP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Stores the gradients of BK channels of one cell. Returns whether they are right."""
     q_in, k_in, v_in, g_in, d_output_in, states_in, d_states_in, dq_out, dk_out, dg_out = tensors
-    OPERAND: tl.constexpr = states_in.dtype.element_ty
     KEY_BLOCKS: tl.constexpr = (K + BK - 1) // BK
     cell, key_block = tl.cast(tile // KEY_BLOCKS, tl.int64), tl.cast(tile % KEY_BLOCKS, tl.int32)
     column = key_block * BK
@@ -83,19 +103,26 @@ def _tile(
 
     d_queries, d_keys = tl.zeros([BK, C], tl.float32), tl.zeros([BK, C], tl.float32)
     d_scores, state_products = tl.zeros([C, C], tl.float32), tl.zeros([BK, BK], tl.float32)
+    d_decay = tl.zeros([BK], tl.float32)
     for offset in range(0, V, BV):
         values = offset + tl.arange(0, BV)
-        v = load_heads(v_in, place, offset, BV, QKV[2]).to(OPERAND)
-        d_output = load_tokens(d_output_in, place, offset, BV, H, V).to(OPERAND)
+        v, d_output = load_heads(v_in, place, offset, BV, QKV[2]), load_tokens(d_output_in, place, offset, BV, H, V)
         in_states = cell * V * K + (values[:, None] * K + channels[None, :])
         inside = (values[:, None] < V) & (channels[None, :] < K)
         state, d_state = tl.load(states_in + in_states, inside, 0.0), tl.load(d_states_in + in_states, inside, 0.0)
-        d_queries = tl.dot(tl.trans(state), tl.trans(d_output), d_queries, PRECISION)
-        d_keys = tl.dot(tl.trans(d_state), tl.trans(v), d_keys, PRECISION)
+        row = cell * ((V + BV - 1) // BV) + offset // BV
+        unit, d_unit = load_units(units_in, row, column, K), load_units(d_units_in, row, column, K)
+        d_queries = add_product(tl.trans(state), tl.trans(d_output), unit, d_queries, PRECISION)
+        d_keys = add_product(tl.trans(d_state), tl.trans(v), d_unit, d_keys, PRECISION)
         d_scores = tl.dot(d_output, tl.trans(v), d_scores, PRECISION)
         # Only the diagonal is used, but the tensor cores get it sooner than a product and a sum would.
-        state_products = tl.dot(tl.trans(state), d_state, state_products, PRECISION)
-    d_prepared = d_queries, d_keys, causal(d_scores * scale).to(OPERAND), tl.sum(diagonal(state_products), 1)
+        if units_in is None:
+            state_products = tl.dot(tl.trans(state), d_state, state_products, PRECISION)
+        else:
+            d_decay += diagonal_of(tl.dot(tl.trans(state), d_state)) * unit * d_unit
+    if units_in is None:
+        d_decay = tl.sum(diagonal(state_products), 1)
+    d_prepared = d_queries, d_keys, causal(d_scores * scale).to(OPERAND), d_decay
 
     q, k, gates = tl.trans(q), tl.trans(k), tl.trans(gates)
     if STEEP:

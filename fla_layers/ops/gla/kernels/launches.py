@@ -14,8 +14,8 @@ from torch import Tensor
 
 from fla_layers.ops.gla.tiles import Tiles, choose_tiles, with_gluon
 from fla_layers.ops.recurrence.access import head_layouts, with_tma
-from fla_layers.ops.recurrence.launches import chunk_launch
-from fla_layers.ops.recurrence.records import Inputs, operand_dtype
+from fla_layers.ops.recurrence.launches import chunk_launch, operand_type
+from fla_layers.ops.recurrence.records import Inputs
 from fla_layers.ops.recurrence.tiles import Tile
 from fla_layers.runtime.gpu import ceil_div, gpu_info
 from fla_layers.runtime.launch import allocator
@@ -24,7 +24,7 @@ _MOST_PER_PROGRAM = tl.constexpr(32)
 
 
 def tiles_for(inputs: Inputs) -> Tiles:
-    tiles = choose_tiles(inputs.q.shape[3], operand_dtype(inputs.q.dtype), gpu_info(inputs.q.device))
+    tiles = choose_tiles(inputs.q.shape[3], inputs.q.dtype, gpu_info(inputs.q.device))
     return with_gluon(tiles, inputs)
 
 
@@ -34,6 +34,7 @@ def mild_then_steep(
     """Both launches, with the marks after the other tensors. `described` is for the first one's `with_tma`."""
     device = inputs.q.device
     bound |= {"tiles": tiles, "scale": inputs.output_scale, "QKV": head_layouts(inputs)}
+    bound["OPERAND"] = operand_type(inputs.q.dtype)
     # Few programs make the second launch quick where it is idle.
     few = max(ceil_div(tiles, _MOST_PER_PROGRAM.value), min(tiles, 2 * gpu_info(device).multiprocessors))
     mild = with_tma(chunk_launch(kernel, tiles, inputs, tile, STEEP=False, **bound), described)

@@ -18,6 +18,8 @@ from torch import Tensor
 
 from fla_layers.ops.gla.kernels import hopper
 from fla_layers.ops.gla.kernels.launches import tiles_for
+from fla_layers.ops.gla.kernels.units import KEYS, PREPARED, QUERIES, SCORES, add_product, load_units, narrow, narrowed
+from fla_layers.ops.gla.records import Prepared
 from fla_layers.ops.recurrence.access import (
     C,
     head_layout,
@@ -29,8 +31,8 @@ from fla_layers.ops.recurrence.access import (
     visit,
     with_tma,
 )
-from fla_layers.ops.recurrence.launches import chunk_launch, operand_type
-from fla_layers.ops.recurrence.records import Inputs, operand_dtype
+from fla_layers.ops.recurrence.launches import chunk_launch
+from fla_layers.ops.recurrence.records import Inputs
 from fla_layers.ops.recurrence.segments import choose_segment_size
 from fla_layers.ops.recurrence.tiles import Tile
 from fla_layers.runtime.gpu import ceil_div, gpu_info
@@ -42,7 +44,9 @@ def bind_pass(
     inputs: Inputs, reverse: bool = False, *, keep_output: bool = False, keep_states: bool = False,
     keep_final: bool = False,
 ) -> Callable[..., tuple[Any, Any, Any]]:  # fmt: skip
-    """The result returns `out`, the [chunks, H, V, K] states on entry to each chunk and the final ones, or None."""
+    """The result returns `out`, the [chunks, H, V, K] states on entry to each chunk with their units, and the final
+    states. What is not kept is None.
+    """
     sequences, tiles, device, dtype = inputs.sequences, tiles_for(inputs), inputs.q.device, inputs.q.dtype
     (batch, time, heads, value_size), key_size = inputs.v.shape, inputs.q.shape[3]
     layout_of_x = (heads * value_size, value_size, value_size, 1) if reverse else head_layout(inputs.v, heads)
@@ -56,14 +60,15 @@ def bind_pass(
     def bind(tile: Tile, summarise: bool) -> Callable[..., None]:
         if tile.gluon:
             options = {"segment_size": segment_size, "REVERSE": reverse, "SUMMARISE": summarise}
-            return hopper.bind_sweep(inputs, tile, segments * programs(tile), **options)
+            twin = hopper.bind_sweep(inputs, tile, segments * programs(tile), **options)
+            return lambda *tensors: twin(*tensors[:-2])  # bfloat16 has no units
         widths = [(tile.keys, 1)] * 2 if tile.use_tma else []
         if tile.use_tma and not tile.fetch_ahead and key_size <= tile.keys:
             widths += [(C.value, 1), (tile.values, heads), (tile.values, heads)]
         launch = chunk_launch(
             sweep_kernel, segments * programs(tile), inputs, tile, segment_size=segment_size, all_tokens=batch * time,
-            V=value_size, BV=tile.values, OPERAND=operand_type(dtype), REVERSE=reverse, SUMMARISE=summarise,
-            X=layout_of_x, FETCH_AHEAD=tile.fetch_ahead, STAGES=tile.stages,
+            V=value_size, BV=tile.values, REVERSE=reverse, SUMMARISE=summarise, X=layout_of_x,
+            FETCH_AHEAD=tile.fetch_ahead, STAGES=tile.stages,
         )  # fmt: skip
         return with_tma(launch, dict(enumerate(widths)))
 
@@ -72,22 +77,25 @@ def bind_pass(
     # Keys too wide for one program leave a partial output from each.
     parts = ceil_div(key_size, tile.keys) if keep_output else 0
     new_parts = allocator((parts, *inputs.v.shape), torch.float32, device)
-    new_states = allocator((sequences.chunk_count(C.value), heads, value_size, key_size), operand_dtype(dtype), device)
+    cells = sequences.chunk_count(C.value), heads
+    new_states = allocator((*cells, value_size, key_size), dtype, device)
+    new_units = allocator((*cells, ceil_div(value_size, tile.values), key_size), torch.float32, device)
     new_final, new_summaries = (
         allocator(inputs.states_shape(n), torch.float32, device) for n in (sequences.size, segments)
     )
 
     def sweep(prepared: Sequence[Tensor], x: Tensor, initial: Tensor | None, boundaries: Tensor | None) -> tuple:
-        queries, keys, scores, decay = prepared
+        queries, keys, scores, decay, units = Prepared(*prepared)
         operands = (keys, queries, scores, x) if reverse else (queries, keys, scores, x)
         summaries: tuple[Tensor | None, ...] = None, None
         if summarise is not None:
             summaries = new_summaries(), decay.new_empty(segments, heads, key_size)
-            summarise(*operands, None, decay, None, None, None, *summaries, boundaries)
+            summarise(*operands, None, decay, None, None, None, *summaries, boundaries, units, None)
         out = new_parts() if parts > 1 else x.new_empty(x.shape) if parts else None
         states, final = new_states() if keep_states else None, new_final() if keep_final else None
-        launch(*operands, out, decay, initial, states, final, *summaries, boundaries)
-        return out if out is None or parts == 1 else out.sum(0).to(dtype), states, final
+        state_units = new_units() if keep_states and units is not None else None
+        launch(*operands, out, decay, initial, states, final, *summaries, boundaries, units, state_units)
+        return out if out is None or parts == 1 else out.sum(0).to(dtype), (states, state_units), final
 
     return sweep
 
@@ -96,11 +104,10 @@ def bind_pass(
 def sweep_kernel(
     reads_in: tl.tensor, writes_in: tl.tensor, scores_in: tl.tensor, x_in: tl.tensor, parts_out: tl.tensor,
     decay_in: tl.tensor, initial_in: tl.tensor, states_out: tl.tensor, final_out: tl.tensor, summaries: tl.tensor,
-    summary_decay: tl.tensor, boundaries: tl.tensor, segment_size: tl.tensor, all_tokens: tl.tensor,
-    sequences: tl.tensor, length: tl.tensor,
-    H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, OPERAND: tl.constexpr,
-    PRECISION: tl.constexpr, REVERSE: tl.constexpr, SUMMARISE: tl.constexpr, FETCH_AHEAD: tl.constexpr,
-    X: tl.constexpr, STAGES: tl.constexpr,
+    summary_decay: tl.tensor, boundaries: tl.tensor, units_in: tl.tensor, units_out: tl.tensor,
+    segment_size: tl.tensor, all_tokens: tl.tensor, sequences: tl.tensor, length: tl.tensor,
+    H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, PRECISION: tl.constexpr,
+    REVERSE: tl.constexpr, SUMMARISE: tl.constexpr, FETCH_AHEAD: tl.constexpr, X: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     KEY_BLOCKS: tl.constexpr = (K + BK - 1) // BK
     VALUE_BLOCKS: tl.constexpr = (V + BV - 1) // BV
@@ -147,23 +154,31 @@ def sweep_kernel(
             x, scores = next_x, next_scores
         else:
             x, scores = _small_operands(x_in, scores_in, step, route, value_column, score_rows, BV, H, X, REVERSE)
-        x, rounded = tl.trans(x.to(OPERAND)), state.to(OPERAND)
+        x, rows = tl.trans(x), cell * PREPARED
         writes = load_tokens(writes_in, in_prepared(cell), key_column, BK, 1, K)
         if states_out is not None:
-            tl.store(states_out + cell * V * K + (values[:, None] * K + channels[None, :]), rounded, in_state)
+            stored = narrow(state, units_out, cell * VALUE_BLOCKS + program % VALUE_BLOCKS, channels, K)
+            tl.store(states_out + cell * V * K + (values[:, None] * K + channels[None, :]), stored, in_state)
         if parts_out is not None:
             reads = load_tokens(reads_in, in_prepared(cell), key_column, BK, 1, K)
             out = tl.dot(x, scores if REVERSE else tl.trans(scores), input_precision=PRECISION)
-            out = tl.dot(rounded, tl.trans(reads), out, PRECISION)
+            if units_in is None:
+                rounded, unit = state.to(x.dtype), 1.0
+            else:
+                out *= load_units(units_in, rows + SCORES, 0, K)
+                reads_units = load_units(units_in, rows + (KEYS if REVERSE else QUERIES), channels[None, :], K)
+                rounded, unit = narrowed(state * reads_units, 1)
+            out = add_product(rounded, tl.trans(reads), unit, out, PRECISION)
             if FETCH_AHEAD:
                 following = tl.minimum(step + 1, chunks - 1)
                 next_x, next_scores = _small_operands(
                     x_in, scores_in, following, route, value_column, score_rows, BV, H, X, REVERSE
                 )
             part = place[0] + key_block.to(tl.int64) * all_tokens, head, place[2]
-            store_tokens(parts_out, tl.trans(out.to(OPERAND) if KEY_BLOCKS == 1 else out), part, value_column, H, V)
+            store_tokens(parts_out, tl.trans(out.to(x.dtype) if KEY_BLOCKS == 1 else out), part, value_column, H, V)
         decay = tl.load(decay_in + cell * K + channels, channels < K, 0.0)
-        state = tl.dot(x, writes, state * decay[None, :], PRECISION)
+        writes_units = load_units(units_in, rows + (QUERIES if REVERSE else KEYS), channels[None, :], K)
+        state = add_product(x, writes, writes_units, state * decay[None, :], PRECISION)
         if SUMMARISE:
             total_decay *= decay
 

@@ -67,7 +67,7 @@ def is_mild(total: gl.tensor, tokens: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def is_query(like: gl.tensor, LEVEL: gl.constexpr) -> gl.tensor:
-    """A level pairs the two halves of each block of 2^(LEVEL + 1) tokens: keys from the first, queries from the second."""
+    """A level pairs the halves of each block of 2^(LEVEL + 1) tokens: keys from the first, queries from the second."""
     return registers.column_parts(like)[LEVEL != 1 and LEVEL != 2] >> LEVEL & 1 == 1
 
 

@@ -124,7 +124,9 @@ def settled(x: gl.tensor) -> gl.tensor:
 @gluon.jit
 def disguised(index: gl.tensor) -> gl.tensor:
     """The same scalar. Where products in two branches name one tile, ptxas 12.8 may find its address in only one."""
-    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [gl.to_tensor(index)], gl.int32, False, 1)
+    return gl.inline_asm_elementwise(
+        "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [gl.to_tensor(index)], gl.int32, False, 1
+    )
 
 
 @gluon.jit

@@ -1,7 +1,7 @@
 """Both kernels of `channel_gradients.py` in one. A program stays on its multiprocessor, and takes tile after tile.
 
-Tiles are [64 channels, tokens]. Each has a turn for each 64 values, whose slot holds the errors, d_output, dv, the state
-and its gradient. The last turn's slot is then the workspace. A key's gradient has a part as reader, and one as writer.
+Tiles are [64 channels, tokens]. Each has a turn for each 64 values, whose slot holds the errors, d_output, dv, the
+state and its gradient. The last turn's slot is then the workspace. A key has one gradient as reader, and one as writer.
 """
 
 import triton.language as tl
@@ -58,13 +58,11 @@ def hopper_channel_gradients_kernel(
         last, totals = (job + 1) * TURNS - 1, (registers.zeros(C),) * 6
         for turn in tl.range(job * TURNS, last + 1, disable_licm=True):
             first = 5 * memory.receive(ring, turn)
-            errors, d_output, dv = (
-                transposed(tile_at(tiles, first)),
-                tile_at(tiles, first + 1),
-                tile_at(tiles, first + 2),
-            )
+            errors = transposed(tile_at(tiles, first))
+            d_output, dv = tile_at(tiles, first + 1), tile_at(tiles, first + 2)
             state, d_state = transposed(tile_at(tiles, first + 3)), tile_at(tiles, first + 4)
-            started = multiply(state, transposed(d_output), totals[0]), multiply(state, transposed(dv), totals[1])
+            started: gl.tuple = (multiply(state, transposed(d_output), totals[0]),)
+            started += (multiply(state, transposed(dv), totals[1]),)
             started += multiply(transposed(d_state), errors, totals[2]), multiply(state, d_state, totals[3])
             started += multiply(d_output, errors, totals[4]), multiply(dv, errors, totals[5])
             totals = finish(0, started)

@@ -98,14 +98,16 @@ def _queries(
     i, j = registers.indices(registers.zeros(C))
     memory.share(upper, gl.where(j >= i, 1.0, 0.0))
     for turn in tl.range(count, disable_licm=True):
+        totals: gl.tuple = None, None, None
         for block in gl.static_range(BLOCKS):
             errors, d_output, dv, state, _ = _values(values, turn * BLOCKS + block)
-            d_scores = multiply(d_output, transposed(errors), d_scores if block else None)  # noqa: F821
-            d_overlaps = multiply(dv, transposed(errors), d_overlaps if block else None)  # noqa: F821
-            dq = multiply(d_output, state, dq if block else None)  # noqa: F821
-            d_scores, d_overlaps, dq = finish(0, (d_scores, d_overlaps, dq))
+            d_scores = multiply(d_output, transposed(errors), totals[0])
+            d_overlaps = multiply(dv, transposed(errors), totals[1])
+            dq = multiply(d_output, state, totals[2])
+            totals = finish(0, (d_scores, d_overlaps, dq))
             memory.release(values[0], turn * BLOCKS + block)
 
+        d_scores, d_overlaps, dq = totals
         first, quotient = memory.receive(factors[0], turn) * FACTORS, registers.diagonal_of(d_overlaps)
         high, norm_k = numbers.index(first + rows.HIGH), numbers.index(first + rows.NORM_K)
         norm_q, beta = numbers.index(first + rows.NORM_Q), numbers.index(first + rows.BETA)
@@ -151,14 +153,16 @@ def _keys(
 ) -> None:  # fmt: skip
     q, k, numbers, sums = tile_at(keys[1], 0), tile_at(keys[1], 1), factors[1], results[2]
     for turn in tl.range(count, disable_licm=True):
+        totals: gl.tuple = None, None, None
         for block in gl.static_range(BLOCKS):
             errors, _, dv, state, d_state = _values(values, turn * BLOCKS + block)
-            dk = multiply(errors, d_state, dk if block else None)  # noqa: F821
-            d_reader = multiply(dv, state, d_reader if block else None)  # noqa: F821
-            products = multiply(state, transposed(d_state), products if block else None)  # noqa: F821
-            dk, d_reader, products = finish(0, (dk, d_reader, products))
+            dk = multiply(errors, d_state, totals[0])
+            d_reader = multiply(dv, state, totals[1])
+            products = multiply(state, transposed(d_state), totals[2])
+            totals = finish(0, (dk, d_reader, products))
             memory.release(values[0], turn * BLOCKS + block)
 
+        dk, d_reader, products = totals
         through, first = registers.diagonal_of(products), memory.receive(factors[0], turn) * FACTORS
         memory.receive(keys[0], turn // SHARED)
         own = k.load(dk.type.layout)
@@ -183,8 +187,8 @@ def _keys(
 
 @gluon.jit
 def _leave(
-    dx: gl.tensor, x: gl.tensor, inverse_norms: gl.shared_memory_descriptor, results: gl.tuple, PART: gl.constexpr, turn: gl.tensor,
-    SHARED: gl.constexpr,
+    dx: gl.tensor, x: gl.tensor, inverse_norms: gl.shared_memory_descriptor, results: gl.tuple, PART: gl.constexpr,
+    turn: gl.tensor, SHARED: gl.constexpr,
 ) -> None:  # fmt: skip
     """Takes dq or dk back through the norm, and adds it to the job's."""
     inverse, total = by_row(inverse_norms, dx), tile_at(results[1], PART)

@@ -1,4 +1,4 @@
-"""`delta_sweep_kernel` for a delta rule whose keys are one tile. One warp fetches, and each warp group holds 64 values."""
+"""`delta_sweep_kernel` for a delta rule with one tile of keys. One warp fetches, and a warp group holds 64 values."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -52,18 +52,19 @@ def hopper_sweep_kernel(
     )  # fmt: skip
     ends = own, entry, exit, is_first, is_last, is_values
     sources = q_in, k_in, scores_in, solve_in, x_in, factors
+    tensors = out, states_out, initial_in, final_out, cut_states, transitions
     if WIDE == 1:
         gl.warp_specialize(
             [
-                (_carry, (stages, route, ends, column, out, states_out, initial_in, final_out, cut_states, transitions, 0, H, K, V, REVERSE, SUMMARISE, READS)),
+                (_carry, (stages, route, ends, tensors, column, 0, H, K, V, REVERSE, SUMMARISE, READS)),
                 (_fetch, (stages, route, sources, decay_in, column, is_values, H, K, GROUP, REVERSE, READS)),
             ], [1], [40],
         )  # fmt: skip
     else:
         gl.warp_specialize(
             [
-                (_carry, (stages, route, ends, column, out, states_out, initial_in, final_out, cut_states, transitions, 0, H, K, V, REVERSE, SUMMARISE, READS)),
-                (_carry, (stages, route, ends, column + C, out, states_out, initial_in, final_out, cut_states, transitions, 1, H, K, V, REVERSE, SUMMARISE, READS)),
+                (_carry, (stages, route, ends, tensors, column, 0, H, K, V, REVERSE, SUMMARISE, READS)),
+                (_carry, (stages, route, ends, tensors, column + C, 1, H, K, V, REVERSE, SUMMARISE, READS)),
                 (_fetch, (stages, route, sources, decay_in, column, is_values, H, K, GROUP, REVERSE, READS)),
             ], [4, 1], [232, 40],
         )  # fmt: skip
@@ -102,13 +103,13 @@ def _fetch(
 
 @gluon.jit
 def _carry(
-    stages: gl.tuple, route: gl.tuple, ends: gl.tuple, column: gl.tensor, out: gl.tensor, states_out: gl.tensor,
-    initial_in: gl.tensor, final_out: gl.tensor, cut_states: gl.tensor, transitions: gl.tensor, PART: gl.constexpr,
+    stages: gl.tuple, route: gl.tuple, ends: gl.tuple, tensors: gl.tuple, column: gl.tensor, PART: gl.constexpr,
     H: gl.constexpr, K: gl.constexpr, V: gl.constexpr, REVERSE: gl.constexpr, SUMMARISE: gl.constexpr,
     READS: gl.constexpr,
 ) -> None:  # fmt: skip
     ring, keys, squares, vectors, decays = stages
     own, entry, exit, is_first, is_last, is_values = ends
+    out, states_out, initial_in, final_out, cut_states, transitions = tensors
     KEYS: gl.constexpr = keys.shape[0] // ring[0].shape[0]
     SQUARES: gl.constexpr = squares.shape[0] // ring[0].shape[0]
     BK: gl.constexpr = keys.shape[5]

@@ -1,7 +1,7 @@
 """`gradients_kernel`, mild and steep. A program stays on its multiprocessor, and takes tile after tile of 64 channels.
 
-A tile has a turn for each 64 values, whose slot holds v, d_output, the state and its gradient. The slot of its last turn
-holds q, k, the gates and d_scores, and then dq, dk and dg.
+A tile has a turn for each 64 values, whose slot holds v, d_output, the state and its gradient. The slot of its last
+turn holds q, k, the gates and d_scores, and then dq, dk and dg.
 """
 
 import triton.language as tl
@@ -35,7 +35,10 @@ def hopper_gla_gradients_kernel(
             first = 4 * memory.receive(ring, turn)
             v, d_output = transposed(tile_at(tiles, first)), tile_at(tiles, first + 1)
             state, d_state = transposed(tile_at(tiles, first + 2)), tile_at(tiles, first + 3)
-            started = multiply(state, transposed(d_output), d_queries), multiply(transposed(d_state), v, d_keys)
+            started: gl.tuple = (
+                multiply(state, transposed(d_output), d_queries),
+                multiply(transposed(d_state), v, d_keys),
+            )
             started += multiply(d_output, v, d_scores), multiply(state, d_state, products)
             d_queries, d_keys, d_scores, products = finish(0, started)
             _fetch(sources, rows, ring, tiles, turn + STAGES, count, H, K, V, GROUP)

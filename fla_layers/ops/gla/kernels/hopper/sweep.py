@@ -44,19 +44,20 @@ def hopper_gla_sweep_kernel(
         memory.new_tiles(x_in, STAGES * (BV // C + READS)), memory.new_vectors(STAGES * KEY_BLOCKS, BK),
     )  # fmt: skip
     work = stages, route, column, (own, own_summary, earlier, is_last)
+    ends = initial_in, final_out, summaries, summary_decay
     sources = reads_in, writes_in, scores_in, x_in, decay_in
     if BV == C:
         gl.warp_specialize(
             [
-                (_carry, (work, out, states_out, initial_in, final_out, summaries, summary_decay, 0, H, K, V, REVERSE, SUMMARISE)),
+                (_carry, (work, out, states_out, ends, 0, H, K, V, REVERSE, SUMMARISE)),
                 (_fetch, (work, sources, H, K, REVERSE, READS)),
             ], [1], [40],
         )  # fmt: skip
     else:
         gl.warp_specialize(
             [
-                (_carry, (work, out, states_out, initial_in, final_out, summaries, summary_decay, 0, H, K, V, REVERSE, SUMMARISE)),
-                (_carry, (work, out, states_out, initial_in, final_out, summaries, summary_decay, 1, H, K, V, REVERSE, SUMMARISE)),
+                (_carry, (work, out, states_out, ends, 0, H, K, V, REVERSE, SUMMARISE)),
+                (_carry, (work, out, states_out, ends, 1, H, K, V, REVERSE, SUMMARISE)),
                 (_fetch, (work, sources, H, K, REVERSE, READS)),
             ], [4, 1], [232, 40],
         )  # fmt: skip
@@ -93,13 +94,13 @@ def _fetch(
 
 @gluon.jit
 def _carry(
-    work: gl.tuple, out: gl.tensor, states_out: gl.tensor, initial_in: gl.tensor, final_out: gl.tensor,
-    summaries: gl.tensor, summary_decay: gl.tensor, PART: gl.constexpr, H: gl.constexpr, K: gl.constexpr,
-    V: gl.constexpr, REVERSE: gl.constexpr, SUMMARISE: gl.constexpr,
+    work: gl.tuple, out: gl.tensor, states_out: gl.tensor, ends: gl.tuple, PART: gl.constexpr, H: gl.constexpr,
+    K: gl.constexpr, V: gl.constexpr, REVERSE: gl.constexpr, SUMMARISE: gl.constexpr,
 ) -> None:  # fmt: skip
-    stages, route, column, ends = work
+    stages, route, column, whose = work
+    initial_in, final_out, summaries, summary_decay = ends
     ring, keys, squares, decays = stages
-    own, own_summary, earlier, is_last = ends
+    own, own_summary, earlier, is_last = whose
     BK: gl.constexpr = decays.shape[1]
     KEY_BLOCKS: gl.constexpr = (K + BK - 1) // BK
     SQUARES: gl.constexpr = squares.shape[0] // ring[0].shape[0]
