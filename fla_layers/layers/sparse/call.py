@@ -83,7 +83,7 @@ class SparseCall:
         """[B, entries, 1, D], at the `positions` of the entries."""
         bias, streams, norm, rope = compression
         pooled = compress(values, logits, bias, cu_seqlens, streams, self.backend)
-        return TableRotary(rope, positions, pooled.dtype).apply(pooled[:, :, None], norm)
+        return TableRotary(rope, positions, pooled.dtype).apply(norm(pooled)[:, :, None])
 
     def _boundaries(self) -> Tensor:
         """Of the sequences, in the flattened batch."""
