@@ -13,6 +13,14 @@ def test_the_largest_tiles_fit_shared_memory(card_name):
     assert too_large(card_name, built) == {}
 
 
+def test_the_kernels_in_gluon_build():
+    """They have no interpreter, so this is all that checks them without a GPU."""
+    builds = [build for build in LARGEST["sm_90"] if kernel_of(build).startswith("hopper_")]
+    built = memory_use("sm_90", "--no-binary", *builds)
+    assert list(built) == builds != []
+    assert too_large("sm_90", built) == {}
+
+
 @pytest.mark.parametrize("card_name", LARGEST)
 def test_no_kernel_is_left_out(card_name):
     assert sorted(map(kernel_of, LARGEST[card_name])) == all_kernels(card_name)

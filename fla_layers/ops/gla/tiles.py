@@ -34,7 +34,7 @@ def choose_tiles(key_size: int, dtype: torch.dtype, gpu: GpuInfo) -> Tiles:
     if not is_hopper(gpu):
         small, sweep = Tile(stages=2), Tile(keys, stages=2)
         return Tiles(Tile(), small, sweep, sweep, small)
-    if dtype == torch.float16:
+    if dtype == torch.float16:  # `gradients` must take the sweeps' tiles of values, which share a unit
         sweep = Tile(keys, stages=4)
         return Tiles(Tile(stages=2, use_tma=True), Tile(stages=4), sweep, sweep, Tile(stages=3))
 

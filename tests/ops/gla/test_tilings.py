@@ -132,6 +132,12 @@ def test_largest_heads():
     check(random_problem((1, 65, 1, 512, 512)), backend="triton")
 
 
+@pytest.mark.parametrize(("documents", "size"), [(1, 2048), (3, 2048), (4, 4096), (100, 4096)])
+def test_short_documents_get_longer_segments(documents, size):
+    sequences = Sequences(1, 16384, torch.zeros(documents + 1))
+    assert segments.choose_segment_size(sequences, 16, gpu.H100) == size
+
+
 @pytest.mark.parametrize("boundaries", [None, [0, 0, 384, 390, 700]])
 def test_segments_hand_on_a_state_that_lasts(short_segments, boundaries):
     problem = random_problem((2, 450, 2, 24, 40), boundaries=boundaries)

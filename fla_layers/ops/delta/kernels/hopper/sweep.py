@@ -139,11 +139,8 @@ def _carry(
         read_k, write = vectors.index(4 * slot + 1), vectors.index(4 * slot + 2)
         recalled = multiply(rounded, transposed(writers if REVERSE else readers))
         if READS:
-            q, scores, read_q = (
-                tile_at(keys, KEYS * slot + 1),
-                tile_at(squares, SQUARES * slot + 1),
-                vectors.index(4 * slot),
-            )
+            q, scores = tile_at(keys, KEYS * slot + 1), tile_at(squares, SQUARES * slot + 1)
+            read_q = vectors.index(4 * slot)
             result = multiply(shared_x, scores) if REVERSE else multiply(rounded, transposed(q))
         if out is not None:
             memory.wait_until_sent()
@@ -180,11 +177,10 @@ def _carry(
         state, _ = finish(0, (state, written))
         memory.release(ring, step)
 
-    if SUMMARISE:
-        if is_values:
-            gl.store(cut_states + exit * K * V + places, state, inside)
-        else:
-            gl.store(transitions + exit * K * K + (channels * K + values), state, (values < K) & (channels < K))
+    if SUMMARISE:  # by masks, since Triton 3.6 fails on a store in a branch that proves dead
+        gl.store(cut_states + exit * K * V + places, state, inside & is_values)
+        in_transition = (values < K) & (channels < K) & ~is_values
+        gl.store(transitions + exit * K * K + (channels * K + values), state, in_transition)
     elif final_out is not None and is_last:
         gl.store(final_out + own + places, state, inside)
     if out is not None:
