@@ -103,6 +103,7 @@ class GraphCapture:
     def free_memory(self) -> None:
         """Gives the pool and the allocator's cache back to the GPU. No graph captured so far may be replayed again."""
         with _capturing, torch.cuda.device(self._device):
+            torch.cuda.current_stream().synchronize()  # graphs replay there, which the allocator does not know
             self._pool = torch.cuda.MemPool()
             torch.cuda.empty_cache()
 
