@@ -115,8 +115,8 @@ class PassReplay:
 
     def release(self) -> None:
         """Frees the graphs and their memory, between two passes. They are captured again when they are needed."""
+        self._capture.free_memory()  # which waits for the last replay
         self._graphs.clear()
-        self._capture.free_memory()
 
     def close(self) -> None:
         self.release()
