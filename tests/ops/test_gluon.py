@@ -89,3 +89,5 @@ def test_tensors_at_odd_addresses(kind):
     problem = problem_of(kind)
     shifted = problem.map(lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x))
     check_chunks(shifted)
+    if kind != "kda":  # whose plain prepare loads such tensors through pointers, and rounds otherwise
+        assert_same_bits(problem.solve(backend="triton"), shifted.solve(backend="triton"))

@@ -77,15 +77,16 @@ def test_builds_run_together_hold_no_tensor_and_may_fail(monkeypatch):
 @pytest.mark.parametrize("name", ["chunk_gla", "chunk_gated_delta_rule", "attention", "gated_rms_norm"])
 def test_the_launches_find_their_builds_and_take_no_more_memory(name, monkeypatch):
     def peak():
+        torch.ones(1, device="cuda", requires_grad=True).exp().backward()  # its thread may hold the last gradients
+        gc.collect()
         torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
         both_passes(function, inputs)
-        return torch.cuda.max_memory_allocated()
+        return torch.cuda.max_memory_allocated() - before
 
     (function, inputs), threads = bound(calls(192, 56)[name], "triton", torch.bfloat16), []  # a size of its own
     ops.log_decay(torch.ones(1, device="cuda"))  # Triton's trial kernel
     monkeypatch.setattr(knobs.compilation, "listener", lambda **_: threads.append(threading.current_thread().name))
-    torch.ones(1, device="cuda", requires_grad=True).exp().backward()  # autograd's thread may hold the last gradients
-    gc.collect()
     assert peak() <= peak()
     assert threads and all(name.startswith("ThreadPoolExecutor") for name in threads)
 
