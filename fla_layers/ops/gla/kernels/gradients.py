@@ -58,22 +58,9 @@ def gradients_kernel(
         mild = place[2] == 0
         if place[2] > 0:
             mild = _tile(
-                tensors,
-                units_in,
-                d_units_in,
-                tl.program_id(0),
-                place,
-                scale,
-                H,
-                K,
-                V,
-                QKV,
-                BK,
-                BV,
-                OPERAND,
-                PRECISION,
+                tensors, units_in, d_units_in, tl.program_id(0), place, scale, H, K, V, QKV, BK, BV, OPERAND, PRECISION,
                 STEEP,
-            )
+            )  # fmt: skip
         mark(marks, mild)
     elif owns_marked(marks, tiles):
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), disable_licm=True):
