@@ -64,13 +64,13 @@ class PeerTuning:
             if other.split()[0] == kernel.split()[0]
         }
         for source, winners in [("replayed", own), ("borrowed", near)]:
-            if shortlist := [config for config in candidates if str(config) in winners]:
+            if shortlist := [config for config in candidates if _spelled(config) in winners]:
                 self.sources[source] = self._winners["device"]
                 return trial(shortlist)
         self.sources["afresh"] = self._device
         winner = trial(candidates)
         if self._file:
-            cases.setdefault(name, {})[kernel] = str(winner)
+            cases.setdefault(name, {})[kernel] = _spelled(winner)
             self._file.write_text(json.dumps(self._winners, indent=1) + "\n")
         return winner
 
@@ -80,6 +80,11 @@ def _describe(tuner: Any, options: dict[str, Any]) -> str:
     named = tuner.nargs | options
     dtypes = [str(x.dtype).removeprefix("torch.") for x in named.values() if hasattr(x, "dtype")]
     return f"{tuner.base_fn.__name__} {[named.get(key) for key in tuner.keys]} {' '.join(dtypes)}"
+
+
+def _spelled(config: Any) -> str:
+    """Triton's own text for it differs between releases."""
+    return ", ".join(f"{name}: {value}" for name, value in config.all_kwargs().items())
 
 
 def _fastest(tuner: Any, options: dict[str, Any], bench: Any, candidates: list[Any]) -> Any:

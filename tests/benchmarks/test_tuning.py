@@ -1,6 +1,7 @@
 """The winners of the peers' autotuners."""
 
 import json
+import re
 
 from benchmarks.cases import (
     delta,
@@ -37,6 +38,10 @@ class Kernel:
         return self.tiles
 
 
+def shipped_winners():
+    return json.loads((page.DOCS.parent / "benchmarks/fla-winners-h200.json").read_text())["cases"]
+
+
 def test_winners_are_recorded_replayed_and_borrowed(tmp_path):
     file, kernel = tmp_path / "winners.json", Kernel()
     first = PeerTuning("card", file)
@@ -53,8 +58,18 @@ def test_winners_are_recorded_replayed_and_borrowed(tmp_path):
     assert file.read_text() == saved
 
 
+def test_the_shipped_winners_are_spelled_as_this_triton_records_them(tmp_path):
+    file = tmp_path / "winners.json"
+    Kernel().launches(PeerTuning("card", file), "a", 32)
+    assert [*json.loads(file.read_text())["cases"]["a"].values()] == [
+        "TILE: 32, num_warps: 4, num_ctas: 1, num_stages: 3"
+    ]
+    for winners in shipped_winners().values():
+        assert all(re.search(r"num_warps: \d+, num_ctas: \d+, num_stages: \d+$", x) for x in winners.values())
+
+
 def test_fla_has_winners_for_every_chunk_case():
-    winners = json.loads((page.DOCS.parent / "benchmarks/fla-winners-h200.json").read_text())["cases"]
+    winners = shipped_winners()
     assert {case.name for case in gla.CHUNK_CASES} <= winners.keys()
     for case in gla.RAGGED_CASES + gla.VARIANT_CASES + gla.LENGTH_CASES:
         assert winners.keys() >= set(case.tuned_like) != set()
