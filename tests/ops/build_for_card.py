@@ -44,6 +44,7 @@ from fla_layers.ops.sparse.records import (
 from fla_layers.runtime import backend, gpu
 from fla_layers.runtime.op import forget_plans
 from fla_layers.runtime.sequences import Sequences
+from tests.ops.barriers import refuse_overlaid_barriers
 from tests.ops.cumsum.tilings import every_tiling
 from tests.ops.fused.launches import launch_fused
 from tests.ops.shared_memory import LIMITS
@@ -257,6 +258,7 @@ def main():
     parser.add_argument("requests", nargs="+")
     parser.add_argument("--no-binary", action="store_true", help="stop before LLVM and ptxas, which take most time")
     options = parser.parse_args()
+    refuse_overlaid_barriers()
     if options.no_binary:
         llvm.to_module = _stop_before_llvm
         if options.card == "sm_86":  # later cards have passes of their own after it

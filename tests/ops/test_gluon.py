@@ -1,5 +1,8 @@
 """What is particular to Hopper's kernels in Gluon. There, the recurrences' other tests in bfloat16 run them too."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -91,3 +94,28 @@ def test_tensors_at_odd_addresses(kind):
     check_chunks(shifted)
     if kind != "kda":  # whose plain prepare loads such tensors through pointers, and rounds otherwise
         assert_same_bits(problem.solve(backend="triton"), shifted.solve(backend="triton"))
+
+
+@pytest.fixture(scope="module")
+def shared_card():
+    """Another process keeps it busy, so it is switched between the two in the middle of kernels."""
+    work = "import torch; x = torch.zeros(2**26, device='cuda'); x += 1; print(flush=True)\nwhile True: x += 1"
+    with subprocess.Popen([sys.executable, "-c", work], stdout=subprocess.PIPE) as other:
+        try:
+            assert other.stdout.readline()
+            yield
+        finally:
+            other.kill()
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"), [("gla", 64), ("gla", 128), ("gla", 256), ("gated_delta", 128), ("kda", 128)]
+)
+def test_the_same_bits_on_a_card_that_another_process_shares(shared_card, kind, size):
+    problem = random_problem((8, 4096, 16, size, size), torch.bfloat16, kind=kind, states=False)
+    for run in (problem.solve, problem.infer):
+        first = run(backend="triton")
+        for _ in range(5):
+            # All are queued before any is read, so that the card has a whole slice of work.
+            for results in [run(backend="triton") for _ in range(8)]:
+                assert_same_bits(first, results)

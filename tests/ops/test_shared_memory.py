@@ -3,6 +3,7 @@
 import pytest
 
 from tests.ops import compile_all
+from tests.ops.barriers import overlaid_barriers
 from tests.ops.shared_memory import LARGEST, all_kernels, kernel_of, memory_use, too_large
 
 
@@ -14,11 +15,21 @@ def test_the_largest_tiles_fit_shared_memory(card_name):
 
 
 def test_the_kernels_in_gluon_build():
-    """They have no interpreter, so this is all that checks them without a GPU."""
+    """They have no interpreter, so this is all that checks them without a GPU. A build also checks their barriers."""
     builds = [build for build in LARGEST["sm_90"] if kernel_of(build).startswith("hopper_")]
     built = memory_use("sm_90", "--no-binary", *builds)
     assert list(built) == builds != []
     assert too_large("sm_90", built) == {}
+
+
+@pytest.mark.parametrize(("offset", "is_overlaid"), [(0, True), (8184, True), (8192, False), (8200, True)])
+def test_a_barrier_under_another_buffer_is_found(offset, is_overlaid):
+    placed = f"""
+        %0 = ttg.local_alloc {{allocation.offset = {offset} : i32}} : () -> !ttg.memdesc<2x1xi64, #a, #smem, mutable>
+        %1 = ttg.local_alloc {{allocation.offset = 0 : i32}} : () -> !ttg.memdesc<64x64xbf16, #b, #smem, mutable>
+        }}) {{allocation.offset = 8208 : i32, allocation.size = 16 : i32}} : (tensor<64xi32, #c>) -> i32
+    """
+    assert overlaid_barriers(placed) == [offset] * is_overlaid
 
 
 @pytest.mark.parametrize("card_name", LARGEST)

@@ -95,15 +95,24 @@ def wait_until_sent(BUT: gl.constexpr = 0) -> None:
 
 
 @gluon.jit
-def new_ring(SLOTS: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr) -> gl.tuple:
-    """The barriers through which some warps pass slots of shared memory to others. Turn n uses slot n % SLOTS."""
-    filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    emptied = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(SLOTS):
-        mbarrier.init(filled.index(slot), WRITERS)
-        mbarrier.init(emptied.index(slot), READERS)
+def new_ring(SLOTS: gl.constexpr, WRITERS: gl.constexpr = 1, READERS: gl.constexpr = 0) -> gl.tuple:
+    """The barriers through which some warps pass slots of shared memory to others. Turn n uses slot n % SLOTS.
+
+    READERS are those that `release`. Without any there is no barrier for that, and none may be made: the compiler gives
+    an unused one's memory to a tile, and the card writes the barrier over the tile when it switches between processes.
+    """
+    filled = _new_barriers(SLOTS, WRITERS)
+    ring = (filled, _new_barriers(SLOTS, READERS)) if READERS > 0 else (filled,)
     hopper.fence_async_shared()
-    return filled, emptied
+    return ring
+
+
+@gluon.jit
+def _new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(index), ARRIVALS)
+    return barriers
 
 
 @gluon.jit

@@ -39,7 +39,7 @@ def hopper_channel_gradients_kernel(
     TURNS: gl.constexpr = (V + C - 1) // C
     BLOCKS: gl.constexpr = (K + C - 1) // C
     tiles, keys, gates = memory.new_tiles(errors_in, 10), memory.new_tiles(q_in, 2), memory.new_tiles(g_in, 1)
-    vectors, ring, arrived = memory.new_vectors(3), memory.new_ring(2, 1, 1), memory.new_ring(1, 1, 1)
+    vectors, ring, arrived = memory.new_vectors(3), memory.new_ring(2), memory.new_ring(1)
     q, k, g, norm_k, beta = tile_at(keys, 0), tile_at(keys, 1), tile_at(gates, 0), vectors.index(1), vectors.index(2)
     sources, tokens = (errors_in, d_output_in, dv_in, states_in, d_states_in), (boundaries, sequences, length)
     count = memory.count_turns(jobs, TURNS)

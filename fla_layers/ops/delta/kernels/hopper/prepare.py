@@ -22,7 +22,7 @@ def hopper_prepare_kernel(
     factors_out: gl.tensor, scores_out: gl.tensor, solve_out: gl.tensor, scale: gl.tensor, jobs: gl.tensor,
     sequences: gl.tensor, length: gl.tensor, H: gl.constexpr, GROUP: gl.constexpr, SHARED: gl.constexpr,
 ) -> None:  # fmt: skip
-    ring, keys, vectors = memory.new_ring(1, 1, 1), memory.new_tiles(q_in, 2), memory.new_vectors(4)
+    ring, keys, vectors = memory.new_ring(1), memory.new_tiles(q_in, 2), memory.new_vectors(4)
     q, k, results = tile_at(keys, 0), tile_at(keys, 1), memory.new_tiles(solve_out, 2)
     norm_q, norm_k, high, weights = vectors.index(0), vectors.index(1), vectors.index(2), vectors.index(3)
     sources, rows = (q_in, k_in, g_in, beta_in), (boundaries, sequences, length)

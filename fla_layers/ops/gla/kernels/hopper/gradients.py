@@ -24,7 +24,7 @@ def hopper_gla_gradients_kernel(
 ) -> None:  # fmt: skip
     TURNS: gl.constexpr = (V + C - 1) // C + 1
     # After the slots come `earlier` and a scratch tile. A disguised index keeps their addresses out of registers.
-    ring, tiles = memory.new_ring(STAGES, 1, 1), memory.new_tiles(q_in, 4 * STAGES + 2)
+    ring, tiles = memory.new_ring(STAGES), memory.new_tiles(q_in, 4 * STAGES + 2)
     decays.as_earlier(tile_at(tiles, 4 * STAGES))
     sources, targets = (q_in, k_in, g_in, v_in, d_output_in, states_in, d_states_in), (dq_out, dk_out, dg_out)
     rows, count = (boundaries, sequences, length), memory.count_turns(jobs, TURNS)

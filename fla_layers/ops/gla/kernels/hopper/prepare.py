@@ -23,7 +23,7 @@ def hopper_gla_prepare_kernel(
     STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
     BLOCKS: gl.constexpr = (K + C - 1) // C
-    ring, tiles = memory.new_ring(STAGES, 1, 1), memory.new_tiles(q_in, 4 * STAGES)
+    ring, tiles = memory.new_ring(STAGES), memory.new_tiles(q_in, 4 * STAGES)
     earlier = decays.as_earlier(memory.new_square(gl.bfloat16))
     sources, rows, count = (q_in, k_in, g_in), (boundaries, sequences, length), memory.count_turns(jobs, BLOCKS)
     for turn in range(gl.minimum(STAGES - 1, count)):

@@ -27,11 +27,11 @@ def hopper_gla_single_pass_kernel(
     rows, columns = registers.indices(registers.zeros(C))
     in_states = own * C * C + (rows * C + columns)
 
-    state, handover = memory.new_square(gl.float32), memory.new_ring(2, 1, 1)
+    state, handover = memory.new_square(gl.float32), memory.new_ring(2)
     state.store(registers.zeros(C) if initial_in is None else gl.load(initial_in + in_states))
     shared = state, handover, decays.as_earlier(memory.new_square(gl.bfloat16))
-    even = memory.new_ring(STAGES, 1, 1), memory.new_tiles(q_in, 4 * STAGES)
-    odd = memory.new_ring(STAGES, 1, 1), memory.new_tiles(q_in, 4 * STAGES)
+    even = memory.new_ring(STAGES), memory.new_tiles(q_in, 4 * STAGES)
+    odd = memory.new_ring(STAGES), memory.new_tiles(q_in, 4 * STAGES)
     memory.publish(handover, 0)
     sources = q_in, k_in, g_in, v_in
     gl.warp_specialize(
