@@ -19,7 +19,7 @@ from fla_layers.cli.output_folder import LOG_NAME
 CASES = [
     Case(f"--model {preset}{flags}", "step", settings={"steps": 100})
     for preset in ("340M", "340M-delta")
-    for flags in ("", " --cuda-graph", " --optimizer muon")
+    for flags in ("", " --no-cuda-graph", " --optimizer muon")
 ]
 INTERVALS = 10
 

@@ -72,7 +72,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--gradient-accumulation", type=flags.count, metavar="N", help="batches in one step (default: 1)")
     add("--gradient-checkpointing", action=argparse.BooleanOptionalAction, help="trade time for activation memory")
     add("--compile", action=argparse.BooleanOptionalAction, help="run each block through torch.compile")
-    add("--cuda-graph", action=argparse.BooleanOptionalAction, help="replay each batch's passes as a CUDA graph")
+    add(
+        "--cuda-graph",
+        action=argparse.BooleanOptionalAction,
+        help="replay the forward and backward pass as a CUDA graph (default: where that is safe)",
+    )
     add(
         "--dense-warmup-steps",
         type=flags.steps,

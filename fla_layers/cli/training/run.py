@@ -133,12 +133,12 @@ class Run:
 
     def _may_replay(self) -> bool:
         settings = self.plan.settings
-        if not settings.cuda_graph:
+        if settings.cuda_graph is False:
             return False
         obstacle = obstacle_to_replay(self.model, settings, self.arguments.device, self.backend, self.ranks.launched)
-        if obstacle:
+        if obstacle and settings.cuda_graph:
             raise CommandError(f"--cuda-graph is set, but {obstacle}; pass --no-cuda-graph")
-        return True
+        return not obstacle
 
     def _check_may_save(self) -> None:
         with tempfile.TemporaryDirectory() as scratch:

@@ -44,9 +44,9 @@ def flags(start):
     ids=["plain", "accumulation", "checkpointing", "lora", "delta"],
 )
 def test_a_replayed_run_equals_an_eager_one(tmp_path, flags, replays, others, passes):
-    assert train(tmp_path / "eager", *flags, *others) == 0
+    assert train(tmp_path / "eager", *flags, *others, "--no-cuda-graph") == 0
     assert not replays
-    assert train(tmp_path / "replayed", *flags, *others, "--cuda-graph") == 0
+    assert train(tmp_path / "replayed", *flags, *others) == 0
     assert len(replays) == passes - 1 > len(set(replays))
     name = "adapter_model.safetensors" if "--lora" in others else "model.safetensors"
     assert_same_run(tmp_path / "replayed", tmp_path / "eager", exact=False, name=name)
@@ -58,7 +58,7 @@ def test_master_weights_take_autocasts_step_with_each_mixer(tmp_path, start):
     config = {"hidden_size": 64, "num_heads": 2, "num_hidden_layers": 5, "mixers": mixers}
     (file := tmp_path / "config.json").write_text(json.dumps(config))
     flags = [*start, "--model", file, "--precision", "bfloat16", "--schedule", "constant"]
-    assert train(tmp_path / "masters", *flags, "--max-steps", 1, "--cuda-graph") == 0
+    assert train(tmp_path / "masters", *flags, "--max-steps", 1) == 0
     assert train(tmp_path / "autocast", *flags, "--max-steps", 1, "--no-cuda-graph") == 0
     for name in ("model.safetensors", "checkpoints/step-1/optimizer.safetensors"):
         found, expected = (load_file(tmp_path / run / name) for run in ("masters", "autocast"))
@@ -87,7 +87,7 @@ def test_a_run_goes_on_after_a_capture_fails(tmp_path, start, replays, monkeypat
         return result[0].item() if replays else result
 
     monkeypatch.setattr(replay.PassReplay, "_record", waiting)
-    assert train(tmp_path / "failed", *flags, "--cuda-graph") == 0
+    assert train(tmp_path / "failed", *flags) == 0
     assert replays and capsys.readouterr().err.count("Going on without CUDA graphs, since a capture failed") == 1
     assert train(tmp_path / "eager", *flags, "--no-cuda-graph") == 0
     assert_same_run(tmp_path / "failed", tmp_path / "eager")
