@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.case import Contest, OpCase
-from benchmarks.cases.delta_peer import GATE_BOUND, SAFE_GATE, Op, fla_op, with_any_triton
+from benchmarks.cases.delta_peer import GATE_BOUND, SAFE_GATE, Op, fla_op
 from benchmarks.cases.gla import document_boundaries
 from benchmarks.measure import DEVICE
 from benchmarks.ops import op_suite
@@ -49,8 +49,6 @@ def chunk_contest(workload: Workload, backward: bool, **peer_options: Any) -> Co
     kind, (batch, time, _, heads, key_size, value_size), bounded = workload
     inputs = workload.random_inputs()
     d_output = torch.randn_like(inputs["v"])
-    # All gradients are computed. Those left out here are the ones that fla has least accurately, or wrong.
-    compared = ["v"] if kind == "mamba2" else ["q", "k", "v"]
 
     def run(op: Op, inputs: dict[str, Tensor], d_output: Tensor, **options: Any) -> list[Tensor]:
         leaves = {name: x.detach().requires_grad_(backward) for name, x in inputs.items()}
@@ -58,7 +56,7 @@ def chunk_contest(workload: Workload, backward: bool, **peer_options: Any) -> Co
         if not backward:
             return [output]
         gradients = dict(zip(leaves, torch.autograd.grad(output, list(leaves.values()), d_output), strict=True))
-        return [output.detach(), *(gradients[name] for name in compared)]
+        return [output.detach(), *(gradients[name] for name in "qkv")]  # fla has the others less accurately
 
     def peer() -> list[Tensor]:
         return run(fla_op(kind), inputs, d_output, **peer_options, **SAFE_GATE if bounded else {})
@@ -71,7 +69,7 @@ def chunk_contest(workload: Workload, backward: bool, **peer_options: Any) -> Co
     per_token = 2 * (1 + reads) * key_size * value_size + 2 * 64 * reads * (key_size + value_size)
     return Contest(
         partial(run, OURS[kind][0], inputs, d_output),
-        partial(with_any_triton, peer) if kind == "mamba2" else peer,
+        peer,
         3 * input_bytes + 2 * d_output.nbytes if backward else input_bytes + d_output.nbytes,
         batch * time * heads * per_token * (3 if backward else 1),
         variants={} if peer_options else {"packed": packed},

@@ -35,11 +35,20 @@ COLUMNS: dict[str, Callable[[Result], str]] = {
 _AGAINST_FLA = "Ours", "fla", "Speed-up"
 
 
+def _capitalized(text: str) -> str:
+    return text[0].upper() + text[1:]
+
+
+def _heading(work: str) -> str:
+    """Most works are words, and some are an op's name."""
+    return f"**`{work}`**" if work.isidentifier() and "_" in work else f"**{_capitalized(work)}**"
+
+
 def table_by_work(run: Run, first: str, *columns: str) -> str:
     rows = []
     groups = grouped(measured(run), lambda result: result["work"])
     for work, results in groups.items():
-        rows += [[f"**{work[0].upper()}{work[1:]}**"]] * (len(groups) > 1)
+        rows += [[_heading(work)]] * (len(groups) > 1)
         rows += [[case_name(result), *(COLUMNS[column](result) for column in columns)] for result in results]
     return table([first, *columns], rows)
 
@@ -56,7 +65,7 @@ def _speed_ups(results: list[Result], key: Callable[[Result], str]) -> str:
 
     rows = [
         [
-            name[0].upper() + name[1:],
+            _capitalized(name),
             str(len(group)),
             of(group, speed_up),
             of(group, lambda result: speed_up(result, "eager_ms")) if "eager_ms" in group[0]["ours"] else "",
@@ -122,36 +131,65 @@ def fused(run: Run) -> list[str]:
     return [table_by_work(run, "Op and shape", *columns)]
 
 
+def _beside_peers(
+    run: Run, first: str, rivals: dict[str, str], others: dict[str, str], *columns: str
+) -> tuple[str, list[Result]]:
+    """A table with a column for each peer, from its name to its heading, and the result behind each row.
+
+    Each peer was timed beside a run of ours. A row is the one with the fastest of the `rivals`.
+    """
+    peers, rows, shown = rivals | others, [], []
+    works = grouped(measured(run), lambda result: result["work"])
+    for work, group in works.items():
+        rows += [[_heading(work)]] * (len(works) > 1)
+        for results in grouped(group, lambda result: result["case"]).values():
+            if contested := [result for result in results if result["peer"]["name"] in rivals]:
+                shown.append(best := min(contested, key=lambda result: result["peer"]["ms"]))
+                times = {result["peer"]["name"]: milliseconds(result["peer"]["ms"]) for result in results}
+                ours, *rest = (COLUMNS[column](best) for column in ("Ours", "Speed-up", *columns))
+                rows.append([case_name(best), ours, *(times.get(peer, "") for peer in peers), *rest])
+    return table([first, "Ours", *peers.values(), "Speed-up", *columns], rows), shown
+
+
+def merge(run: Run) -> list[str]:
+    return [_beside_peers(run, "Tokens, states, H, D", {"FlashInfer": "FlashInfer"}, {}, "Floor", "Eager")[0]]
+
+
 def cascade(run: Run) -> list[str]:
-    """Each peer was timed beside a run of ours. A row is the one with the faster of FlashInfer's cascades."""
-    peers = {"FlashInfer fa2": "`fa2`", "FlashInfer default": "Default", "FlashInfer unshared": "Unshared"}
-    rows, ratios, beaten = [], [], 0
-    for results in grouped(measured(run), lambda result: result["case"]).values():
-        times = {result["peer"]["name"]: result["peer"]["ms"] for result in results}
-        if cascades := [result for result in results if result["peer"]["name"] != "FlashInfer unshared"]:
-            best = min(cascades, key=lambda result: result["peer"]["ms"])
-            cells = [milliseconds(times[peer]) if peer in times else "" for peer in peers]
-            ours, *rest = (COLUMNS[column](best) for column in ("Ours", "Speed-up", "Floor", "Eager"))
-            rows.append([case_name(best), ours, *cells, *rest])
-            ratios.append(speed_up(best))
-            beaten += min(times.values()) < best["ours"]["ms"]
+    cascades, others = {"FlashInfer fa2": "`fa2`", "FlashInfer default": "Default"}, {"FlashInfer unshared": "Unshared"}
+    text, shown = _beside_peers(run, "Rows, prefix, suffix, H, Hkv", cascades, others, "Floor", "Eager")
+    beaten = {result["case"] for result in measured(run) if speed_up(result) < 1}
     return [
-        table(["Rows, prefix, suffix, H, Hkv", "Ours", *peers.values(), "Speed-up", "Floor", "Eager"], rows),
-        f"Speed-up in geometric mean: {spread(ratios)}. A peer is faster than ours in {beaten} of {len(rows)} rows.",
+        text,
+        f"Speed-up in geometric mean: {spread([speed_up(result) for result in shown])}. "
+        f"A peer is faster than ours in {len(beaten)} of {len(shown)} rows.",
     ]
+
+
+def attention(run: Run) -> list[str]:
+    return [_beside_peers(run, "B, T, H, D", {"flash": "flash"}, {"cuDNN": "cuDNN"}, "Floor", "Eager", "Peak MiB")[0]]
+
+
+def neighborhood(run: Run) -> list[str]:
+    return [_beside_peers(run, "B, T, H, D and mode", {"Flex": "Flex"}, {}, "Floor", "Eager", "Peak MiB")[0]]
+
+
+def scans(run: Run) -> list[str]:
+    return [_beside_peers(run, "Shape", {"torch": "torch", "fla": "fla"}, {}, "Share of copy bandwidth", "Eager")[0]]
 
 
 def sparse(run: Run) -> list[str]:
+    lengths = sorted({result["tokens"] for result in measured(run)})
     dense = {result["tokens"]: result["wall_ms"] for result in measured(run) if result["step"].startswith("dense")}
+
+    def cell(result: Result | None) -> str:
+        if result is None:
+            return ""
+        ratio = f" (**{dense[result['tokens']] / result['wall_ms']:.1f}**)" if result["tokens"] in dense else ""
+        return f"{result['wall_ms']:,.1f}{ratio}, {result['peak_gib']:.1f} GiB"
+
     rows = [
-        [
-            result["step"],
-            f"{result['tokens']:,}",
-            f"{result['wall_ms']:,.1f}",
-            f"{dense[result['tokens']] / result['wall_ms']:.1f}" if result["tokens"] in dense else "",
-            optional(result, "kernel_ms", ",.1f"),
-            f"{result['peak_gib']:.1f}",
-        ]
-        for result in measured(run)
+        [_capitalized(step), *(cell({result["tokens"]: result for result in results}.get(n)) for n in lengths)]
+        for step, results in grouped(measured(run), lambda result: result["step"]).items()
     ]
-    return [table(["Step", "Tokens", "Wall time, ms", "Speed-up", "Kernel time, ms", "Peak GiB"], rows)]
+    return [table(["ms (speed-up), peak", *(f"{length:,} tokens" for length in lengths)], rows)]

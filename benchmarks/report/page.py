@@ -16,10 +16,13 @@ ENVIRONMENT: Run = {
     "device": "NVIDIA H200",
     "versions": {
         "torch": "2.11.0",
-        "triton": "3.6.0",
+        "triton": "3.9.0",
         "transformers": "5.17.0",
         "fla-core": "0.6.2",
         "flashinfer-python": "0.6.18.post1",
+        "liger-kernel": "0.8.7",
+        "causal-conv1d": "1.7.0",
+        "mamba-ssm": "2.3.2.post1",
     },
 }
 # Each marked part, with the suites that it is made of.
@@ -29,13 +32,14 @@ SECTIONS: dict[str, tuple[tuple[str, ...], Callable[..., list[str]]]] = {
     "gla-decode": (("gla-decode",), op_tables.decode),
     "delta": (("delta",), delta_tables.chunk),
     "delta-decode": (("delta-decode",), delta_tables.decode),
-    "delta-accuracy": (("delta-accuracy",), delta_tables.accuracy),
     "fused": (("fused",), op_tables.fused),
+    "scans": (("scans",), op_tables.scans),
+    "scans-small": (("scans-small",), op_tables.scans),
+    "merge": (("merge",), op_tables.merge),
     "cascade": (("cascade",), op_tables.cascade),
-    **{
-        suite: ((suite,), TABLES[suite])
-        for suite in ("training", "generation", "parity", "patch", "llama-1b", "logprobs", "hybrid-prefixes", "trl")
-    },
+    "attention": (("attention",), op_tables.attention),
+    "neighborhood": (("neighborhood",), op_tables.neighborhood),
+    **{suite: ((suite,), make) for suite, make in TABLES.items() if suite not in ("smollm2", "trl-cpu")},
 }
 SUITES = [suite for suites, _ in SECTIONS.values() for suite in suites]
 MARKED = re.compile(r"(<!-- generated: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)

@@ -31,7 +31,6 @@ def small_delta_workloads(monkeypatch):
     for name, workload in delta.WORKLOADS.items():
         monkeypatch.setitem(delta.WORKLOADS, name, workload._replace(shape=(2, 9, 1, 2, 4, 6)))
     monkeypatch.setattr(delta, "fla_op", lambda *_: oracle_for_fla)
-    monkeypatch.setattr(delta, "with_any_triton", lambda call: call())
     monkeypatch.setattr(delta_accuracy, "LENGTH", 9)
 
 
