@@ -65,7 +65,9 @@ def test_the_shipped_winners_are_spelled_as_this_triton_records_them(tmp_path):
         "TILE: 32, num_warps: 4, num_ctas: 1, num_stages: 3"
     ]
     for winners in shipped_winners().values():
-        assert all(re.search(r"num_warps: \d+, num_ctas: \d+, num_stages: \d+$", x) for x in winners.values())
+        assert all(
+            re.search(r"num_warps: \d+, num_ctas: \d+, num_stages: \d+(, maxnreg: \d+)?$", x) for x in winners.values()
+        )
 
 
 def test_fla_has_winners_for_every_chunk_case():
