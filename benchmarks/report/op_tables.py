@@ -162,7 +162,7 @@ def cascade(run: Run) -> list[str]:
     return [
         text,
         f"Speed-up in geometric mean: {spread([speed_up(result) for result in shown])}. "
-        f"A peer is faster than ours in {len(beaten)} of {len(shown)} rows.",
+        f"On the device, a peer is faster than ours in {len(beaten)} of {len(shown)} rows.",
     ]
 
 

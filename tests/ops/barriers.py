@@ -23,7 +23,9 @@ def overlaid_barriers(text):
     for line in text.splitlines():
         if placed := _PLACED.search(line):
             start, size, is_barrier = int(placed[1]), int(placed[2] or 1), False
-            if declared := _DECLARED.search(line):
+            if "ttg.local_alloc" in line:
+                if not (declared := _DECLARED.search(line)):
+                    raise ValueError(f"cannot tell the size of {line.strip()}")
                 size = math.prod(map(int, declared[1].split("x"))) * int(declared[3]) // 8
                 is_barrier = declared[2] + declared[3] == "i64"
             buffers.append((start, start + size, is_barrier))

@@ -1,5 +1,6 @@
 """What is particular to Hopper's kernels in Gluon. There, the recurrences' other tests in bfloat16 run them too."""
 
+import os
 import subprocess
 import sys
 
@@ -99,7 +100,10 @@ def test_tensors_at_odd_addresses(kind):
 @pytest.fixture(scope="module")
 def shared_card():
     """Another process keeps it busy, so it is switched between the two in the middle of kernels."""
-    work = "import torch; x = torch.zeros(2**26, device='cuda'); x += 1; print(flush=True)\nwhile True: x += 1"
+    work = (
+        "import os, torch; x = torch.zeros(2**26, device='cuda'); x += 1; print(flush=True)\n"
+        f"while os.getppid() == {os.getpid()}: x += 1"
+    )
     with subprocess.Popen([sys.executable, "-c", work], stdout=subprocess.PIPE) as other:
         try:
             assert other.stdout.readline()

@@ -1,10 +1,13 @@
 """The largest tiling of each kernel, lowered for a small card and a large one. `make compile-all` has the rest."""
 
+import subprocess
+import sys
+
 import pytest
 
 from tests.ops import compile_all
 from tests.ops.barriers import overlaid_barriers
-from tests.ops.shared_memory import LARGEST, all_kernels, kernel_of, memory_use, too_large
+from tests.ops.shared_memory import CHECKOUT, LARGEST, all_kernels, kernel_of, memory_use, too_large
 
 
 @pytest.mark.parametrize("card_name", ["sm_86", pytest.param("sm_90", marks=pytest.mark.slow)])
@@ -30,6 +33,26 @@ def test_a_barrier_under_another_buffer_is_found(offset, is_overlaid):
         }}) {{allocation.offset = 8208 : i32, allocation.size = 16 : i32}} : (tensor<64xi32, #c>) -> i32
     """
     assert overlaid_barriers(placed) == [offset] * is_overlaid
+
+
+def test_a_build_fails_on_barriers_that_are_never_used():
+    with_readers = (
+        "from tests.ops.build_for_card import main\n"
+        "from fla_layers.ops.recurrence.gluon import memory\n"
+        "source = memory.new_ring.src.replace('READERS > 0', 'True').replace(', READERS)', ', 1)')\n"
+        "memory.new_ring._unsafe_update_src(source)\n"
+        "main()"
+    )
+    command = [
+        sys.executable,
+        "-c",
+        with_readers,
+        "sm_90",
+        "--no-binary",
+        "gla:bfloat16:64:64/hopper_gla_prepare_kernel/1",
+    ]
+    done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True)
+    assert "hopper_gla_prepare_kernel has barriers under other buffers, at [0]" in done.stderr
 
 
 @pytest.mark.parametrize("card_name", LARGEST)
