@@ -1,6 +1,7 @@
 """The tables on ops. Each function returns the paragraphs of one run."""
 
 from collections.abc import Callable
+from functools import partial
 
 from benchmarks.report.cells import (
     Result,
@@ -17,10 +18,19 @@ from benchmarks.report.cells import (
     table,
 )
 
+
+def _peer_time(name: str, result: Result) -> str:
+    times = result.get("peers", {result["peer"]["name"]: result["peer"]["ms"]})
+    return milliseconds(times[name]) if name in times else ""
+
+
 COLUMNS: dict[str, Callable[[Result], str]] = {
     "Ours": lambda result: milliseconds(result["ours"]["ms"]),
-    "fla": lambda result: milliseconds(result["peer"]["ms"]),
-    "`torch.compile`": lambda result: milliseconds(result["peer"]["ms"]),
+    **{name: partial(_peer_time, name) for name in ("fla", "torch", "FlashInfer", "flash", "cuDNN", "Flex")},
+    "`torch.compile`": partial(_peer_time, "torch.compile"),
+    "`fa2`": partial(_peer_time, "FlashInfer fa2"),
+    "Default": partial(_peer_time, "FlashInfer default"),
+    "Unshared": partial(_peer_time, "FlashInfer unshared"),
     "Plain PyTorch": lambda result: milliseconds(result["beside"]["eager"]["ms"]),
     "Speed-up": lambda result: f"{speed_up(result):.2f}",
     "Floor": lambda result: milliseconds(result["floor_ms"]),
@@ -131,51 +141,44 @@ def fused(run: Run) -> list[str]:
     return [table_by_work(run, "Op and shape", *columns)]
 
 
-def _beside_peers(
-    run: Run, first: str, rivals: dict[str, str], others: dict[str, str], *columns: str
-) -> tuple[str, list[Result]]:
-    """A table with a column for each peer, from its name to its heading, and the result behind each row.
-
-    Each peer was timed beside a run of ours. A row is the one with the fastest of the `rivals`.
-    """
-    peers, rows, shown = rivals | others, [], []
-    works = grouped(measured(run), lambda result: result["work"])
-    for work, group in works.items():
-        rows += [[_heading(work)]] * (len(works) > 1)
-        for results in grouped(group, lambda result: result["case"]).values():
-            if contested := [result for result in results if result["peer"]["name"] in rivals]:
-                shown.append(best := min(contested, key=lambda result: result["peer"]["ms"]))
-                times = {result["peer"]["name"]: milliseconds(result["peer"]["ms"]) for result in results}
-                ours, *rest = (COLUMNS[column](best) for column in ("Ours", "Speed-up", *columns))
-                rows.append([case_name(best), ours, *(times.get(peer, "") for peer in peers), *rest])
-    return table([first, "Ours", *peers.values(), "Speed-up", *columns], rows), shown
+def _against_fastest(run: Run, *rivals: str) -> Run:
+    """Each peer was timed beside a run of ours. Keeps each case's run with the fastest rival, and all peers' times."""
+    kept = []
+    for results in grouped(measured(run), lambda result: (result["case"], result["work"])).values():
+        if contested := [result for result in results if result["peer"]["name"] in rivals]:
+            times = {result["peer"]["name"]: result["peer"]["ms"] for result in results}
+            kept.append(min(contested, key=lambda result: result["peer"]["ms"]) | {"peers": times})
+    return run | {"results": kept}
 
 
 def merge(run: Run) -> list[str]:
-    return [_beside_peers(run, "Tokens, states, H, D", {"FlashInfer": "FlashInfer"}, {}, "Floor", "Eager")[0]]
+    return [table_by_work(run, "Tokens, states, H, D", "Ours", "FlashInfer", "Speed-up", "Floor", "Eager")]
 
 
 def cascade(run: Run) -> list[str]:
-    cascades, others = {"FlashInfer fa2": "`fa2`", "FlashInfer default": "Default"}, {"FlashInfer unshared": "Unshared"}
-    text, shown = _beside_peers(run, "Rows, prefix, suffix, H, Hkv", cascades, others, "Floor", "Eager")
+    shown = _against_fastest(run, "FlashInfer fa2", "FlashInfer default")
+    columns = "Ours", "`fa2`", "Default", "Unshared", "Speed-up", "Floor", "Eager"
+    ratios = [speed_up(result) for result in measured(shown)]
     beaten = {result["case"] for result in measured(run) if speed_up(result) < 1}
     return [
-        text,
-        f"Speed-up in geometric mean: {spread([speed_up(result) for result in shown])}. "
-        f"On the device, a peer is faster than ours in {len(beaten)} of {len(shown)} rows.",
+        table_by_work(shown, "Rows, prefix, suffix, H, Hkv", *columns),
+        f"Speed-up in geometric mean: {spread(ratios)}. "
+        f"On the device, a peer is faster than ours in {len(beaten)} of {len(ratios)} rows.",
     ]
 
 
 def attention(run: Run) -> list[str]:
-    return [_beside_peers(run, "B, T, H, D", {"flash": "flash"}, {"cuDNN": "cuDNN"}, "Floor", "Eager", "Peak MiB")[0]]
+    columns = "Ours", "flash", "cuDNN", "Speed-up", "Floor", "Eager", "Peak MiB"
+    return [table_by_work(_against_fastest(run, "flash"), "B, T, H, D", *columns)]
 
 
 def neighborhood(run: Run) -> list[str]:
-    return [_beside_peers(run, "B, T, H, D and mode", {"Flex": "Flex"}, {}, "Floor", "Eager", "Peak MiB")[0]]
+    return [table_by_work(run, "B, T, H, D and mode", "Ours", "Flex", "Speed-up", "Floor", "Eager", "Peak MiB")]
 
 
 def scans(run: Run) -> list[str]:
-    return [_beside_peers(run, "Shape", {"torch": "torch", "fla": "fla"}, {}, "Share of copy bandwidth", "Eager")[0]]
+    columns = "Ours", "torch", "fla", "Speed-up", "Share of copy bandwidth", "Eager"
+    return [table_by_work(_against_fastest(run, "torch", "fla"), "Shape", *columns)]
 
 
 def sparse(run: Run) -> list[str]:
