@@ -32,6 +32,15 @@ def new_tiles(tokens: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_m
 
 
 @gluon.jit
+def new_slots(tokens: tma.tensor_descriptor, SLOTS: gl.constexpr, TILES: gl.constexpr) -> gl.tuple:
+    """A buffer for each tile of a slot. Triton 3.9 takes long to trace an index into one that holds them all."""
+    buffers: gl.tuple = ()
+    for _ in gl.static_range(TILES):
+        buffers += (new_tiles(tokens, SLOTS),)
+    return buffers
+
+
+@gluon.jit
 def tile_at(tiles: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_memory_descriptor:
     return tiles.index(index).reshape([tiles.shape[4], tiles.shape[5]])
 

@@ -23,9 +23,9 @@ def hopper_gla_gradients_kernel(
     V: gl.constexpr, GROUP: gl.constexpr, STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
     TURNS: gl.constexpr = (V + C - 1) // C + 1
-    # After the slots come `earlier` and a scratch tile. A disguised index keeps their addresses out of registers.
-    ring, tiles = memory.new_ring(STAGES), memory.new_tiles(q_in, 4 * STAGES + 2)
-    decays.as_earlier(tile_at(tiles, 4 * STAGES))
+    # The spare tiles are `earlier` and a scratch. A disguised index keeps their addresses out of registers.
+    ring, tiles, spare = memory.new_ring(STAGES), memory.new_slots(q_in, STAGES, 4), memory.new_tiles(q_in, 2)
+    decays.as_earlier(tile_at(spare, 0))
     sources, targets = (q_in, k_in, g_in, v_in, d_output_in, states_in, d_states_in), (dq_out, dk_out, dg_out)
     rows, count = (boundaries, sequences, length), memory.count_turns(jobs, TURNS)
     for turn in range(STAGES):
@@ -33,9 +33,9 @@ def hopper_gla_gradients_kernel(
     for last in tl.range(TURNS - 1, count, TURNS, disable_licm=True):
         d_queries, d_keys, d_scores, products = (registers.zeros(C),) * 4
         for turn in tl.range(last - TURNS + 1, last, disable_licm=True):
-            first = 4 * memory.receive(ring, turn)
-            v, d_output = transposed(tile_at(tiles, first)), tile_at(tiles, first + 1)
-            state, d_state = transposed(tile_at(tiles, first + 2)), tile_at(tiles, first + 3)
+            slot = memory.receive(ring, turn)
+            v, d_output = transposed(tile_at(tiles[0], slot)), tile_at(tiles[1], slot)
+            state, d_state = transposed(tile_at(tiles[2], slot)), tile_at(tiles[3], slot)
             started: gl.tuple = (
                 multiply(state, transposed(d_output), d_queries),
                 multiply(transposed(d_state), v, d_keys),
@@ -45,32 +45,32 @@ def hopper_gla_gradients_kernel(
             _fetch(sources, rows, ring, tiles, turn + STAGES, count, H, K, V, GROUP)
         d_decay, d_scores = settled(registers.diagonal_of(products))[:, None], registers.causal(d_scores * scale)
 
-        first = 4 * memory.receive(ring, last)
-        q, k, g = tile_at(tiles, first), tile_at(tiles, first + 1), tile_at(tiles, first + 2)
-        memory.share(tile_at(tiles, first + 3), d_scores)
-        d_prepared = d_queries, d_keys, tile_at(tiles, first + 3), d_decay
+        slot = memory.receive(ring, last)
+        q, k, g = tile_at(tiles[0], slot), tile_at(tiles[1], slot), tile_at(tiles[2], slot)
+        memory.share(tile_at(tiles[3], slot), d_scores)
+        d_prepared = d_queries, d_keys, tile_at(tiles[3], slot), d_decay
         _, column, place = decays.locate_tile(last // TURNS, rows, H, K)
-        sums, total = decays.gate_sums(g, tile_at(tiles, disguised(4 * STAGES)))
+        sums, total = decays.gate_sums(g, tile_at(spare, disguised(0)))
         if decays.is_mild(total, place[2]):
             dq, dk, first_dg, steps = _mild(q, k, sums, total, d_prepared, scale)
         else:
-            scratch = tile_at(tiles, disguised(4 * STAGES + 1))
+            scratch = tile_at(spare, disguised(1))
             dq, dk, first_dg, steps = _steep(q, k, sums, total, d_prepared, scale, scratch, place[2])
 
         transposed(q).store(dq)
         transposed(k).store(dk)
-        dg = decays.plus_sums_before(first_dg, steps, tile_at(tiles, disguised(4 * STAGES)))
+        dg = decays.plus_sums_before(first_dg, steps, tile_at(spare, disguised(0)))
         # The steps cancel at a cliff, but not to the last bit.
         memory.share(transposed(g), gl.where(by_channel(g) <= decays.FLOOR, 0.0, dg))
         for part in gl.static_range(3):
-            memory.send(targets[part], place, column, tiles, first + part)
+            memory.send(targets[part], place, column, tiles[part], slot)
         memory.wait_until_sent()
         _fetch(sources, rows, ring, tiles, last + STAGES, count, H, K, V, GROUP)
 
 
 @gluon.jit
 def _fetch(
-    sources: gl.tuple, rows: gl.tuple, ring: gl.tuple, tiles: gl.shared_memory_descriptor, turn: gl.tensor,
+    sources: gl.tuple, rows: gl.tuple, ring: gl.tuple, tiles: gl.tuple, turn: gl.tensor,
     count: gl.tensor, H: gl.constexpr, K: gl.constexpr, V: gl.constexpr, GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
     TURNS: gl.constexpr = (V + C - 1) // C + 1
@@ -80,15 +80,13 @@ def _fetch(
         if value < V:
             slot, filled = memory.refill(ring, turn, 8 * C * C)
             for part in gl.static_range(2):
-                memory.fetch(sources[3 + part], place, value, tiles, 4 * slot + part, filled)
-                memory.fetch(
-                    sources[5 + part], in_states(cell, value, C, 1, V), column, tiles, 4 * slot + 2 + part, filled
-                )
+                memory.fetch(sources[3 + part], place, value, tiles[part], slot, filled)
+                memory.fetch(sources[5 + part], in_states(cell, value, C, 1, V), column, tiles[2 + part], slot, filled)
         else:
             slot, filled = memory.refill(ring, turn, 6 * C * C)
             for part in gl.static_range(3):
                 own = place[0], place[1] // (GROUP if part < 2 else 1), place[2]
-                memory.fetch(sources[part], own, column, tiles, 4 * slot + part, filled)
+                memory.fetch(sources[part], own, column, tiles[part], slot, filled)
 
 
 @gluon.jit
