@@ -30,7 +30,7 @@ def channel_prepare_kernel(
     cell, sources, zeros = tl.program_id(0).to(tl.int64), (q_in, k_in, g_in), tl.zeros([C, C], tl.float32)
     place = locate_cell(cell, boundaries, sequences, length, H)
     q_squares, k_squares, own = tl.zeros([C], tl.float32), tl.zeros([C], tl.float32), tl.zeros([C], tl.float32)
-    beta, products, steep_tiles = load_per_token(beta_in, place, H), (zeros, zeros), 0
+    beta, products = load_per_token(beta_in, place, H), (zeros, zeros)
     for column in tl.range(0, K, BK, disable_licm=True):
         q, k, gates = load_tile(sources, place, column, BK, H, K, QKV)
         gates = in_base_2(gates)
@@ -44,16 +44,14 @@ def channel_prepare_kernel(
         store_tokens(decayed_out, tl.trans((k * from_start).to(OPERAND)), in_decayed(cell, READ_KEYS), column, 1, K)
         to_end = tl.exp2(sums_after(gates, COARSE))
         store_tokens(decayed_out, tl.trans((k * to_end).to(OPERAND)), in_decayed(cell, WRITE_KEYS), column, 1, K)
-        products, is_mild = _add_level(products, q, k, gates, TOP_LEVEL.value, OPERAND, PRECISION)
-        steep_tiles |= tl.where(is_mild, 0, 1 << column // BK)
 
-    if steep_tiles != 0:
-        for column in tl.range(0, K, BK, disable_licm=True):
-            is_done = steep_tiles >> column // BK & 1 == 0
-            for level in tl.range(TOP_LEVEL - 1, -1, -1, disable_licm=True):
-                if not is_done:
-                    q, k, gates = load_tile(sources, place, column, BK, H, K, QKV)
-                    products, is_done = _add_level(products, q, k, in_base_2(gates), level, OPERAND, PRECISION)
+    # Apart from the loop above, which has no registers left for the products.
+    for column in tl.range(0, K, BK, disable_licm=True):
+        is_done = False
+        for level in tl.range(TOP_LEVEL, -1, -1, disable_licm=True):
+            if not is_done:
+                q, k, gates = load_tile(sources, place, column, BK, H, K, QKV)
+                products, is_done = _add_level(products, q, k, in_base_2(gates), level, OPERAND, PRECISION)
 
     scores, overlaps = products[0] + diagonal(own[:, None] + zeros), products[1]
     norm_q, norm_k = inverse_norm(q_squares, NORMALIZE), inverse_norm(k_squares, NORMALIZE)
