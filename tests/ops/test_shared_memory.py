@@ -25,6 +25,12 @@ def test_the_kernels_in_gluon_build():
     assert too_large("sm_90", built) == {}
 
 
+def test_the_sparse_key_gradients_fetch_ahead():
+    """Triton stops, without a word, once it cannot tell that the rows of two tensors are aligned."""
+    (use,) = memory_use("sm_90", "--no-binary", "sparse:bfloat16:512/sparse_key_gradients_kernel/1").values()
+    assert use["shared_memory"] >= 3 * 64 * 512 * 2  # the keys, and two stages of rows
+
+
 @pytest.mark.parametrize(("offset", "is_overlaid"), [(0, True), (8184, True), (8192, False), (8200, True)])
 def test_a_barrier_under_another_buffer_is_found(offset, is_overlaid):
     placed = f"""

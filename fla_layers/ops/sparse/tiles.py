@@ -45,21 +45,19 @@ _HOPPER = {
         outputs=Choice(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(16, 16, 1, 3)),
         query_gradients=Choice(Tile(64, 64, 4, 2), Tile(64, 32, 4, 3), Tile(16, 16, 1, 3)),
         key_gradients=Choice(Tile(64, 64, 4, 2), Tile(64, 128, 8, 3), Tile(64, 128, 8, 3)),
-        scores=Choice(Tile(256, 64, 4, 3), Tile(64, 64, 4, 3), Tile(16, 64, 4, 3)),
+        scores=Choice(Tile(128, 64, 4, 3), Tile(64, 64, 4, 3), Tile(16, 64, 4, 3)),
     ),
     256: _plain(32, 32, 2),
     512: Tiles(
         outputs=Choice(Tile(64, 64, 8, 2), Tile(64, 64, 8, 2), Tile(16, 32, 4, 3)),
-        query_gradients=Choice(Tile(32, 32, 4, 2), Tile(64, 64, 8, 1), Tile(16, 32, 4, 3)),
+        query_gradients=Choice(Tile(64, 64, 8, 1), Tile(64, 64, 8, 1), Tile(16, 32, 4, 3)),
         key_gradients=Choice(*[Tile(32, 64, 8, 2)] * 3),
         scores=Choice(Tile(64, 64, 4, 2), Tile(64, 64, 4, 3), Tile(16, 64, 4, 3)),
     ),
 }
 _SMALL_GPU = {64: _HOPPER[64], 128: _plain(32, 64, 2), 256: _plain(16, 32, 2), 512: _plain(16, 16, 1)}
 # With tensor memory, some of Hopper's widest tiles take more shared memory than there is.
-_BLACKWELL = _HOPPER | {
-    512: _SMALL_GPU[512]._replace(query_gradients=_HOPPER[512].query_gradients, scores=_HOPPER[512].scores)
-}
+_BLACKWELL = _HOPPER | {512: _SMALL_GPU[512]._replace(scores=_HOPPER[512].scores)}
 _AMD = _SMALL_GPU | {64: _SMALL_GPU[64]._replace(key_gradients=_SMALL_GPU[128].key_gradients)}  # within 64 KiB
 _FLOAT32 = {64: _plain(32, 32, 1), 128: _plain(32, 32, 1), 256: _plain(16, 16, 1), 512: _plain(16, 16, 1)}
 _WIDE_FLOAT32_KIB = 160  # of shared memory, even for the smallest tile

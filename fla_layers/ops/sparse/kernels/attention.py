@@ -26,9 +26,9 @@ from fla_layers.ops.sparse.kernels.launches import (
     readers_of,
     tiles_for,
 )
-from fla_layers.ops.sparse.kernels.place import load_pair
+from fla_layers.ops.sparse.kernels.place import load_either, load_pair
 from fla_layers.ops.sparse.kernels.scatter import Product, bind_scatter, scatter_pieces, scatter_targets
-from fla_layers.ops.sparse.kernels.walks import next_keys, next_rows, own_keys, own_rows, seen_by, sees
+from fla_layers.ops.sparse.kernels.walks import next_keys, next_rows, own_keys, own_rows, rows_of, seen_by, sees
 from fla_layers.ops.sparse.pattern import Part
 from fla_layers.ops.sparse.records import QueryGradients
 from fla_layers.runtime.launch import Launch
@@ -47,7 +47,7 @@ def sparse_outputs_kernel(
     result = tl.zeros([S.BM, S.BD], tl.float32)
 
     for EDGE in tl.static_range(1 if S.BLOCK else 0, 2):
-        for step in range(steps_of(own.walk, EDGE)):
+        for step in tl.range(steps_of(own.walk, EDGE), disable_licm=S.CROWDED):
             column, key, wanted = next_keys(own, step, tables, band, EDGE, S)
             key_tile, value_tile = load_pair(k, v, key, wanted, S)
             scores = tl.dot(query_tile, tl.trans(key_tile), input_precision=S.PRECISION) * (scale * LOG2_E)
@@ -93,13 +93,24 @@ def sparse_query_gradients_kernel(
     if terms is not None:
         tl.store(terms + index[:, None] * 2 + tl.arange(0, 2), tl.join(baseline, log_total), present[:, None])
 
+    if S.CROWDED and v is None:
+        # Two warp groups would each compute both products whole. As one of twice the rows, they share it. Queries and
+        # output gradients take turns by eights, since a thread holds rows that far apart.
+        row = tl.arange(0, 2 * S.BM)
+        both = load_either(row // 8 % 2 == 0, q, d_output, rows_of(own, row // 16 * 8 + row % 8, band, S), S)
+
     result = tl.zeros([S.BM, S.BD], tl.float32)
     for EDGE in tl.static_range(1 if S.BLOCK else 0, 2):
-        for step in range(steps_of(own.walk, EDGE)):
+        for step in tl.range(steps_of(own.walk, EDGE), disable_licm=S.CROWDED):
             column, key, wanted = next_keys(own, step, tables, band, EDGE, S)
             key_tile, value_tile = load_pair(k, v, key, wanted, S)
-            scores = tl.dot(query_tile, tl.trans(key_tile), input_precision=S.PRECISION) * (scale * LOG2_E)
-            d_weights = tl.dot(d_tile, tl.trans(value_tile), input_precision=S.PRECISION)
+            if S.CROWDED and v is None:
+                products = tl.dot(both, tl.trans(key_tile), input_precision=S.PRECISION).reshape(S.BM // 8, 2, 8, S.BN)
+                scores, d_weights = tl.split(products.permute(0, 2, 3, 1).reshape(S.BM, S.BN, 2))
+            else:
+                scores = tl.dot(query_tile, tl.trans(key_tile), input_precision=S.PRECISION)
+                d_weights = tl.dot(d_tile, tl.trans(value_tile), input_precision=S.PRECISION)
+            scores *= scale * LOG2_E
             if EDGE:
                 scores = tl.where(sees(own, column, wanted, S), scores, -float("inf"))
             weights = tl.exp2(scores - log_total[:, None])
@@ -129,19 +140,14 @@ def sparse_key_gradients_kernel(
     # Scores are [keys, rows] here, so that no product has to be transposed.
     key_result, value_result = tl.zeros([S.BN, S.BD], tl.float32), tl.zeros([S.BN, S.BD], tl.float32)
     for EDGE in tl.static_range(1 if S.BLOCK else 0, 2):
-        for step in range(steps_of(own.walk, EDGE) * S.HEAD_TILES):
+        for step in tl.range(steps_of(own.walk, EDGE) * S.HEAD_TILES, disable_licm=S.CROWDED):
             rows, _ = next_rows(own, step, tl.arange(0, S.BM), readers, tables, band, EDGE, S)
             if v is None:
                 # Queries and output gradients take turns in one tile. Triton would not share an accumulator among
                 # warps if one product fed the next, and 512 channels only fit when it does.
                 row = tl.arange(0, 2 * S.BM)
                 twice, _ = next_rows(own, step, row // 2, readers, tables, band, EDGE, S)
-                even = row % 2 == 0
-                if S.NVIDIA:
-                    both = load_vectors(tl.where(even, q, d_output) + twice.index * S.K, twice.present, S.K, S.BD)
-                else:  # Triton 3.6 cannot choose between pointers into two tensors there
-                    both = load_vectors(q + twice.index * S.K, twice.present & even, S.K, S.BD)
-                    both += load_vectors(d_output + twice.index * S.K, twice.present & ~even, S.K, S.BD)
+                both = load_either(row % 2 == 0, q, d_output, twice, S)
                 products = tl.dot(key_tile, tl.trans(both), input_precision=S.PRECISION)
                 scores, d_weights = tl.split(tl.reshape(products, [S.BN, S.BM, 2]))
             else:
@@ -161,6 +167,8 @@ def sparse_key_gradients_kernel(
                 value_result = tl.dot(weights.to(d_tile.dtype), d_tile, value_result, input_precision=S.PRECISION)
                 key_result = tl.dot(d_scores.to(d_tile.dtype), query_tile, key_result, input_precision=S.PRECISION)
 
+    if S.CROWDED:  # a zero that the compiler cannot see makes it find the keys again, and not keep them in registers
+        own = own_keys(readers, tables, band, sequences, queries, keys + tl.program_id(2), S)
     target = tl.program_id(1).to(tl.int64) * key_count + own.index
     if v is not None:
         key_result *= scale

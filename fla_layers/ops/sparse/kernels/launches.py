@@ -38,6 +38,7 @@ class Shape(NamedTuple):
     BD: int  # and channels
     HEAD_TILES: int  # that cover G
     KEY_TILES: int  # that cover a block
+    CROWDED: bool  # two warp groups share a result of 64 x 512, and have no registers for what leaves a loop
     PRECISION: str
     NVIDIA: bool
 
@@ -124,11 +125,12 @@ def _arguments(q: Tensor, part: Part, choice: Choice, one_token: bool) -> tuple[
     group = q.shape[2] // kv_heads
     tile = choice.pick(pattern.blocks is not None, group)
     heads = tile.rows if one_token else min(next_power_of_2(group), tile.rows)
+    channels = choose_channels(key_size, value_size)
     shape = Shape(
         H=kv_heads, G=group, K=key_size, V=value_size, BLOCK=0 if pattern.blocks is None else pattern.block_size,
-        BT=tile.rows // heads, BG=heads, BM=tile.rows, BN=tile.keys, BD=choose_channels(key_size, value_size),
+        BT=tile.rows // heads, BG=heads, BM=tile.rows, BN=tile.keys, BD=channels,
         HEAD_TILES=ceil_div(group, heads), KEY_TILES=ceil_div(pattern.block_size, tile.keys),
-        PRECISION=matmul_precision(q), NVIDIA=gpu_info(q.device).nvidia,
+        CROWDED=channels == 512 and tile.warps == 8, PRECISION=matmul_precision(q), NVIDIA=gpu_info(q.device).nvidia,
     )  # fmt: skip
     # Any larger dilation leaves each token alone as well, and would only add idle programs.
     band = pattern.band._replace(dilation=min(pattern.band.dilation, max(q.shape[1], keys)))

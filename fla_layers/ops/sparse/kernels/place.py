@@ -98,3 +98,17 @@ def load_pair(k: tl.tensor, v: tl.tensor, index: tl.tensor, present: tl.tensor, 
     """Tiles of keys and values. Without `v`, one tile serves as both."""
     key_tile = load_vectors(k + index * S.K, present, S.K, S.BD)
     return key_tile, key_tile if v is None else load_vectors(v + index * S.V, present, S.V, S.BD)
+
+
+@triton.jit
+def load_either(is_first: tl.tensor, first: tl.tensor, second: tl.tensor, rows: tl.tuple, S: tl.tuple) -> tl.tensor:
+    """A tile whose rows each come from one of two tensors like q."""
+    channel = tl.arange(0, S.BD)
+    at, inside = rows.index[:, None] * S.K + channel, rows.present[:, None] & (channel < S.K)
+    if S.NVIDIA:
+        # Between whole rows of pointers: after a choice between their starts, Triton 3.9 loads two bytes at a time.
+        tile = tl.load(tl.where(is_first[:, None], first + at, second + at), inside, 0.0)
+    else:  # Triton 3.6 cannot choose between pointers into two tensors there
+        tile = tl.load(first + at, inside & is_first[:, None], 0.0)
+        tile += tl.load(second + at, inside & ~is_first[:, None], 0.0)
+    return tile

@@ -66,6 +66,12 @@ def own_rows(
 
 
 @triton.jit
+def rows_of(own: tl.tuple, row: tl.tensor, band: tl.tuple, S: tl.tuple) -> tl.tuple:
+    """The program's rows with the numbers `row`."""
+    return rows_at(own.place, own.first_token, row // S.BG, own.head_tile * S.BG + row % S.BG, band, S)
+
+
+@triton.jit
 def next_keys(
     own: tl.tuple, step: tl.tensor, tables: tl.tuple, band: tl.tuple, EDGE: tl.constexpr, S: tl.tuple
 ) -> tl.tuple:
