@@ -97,7 +97,7 @@ LARGEST = {
         "sparse:bfloat16:512/head_sums_kernel/2",
         "sparse:bfloat16:128/index_key_gradients_kernel/3",
         "sparse:bfloat16:128/index_query_gradients_kernel/1",
-        "sparse:bfloat16:128/sparse_key_gradients_kernel/3",
+        "sparse:bfloat16:512/sparse_key_gradients_kernel/1",
         "sparse:bfloat16:512/sparse_outputs_kernel/2",
         "sparse:bfloat16:512/sparse_query_gradients_kernel/2",
         *_ON_BOTH,
